@@ -1,0 +1,1 @@
+"""Times graphdrop beside its peers. Run `python -m benchmarks --help`."""

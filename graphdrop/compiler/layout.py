@@ -1,0 +1,288 @@
+"""Gives each primitive's result a view, and lists the nodes and steps that fill the buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphdrop.compiler.nodes import Domain, Node, trimmed
+from graphdrop.compiler.steps import REDUCTIONS, Guard, Mask, MatMul
+from graphdrop.compiler.views import Buffer, Kind, View
+from graphdrop.ir.op import Op, Origin
+from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, product
+from graphdrop.ir.types import BOOL, INT64, DType
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import axes_of, spliced
+from graphdrop.ops.reductions import reduced_shape
+from graphdrop.ops.slicing import Span, spans
+from graphdrop.philox import DRAWS_PER_BLOCK, STEP_BITS
+
+# A reduction along the first axis runs in chunks, in parallel, and then over their results.
+# The chunks depend on the shape alone, so the thread count never changes a result.
+CHUNK_ELEMENTS = 4096
+CHUNK_ROWS = 32
+
+
+class Layout:
+    """`work` holds what computes the values added so far. There is a method per primitive."""
+
+    def __init__(self) -> None:
+        self.work: list[Node | MatMul | Mask | Guard] = []
+        self.views: dict[Variable, View] = {}
+        self._producers: dict[Buffer, Node] = {}
+        self._origin = Origin()
+
+    def declare(self, variable: Variable, kind: Kind) -> Buffer:
+        buffer = Buffer(kind, variable.dtype, product(variable.shape), variable.name)
+        self.views[variable] = View.of(buffer, variable.shape)
+        return buffer
+
+    def add(self, op: Op) -> None:
+        self._origin = op.origin
+        inputs = [self.views[x] for x in op.inputs]
+        if op.writes:
+            self._write(*inputs)
+            return
+        (y,) = op.outputs
+        if op.definition.host:
+            view = View.of(Buffer("host", y.dtype, 1, op), ())
+        elif op.type in REDUCTIONS:
+            view = self._reduction(op.type, y, *inputs, op.attrs["dim"])
+        elif method := getattr(self, f"_lay_{op.type}", None):
+            view = method(y, *inputs, **op.attrs)
+        else:
+            view = self._compute(op.type, y.dtype, y.shape, *inputs)
+        self.views[y] = view
+
+    def add_result(self, variable: Variable) -> View:
+        """A view of `variable` whose buffer can be handed to the user."""
+        view = self.views[variable]
+        if view.buffer.kind != "temporary" or not _is_whole_buffer(view):
+            view = self._copy(view)
+        view.buffer.kind = "result"
+        return view
+
+    # Values that take no work.
+
+    def _lay_fill_constant(self, y: Variable, shape: Shape, dtype: str, value: Any) -> View:
+        if not isinstance(value, Size):
+            return _literal(value, y.dtype, shape)
+        size = View.of(Buffer("index", INT64, 0), (), value)
+        return self._compute("cast", y.dtype, (), size).broadcast(shape)
+
+    def _lay_constant(self, y: Variable, value: Any) -> View:
+        return View.of(Buffer("constant", y.dtype, value.size, value), y.shape)
+
+    def _lay_iota(self, y: Variable, shape: Shape, axis: int) -> View:
+        axes = [(size, int(i == axis % len(shape))) for i, size in enumerate(shape)]
+        return View.of(Buffer("index", INT64, 0), ()).with_axes(axes)
+
+    def _lay_reshape(self, y: Variable, x: View, shape: Shape) -> View:
+        return self._reshaped(x, shape)
+
+    def _lay_transpose(self, y: Variable, x: View, perm: Sequence[int]) -> View:
+        return x.transposed(perm)
+
+    def _lay_broadcast_to(self, y: Variable, x: View, shape: Shape) -> View:
+        return x.broadcast(shape)
+
+    def _lay_slice(self, y: Variable, x: View, **slicing: Any) -> View:
+        return x.sliced(spans(x.shape, **slicing))
+
+    def _lay_windows(
+        self, y: Variable, x: View, axis: int, size: int, stride: int, dilation: int
+    ) -> View:
+        return x.windowed(y.shape, axis % len(x.shape), stride, dilation)
+
+    # Values written through views of their buffer.
+
+    def _lay_unslice(self, y: Variable, x: View, shape: Shape, **slicing: Any) -> View:
+        out = self._zeros(y)
+        self._write(out.sliced(spans(shape, **slicing)), x)
+        return out
+
+    def _lay_concat(self, y: Variable, *parts: View, axis: int) -> View:
+        out = _temporary(y.dtype, y.shape)
+        place = [Span(0, 1, size) for size in y.shape]
+        start: Dim = 0
+        for part in parts:
+            place[axis] = Span(start, 1, part.shape[axis])
+            self._write(out.sliced(place), part)
+            start += part.shape[axis]
+        return out
+
+    def _lay_overlap_add(
+        self, y: Variable, x: View, axis: int, length: Dim, stride: int, dilation: int
+    ) -> View:
+        out, axis = self._zeros(y), axis % y.ndim
+        target = out.windowed(x.shape, axis, stride, dilation)
+        if (x.shape[-1] - 1) * dilation < stride or x.shape[-1] == 1:  # type: ignore[operator]
+            self._write(target, x)
+        else:
+            self._accumulate(target, [axis, y.ndim], x)
+        return out
+
+    def _lay_take(self, y: Variable, x: View, index: View, axis: int) -> View:
+        x = self._in_memory(x)
+        out = _temporary(y.dtype, y.shape)
+        table, index = _indexed(x, index, axis)
+        node = Node("take", (index,), out, Domain.over(y.shape), self._origin, table=table)
+        node.step = x.strides[axis]
+        return self._append(node)
+
+    def _lay_put_add(self, y: Variable, x: View, index: View, axis: int, length: Dim) -> View:
+        out = self._zeros(y)
+        target, spread = _indexed(out, index, axis)
+        serial = range(axis, axis + len(index.shape))
+        self._accumulate(target, serial, x, spread, step=out.strides[axis])
+        return out
+
+    # Steps that do not fuse.
+
+    def _lay_guard(self, y: Variable, x: View, is_valid: View, **_: Any) -> View:
+        every = self._reduce("reduce_min", is_valid, range(len(is_valid.shape)))
+        self.work.append(Guard(self._scalar(every), (self._origin,)))
+        return x
+
+    def _lay_keep_mask(
+        self, y: Variable, *inputs: View, shape: Shape, stream: int, offset: Dim
+    ) -> View:
+        rate, key, position = map(self._scalar, inputs)
+        first, skipped = offset // DRAWS_PER_BLOCK, offset % DRAWS_PER_BLOCK
+        out = Buffer("temporary", BOOL, product(shape) + skipped, is_packed=True)
+        self.work.append(
+            Mask(rate, key, position, stream << STEP_BITS, first, out, (self._origin,))
+        )
+        return View.of(out, shape, skipped)
+
+    def _lay_dot(self, y: Variable, a: View, b: View) -> View:
+        *stack, rows, columns = y.shape
+        depth = a.shape[-1]
+        if len(b.shape) == 2:  # A stack times one matrix is one tall product.
+            stack, rows = [], product((*stack, rows))
+            a = self._reshaped(a, (rows, depth))
+        two = (product(stack[:-1]), product(stack[-1:]))
+        a, b = (
+            self._matrices(self._reshaped(x.broadcast((*stack, *sizes)), (*two, *sizes)))
+            for x, sizes in ((a, (rows, depth)), (b, (depth, columns)))
+        )
+        out = _temporary(y.dtype, y.shape)
+        stacked = View.of(out.buffer, (*two, rows, columns))
+        self.work.append(MatMul(a, b, stacked, (self._origin,)))
+        return out
+
+    def _matrices(self, x: View) -> View:
+        has_unit_stride = any(size == 1 or stride == 1 for size, stride in x.axes[-2:])
+        return self._in_memory(x) if has_unit_stride else self._copy(x)
+
+    # Reductions.
+
+    def _reduction(self, function: str, y: Variable, x: View, dim: Any) -> View:
+        axes = [axis for axis in axes_of(dim, len(x.shape)) if x.shape[axis] != 1]
+        first = len(x.shape) - len(trimmed(x.shape))
+        if first in axes and (chunk := _chunk_length(x.shape[first:], len(x.shape) - 1 in axes)):
+            x, axes = self._reduce(function, x, axes, chunk), [first]
+        return self._reshaped(self._reduce(function, x, axes), y.shape)
+
+    def _reduce(self, function: str, x: View, axes: Sequence[int], chunk: int = 0) -> View:
+        if not (serial := _from_last(axes, x.shape)):
+            return x
+        shape = reduced_shape(x.shape, tuple(axes))
+        if chunk:
+            shape = spliced(shape, min(axes), ceil_divide(x.shape[min(axes)], chunk))
+        out = _temporary(x.buffer.dtype, shape)
+        domain = Domain.over(x.shape, serial, chunk)
+        return self._append(Node(function, (x,), out, domain, self._origin))
+
+    # The means that the above share.
+
+    def _compute(self, function: str, dtype: DType, shape: Shape, *inputs: View) -> View:
+        domain = Domain.over(shape)
+        inputs = tuple(x.broadcast(shape) for x in inputs)
+        for x in inputs:  # What follows a reduction can run in the same kernel, after its loop.
+            source = self._producers.get(x.buffer)
+            follows = source and source.domain.serial and source.is_read_in_step_by(x)
+            if source and follows and source.domain.reduced_shape == trimmed(shape):
+                domain = source.domain
+        return self._append(Node(function, inputs, _temporary(dtype, shape), domain, self._origin))
+
+    def _append(self, node: Node) -> View:
+        self.work.append(node)
+        if node.is_whole:
+            self._producers[node.buffer] = node
+        return node.target
+
+    def _write(self, target: View, x: View) -> None:
+        domain, source = Domain.over(target.shape), self._producers.get(x.buffer)
+        if source and source.is_read_in_step_by(x) and trimmed(source.target.shape) == domain.shape:
+            domain = source.domain
+        self._append(Node("copy", (x,), target, domain, self._origin, is_whole=False))
+
+    def _accumulate(
+        self, target: View, serial: Sequence[int], *inputs: View, step: Dim | None = None
+    ) -> None:
+        domain = Domain.over(target.shape, _from_last(serial, target.shape))
+        self._append(Node("accumulate", inputs, target, domain, self._origin, False, step=step))
+
+    def _zeros(self, like: Variable) -> View:
+        out = _temporary(like.dtype, like.shape)
+        self._write(out, _literal(0, like.dtype, like.shape))
+        return out
+
+    def _copy(self, x: View) -> View:
+        return self._compute("copy", x.buffer.dtype, x.shape, x)
+
+    def _reshaped(self, x: View, shape: Shape) -> View:
+        return x.reshaped(shape) or View.of(self._copy(x).buffer, shape)
+
+    def _in_memory(self, x: View) -> View:
+        return self._copy(x) if x.buffer.is_virtual or x.buffer.is_packed else x
+
+    def _scalar(self, x: View) -> Buffer:
+        """A buffer whose first element is the one value in `x`."""
+        buffer = x.buffer
+        if buffer.kind == "literal":
+            return Buffer("constant", buffer.dtype, 1, np.array(buffer.source, buffer.dtype))
+        return (self._in_memory(x) if x.offset == 0 else self._copy(x)).buffer
+
+
+def _temporary(dtype: DType, shape: Shape) -> View:
+    return View.of(Buffer("temporary", dtype, product(shape)), shape)
+
+
+def _literal(value: Any, dtype: DType, shape: Shape) -> View:
+    with np.errstate(over="ignore"):
+        return View.of(Buffer("literal", dtype, 0, dtype.type(value).item()), ()).broadcast(shape)
+
+
+def _is_whole_buffer(view: View) -> bool:
+    fills = view.offset == 0 and view.buffer.size == product(view.shape)
+    return fills and view.is_contiguous and not view.buffer.is_packed
+
+
+def _from_last(axes: Sequence[int], shape: Shape) -> frozenset[int]:
+    return frozenset(axis - len(shape) for axis in axes if shape[axis] != 1)
+
+
+def _indexed(table: View, index: View, axis: int) -> tuple[View, View]:
+    """Both views over the shape of `table` with `axis` replaced by the shape of `index`."""
+
+    def still(axes: Sequence[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
+        return [(size, 0) for size, _ in axes]
+
+    before, after = table.axes[:axis], table.axes[axis + 1 :]
+    return (
+        table.with_axes(before + still(index.axes) + after),
+        index.with_axes(still(before) + index.axes + still(after)),
+    )
+
+
+def _chunk_length(shape: Shape, reduces_last_axis: bool) -> int:
+    """How many positions of the first axis make a chunk, or 0 if one chunk would hold all."""
+    row = product(size if isinstance(size, int) else CHUNK_ROWS for size in shape[1:])
+    assert isinstance(row, int)
+    length = -(-CHUNK_ELEMENTS // max(row, 1))
+    length = length if reduces_last_axis else max(length, CHUNK_ROWS)
+    return 0 if isinstance(shape[0], int) and shape[0] <= length else length

@@ -1,0 +1,116 @@
+"""Expands the ops that a run needs into primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphdrop import ops
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.graph import Graph
+from graphdrop.ir.op import Op, Origin, attrs_key, needed_ops
+from graphdrop.ir.program import Program
+from graphdrop.ir.scope import Building
+from graphdrop.ir.sizes import Dim, Requirement, Size, substitute, symbols_in
+from graphdrop.ir.types import TensorType
+from graphdrop.ir.variable import Variable
+
+# Says which formulas to leave whole, for a consumer that has its own form of them.
+Keep = Callable[[OpDef, Sequence[Variable], Mapping[str, Any]], bool]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """One run's work. The `assign` ops come last, and no two ops compute the same thing."""
+
+    ops: list[Op]
+    feeds: list[Variable]
+    state: list[Variable]
+    results: list[Variable]
+    # What must hold of the fed sizes, each with the program's op that needs it.
+    requirements: list[tuple[Requirement, Op]]
+
+
+def lower(
+    program: Program, fetches: Sequence[Variable], keep: Keep | None = None, update: bool = True
+) -> Lowered:
+    """The primitives that compute `fetches` and, in training, the state's `update`."""
+    update = update and not program.is_test
+    named = program.needed_ops(fetches) if update else needed_ops(program.ops, fetches)
+    requirements = [(needed, op) for op in named for needed in op.signature.requirements]
+    equal = _unify(needed for needed, _ in requirements)
+    graph, values = _Expansion(keep), {}
+    for old in program.needed_declarations(named, fetches):
+        type = TensorType(old.dtype, substitute(old.shape, equal))
+        values[old] = graph.declare(old.name, type, old.kind, old.location)
+    for op in named:
+        attrs = {key: substitute(value, equal) for key, value in op.attrs.items()}
+        with Building(graph, op.origin):
+            outputs = graph.append(op.definition, [values[x] for x in op.inputs], attrs, op.origin)
+        values.update(zip(op.outputs, outputs, strict=True))
+    results = [values[fetch] for fetch in fetches]
+    assigns = [op for op in graph.ops if op.writes and update]
+    work = [op for op in needed_ops(graph.ops, results, set(assigns)) if not op.writes] + assigns
+    read = {*results, *(x for op in work for x in op.inputs)}
+    declared = [
+        new
+        for old, new in values.items()
+        if old.kind != "result" and (new in read or symbols_in(old.shape))
+    ]
+    feeds = [variable for variable in declared if variable.kind == "input"]
+    return Lowered(work, feeds, [v for v in declared if v.is_stored], results, requirements)
+
+
+class _Expansion(Graph):
+    """A graph that replaces each formula by its primitives as it is added."""
+
+    def __init__(self, keep: Keep | None) -> None:
+        super().__init__()
+        self._keep = keep
+        self._built: dict[Hashable, tuple[Variable, ...]] = {}
+
+    def append(
+        self,
+        definition: OpDef,
+        inputs: Sequence[Variable],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        names: Sequence[str] = (),
+    ) -> tuple[Variable, ...]:
+        if definition is ops.assign:
+            inputs = _unwidened(*inputs)
+        # Even masks can be merged: their stream is among the attributes. This is how the
+        # backward pass comes to read the forward pass's bits.
+        key = (definition, tuple([x.name for x in inputs]), attrs_key(attrs))
+        if key not in self._built:
+            if definition.widens(inputs):
+                results = definition.widened(
+                    lambda wide, attrs: self.append(definition, wide, attrs, origin), inputs, attrs
+                )
+            elif definition.is_primitive or (self._keep and self._keep(definition, inputs, attrs)):
+                results = super().append(definition, inputs, attrs, origin)
+            else:
+                results = definition.expand(inputs, attrs)
+            self._built[key] = results
+        return self._built[key]
+
+
+def _unwidened(target: Variable, value: Variable) -> tuple[Variable, Variable]:
+    """An update formula sees float16 state as float32; the write goes to the state itself."""
+    stored = target.producer.inputs[0] if target.producer else target
+    return stored, value.astype(stored.dtype)
+
+
+def _unify(requirements: Iterable[Requirement]) -> dict[str, Dim]:
+    """Stand-ins for the sizes that must equal others, so that equal shapes look equal."""
+    equal: dict[str, Dim] = {}
+    for left, relation, right, _ in requirements:
+        left, right = substitute((left, right), equal)
+        for old, new in ((right, left), (left, right)):
+            name = old.name if isinstance(old, Size) else None
+            if relation == "==" and name is not None and name not in symbols_in(new):
+                equal = {key: substitute(size, {name: new}) for key, size in equal.items()}
+                equal[name] = new
+                break
+    return equal

@@ -1,0 +1,68 @@
+"""The unit of fusion: one scalar function, applied over a loop nest, from views into a view."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphdrop.compiler.views import Buffer, View, aligned
+from graphdrop.ir.op import Origin
+from graphdrop.ir.sizes import Dim, Shape
+
+
+class Domain(NamedTuple):
+    """A loop nest. Axes count from the last, as -1, -2, ..., and `shape` has no leading 1."""
+
+    shape: Shape
+    # The axes that run in order, because something sums or writes along them.
+    serial: frozenset[int] = frozenset()
+    # If not 0, the first axis is cut into chunks of this length, each with its own result.
+    chunk: int = 0
+
+    @classmethod
+    def over(cls, shape: Shape, serial: frozenset[int] = frozenset(), chunk: int = 0) -> Domain:
+        return cls(trimmed(shape), serial, chunk)
+
+    @property
+    def reduced_shape(self) -> Shape:
+        rank = len(self.shape)
+        return trimmed(tuple(1 if a in self.serial else self.shape[a] for a in range(-rank, 0)))
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    # A scalar primitive, a reduction, "copy", "take" (from `table`) or "accumulate".
+    function: str
+    arguments: tuple[View, ...]
+    target: View
+    # A reduction's loop nest, or that of the reduction it follows; otherwise just its shape.
+    domain: Domain
+    origin: Origin
+    # Whether it fills all of a buffer of its own, so that readers can take it from a register.
+    is_whole: bool = True
+    table: View | None = None
+    # The stride by which the last argument, an index, moves in `table` or in `target`.
+    step: Dim | None = None
+
+    @property
+    def views_read(self) -> tuple[View, ...]:
+        return (*self.arguments, self.table) if self.table else self.arguments
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.target.buffer
+
+    def is_read_in_step_by(self, view: View) -> bool:
+        """Whether `view` has, at each position, what this node computes at that position."""
+        if not self.is_whole or self.domain.chunk or view.offset != 0:
+            return False
+        rank = max(len(view.shape), len(self.target.shape))
+        sizes = zip(aligned(view.shape, rank, 1), aligned(self.target.shape, rank, 1), strict=True)
+        same_strides = aligned(view.strides, rank) == aligned(self.target.strides, rank)
+        return same_strides and all(own in (1, seen) for seen, own in sizes)
+
+
+def trimmed(shape: Shape) -> Shape:
+    while shape[:1] == (1,):
+        shape = shape[1:]
+    return shape

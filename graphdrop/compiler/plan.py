@@ -1,0 +1,46 @@
+"""The compiler's result: steps over buffers, valid for any run-time sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphdrop.compiler.allocation import allocate
+from graphdrop.compiler.fusion import Group, fuse
+from graphdrop.compiler.kernels import build_kernel
+from graphdrop.compiler.layout import Layout
+from graphdrop.compiler.lowering import Lowered
+from graphdrop.compiler.schedule import schedule
+from graphdrop.compiler.steps import Step
+from graphdrop.compiler.views import Buffer, View
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Step]
+    feeds: list[Buffer]
+    # Contiguous views, each of all of its own buffer.
+    results: list[View]
+    slots: list[list[Buffer]]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Every buffer in memory: the feeds, then the results, then the rest."""
+        used = (buffer for step in self.steps for buffer in step.reads + step.writes)
+        return list(dict.fromkeys([*self.feeds, *(view.buffer for view in self.results), *used]))
+
+
+def make_plan(lowered: Lowered) -> Plan:
+    layout = Layout()
+    feeds = [layout.declare(variable, "feed") for variable in lowered.feeds]
+    for variable in lowered.state:
+        layout.declare(variable, "state")
+    for op in lowered.ops:
+        if not op.writes:
+            layout.add(op)
+    results = [layout.add_result(variable) for variable in lowered.results]
+    for op in lowered.ops:
+        if op.writes:
+            layout.add(op)
+    fused = [build_kernel(item) if isinstance(item, Group) else item for item in fuse(layout.work)]
+    steps = schedule(fused)
+    return Plan(steps, feeds, results, allocate(steps))

@@ -1,0 +1,69 @@
+"""Orders the writes to state: each after the old value's last reader, and no later than that."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from graphdrop.compiler.steps import Access, Guard, Instruction, Kernel, Step
+from graphdrop.compiler.views import Buffer
+
+
+def schedule(steps: list[Step]) -> list[Step]:
+    return _with_early_updates(_with_safe_updates(steps))
+
+
+def _with_safe_updates(steps: list[Step]) -> list[Step]:
+    """Where updating in place would change what something reads, copy at the end instead."""
+    last_read = {buffer: i for i, step in enumerate(steps) for buffer in step.reads}
+    safe: list[Step] = []
+    copies: list[Step] = []
+    for i, step in enumerate(steps):
+        for state in (buffer for buffer in step.writes if buffer.kind == "state"):
+            assert isinstance(step, Kernel)
+            if last_read.get(state, i) > i or _reads_elsewhere(step, state):
+                staging = Buffer("temporary", state.dtype, state.size)
+                step = _redirected(step, state, staging)
+                copies.append(_copy(staging, state, step))
+        safe.append(step)
+    return safe + copies
+
+
+def _reads_elsewhere(kernel: Kernel, buffer: Buffer) -> bool:
+    """Whether one position of the kernel reads what another writes."""
+    return (
+        len({step.access for step in kernel.body if step.access and step.access.buffer is buffer})
+        > 1
+    )
+
+
+def _redirected(kernel: Kernel, old: Buffer, new: Buffer) -> Kernel:
+    def redirect(step: Instruction) -> Instruction:
+        if step.function == "store" and step.access and step.access.buffer is old:
+            return step._replace(access=step.access._replace(buffer=new))
+        return step
+
+    return replace(kernel, body=tuple(map(redirect, kernel.body)))
+
+
+def _copy(source: Buffer, target: Buffer, like: Kernel) -> Kernel:
+    load = Instruction("load", source.dtype, (), Access(source, 0, (1,)))
+    store = Instruction("store", source.dtype, (0,), Access(target, 0, (1,)))
+    return Kernel((source.size,), frozenset(), (load, store), like.origins)
+
+
+def _with_early_updates(steps: list[Step]) -> list[Step]:
+    """Move the optimizer's steps up, so that each gradient is used while still in the cache."""
+    last_guard = max((i for i, step in enumerate(steps) if isinstance(step, Guard)), default=-1)
+    written: dict[Buffer, int] = {}
+    touched: dict[Buffer, int] = {}
+    times = []
+    for time, step in enumerate(steps):
+        if isinstance(step, Kernel) and step.origins[-1].role == "update":
+            after = [written.get(buffer, -1) for buffer in step.reads]
+            time = max(last_guard, *after, *(touched.get(buffer, -1) for buffer in step.writes))
+            time = min(time, len(times))
+        times.append(time)
+        written.update(dict.fromkeys(step.writes, time))
+        for buffer in step.reads + step.writes:
+            touched[buffer] = max(time, touched.get(buffer, -1))
+    return [steps[i] for i in sorted(range(len(steps)), key=times.__getitem__)]

@@ -1,0 +1,190 @@
+"""The four kinds of step that a plan is made of, which is all that a device must implement."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from graphdrop.compiler.views import Buffer, View
+from graphdrop.ir.op import Origin
+from graphdrop.ir.sizes import Dim, Shape
+from graphdrop.ir.types import DType
+
+# Each reduction, and the scalar function that folds it.
+REDUCTIONS = {"reduce_sum": "add", "reduce_max": "maximum", "reduce_min": "minimum"}
+WRITES = ("store", "accumulate")
+
+
+def identity_of(reduction: str, dtype: DType) -> bool | int | float:
+    """What a reduction of nothing gives."""
+    if reduction == "reduce_sum":
+        return 0
+    is_low = reduction == "reduce_max"
+    if dtype.kind == "i":
+        limit = 1 << (8 * dtype.itemsize - 1)
+        return -limit if is_low else limit - 1
+    return not is_low if dtype.kind == "b" else float("-inf" if is_low else "inf")
+
+
+class Access(NamedTuple):
+    """Element `offset + sum(position * strides) + index * step` of a buffer."""
+
+    buffer: Buffer
+    offset: Dim
+    strides: Shape
+    # If not None, the instruction's last argument is `index`, already checked for range.
+    step: Dim | None = None
+
+
+class Instruction(NamedTuple):
+    """One scalar operation; `arguments` are the positions of earlier ones in the body.
+
+    `function` is a scalar primitive's name, one of REDUCTIONS (over the serial axes), or:
+    "literal", which is `value`; "index", the element number that `access` comes to; "load";
+    "store" and "accumulate", which set and add to the element that `access` names.
+    """
+
+    function: str
+    dtype: DType
+    arguments: tuple[int, ...] = ()
+    access: Access | None = None
+    value: Any = None
+
+
+class Phase(NamedTuple):
+    """Instructions to run once, then instructions to run at each position of the serial axes."""
+
+    before: list[int]
+    loop: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A fused loop nest over `shape`.
+
+    Positions that differ on an axis outside `serial` are independent. Each runs `phases` in turn.
+    """
+
+    shape: Shape
+    serial: frozenset[int]
+    body: tuple[Instruction, ...]
+    origins: tuple[Origin, ...]
+    # If not None, axis 0 numbers chunks of axis 1, which ends once `limit` positions are done.
+    limit: Dim | None = None
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self._buffers("load", "accumulate")
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self._buffers(*WRITES)
+
+    @cached_property
+    def varies(self) -> list[frozenset[int]]:
+        """For each instruction, the axes along which its value or address changes."""
+        varies: list[frozenset[int]] = []
+        for function, _, arguments, access, _ in self.body:
+            own = (axis for axis, step in enumerate(access.strides if access else ()) if step != 0)
+            axes = frozenset(own).union(*(varies[argument] for argument in arguments))
+            varies.append(axes - self.serial if function in REDUCTIONS else axes)
+        return varies
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        """The body in running order. A reduction's result is there from the next phase on.
+
+        Writes come after the last load of the same elements, so state is updated in place.
+        """
+        body, ready = self.body, list[int]()
+        for instruction in body:
+            waits = [ready[i] + (body[i].function in REDUCTIONS) for i in instruction.arguments]
+            ready.append(max(waits, default=0))
+        repeats = [
+            bool(axes & self.serial) or (step.function == "accumulate" and bool(self.serial))
+            for step, axes in zip(body, self.varies, strict=True)
+        ]
+        folds = [i for i, step in enumerate(body) if step.function in REDUCTIONS]
+        writes = [i for i, step in enumerate(body) if step.function in WRITES]
+        last = max((ready[i] for i in folds + writes if i in folds or repeats[i]), default=0)
+        for i in writes:
+            ready[i] = last if repeats[i] else last + 1
+        phases = []
+        for phase in range(last + 2):
+            now = [i for i in range(len(body)) if ready[i] == phase]
+            loop = {i for i in now if i in folds or (i in writes and repeats[i])}
+            for i in reversed(range(len(body))):
+                if i in loop:
+                    loop.update(j for j in body[i].arguments if repeats[j])
+            before = [i for i in now if not repeats[i] and i not in loop]
+            phases.append(Phase(before, sorted(loop)))
+        return phases
+
+    def _buffers(self, *functions: str) -> list[Buffer]:
+        used = (step.access for step in self.body if step.function in functions)
+        return list(dict.fromkeys(access.buffer for access in used if access))
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul:
+    """`out = a @ b` in float32 or float64, as stacks of shape [outer, inner, rows, columns].
+
+    `out` is contiguous. `a` and `b` each have a last or next to last axis of stride 1 or size 1.
+    """
+
+    a: View
+    b: View
+    out: View
+    origins: tuple[Origin, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.a.buffer, self.b.buffer]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer]
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """Fills the packed `out` with keep bits, from Philox block `first_block` on.
+
+    The others hold one element each: float64, int64, and int64 to which `stream` is added.
+    """
+
+    rate: Buffer
+    key: Buffer
+    position: Buffer
+    stream: int
+    first_block: Dim
+    out: Buffer
+    origins: tuple[Origin, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.rate, self.key, self.position]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out]
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """Ends the run unless the one boolean in `is_valid` is true. No state is written before."""
+
+    is_valid: Buffer
+    origins: tuple[Origin, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.is_valid]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
+
+Step = Kernel | MatMul | Mask | Guard

@@ -1,0 +1,115 @@
+"""Buffers, and strided views of them. Rearranging a tensor only changes its view."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from graphdrop.ir.sizes import Dim, Shape, ceil_divide, product
+from graphdrop.ir.types import DType
+from graphdrop.ops.slicing import Span
+
+# A packed buffer has room for whole groups of this many bits, and for a read past the last.
+BIT_GROUP = 256
+
+# "literal" and "index" take no memory: every element is `source`, or is its own position.
+Kind = Literal["feed", "state", "constant", "host", "temporary", "result", "literal", "index"]
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    kind: Kind
+    dtype: DType
+    size: Dim
+    # A constant's array, a literal's number, a host scalar's op, or a feed's or state's name.
+    source: Any = None
+    # Booleans at one bit each, the lowest bit of a byte first.
+    is_packed: bool = False
+
+    @property
+    def nbytes(self) -> Dim:
+        if self.is_packed:
+            return ceil_divide(self.size, BIT_GROUP) * (BIT_GROUP // 8) + 8
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.kind in ("literal", "index")
+
+
+class View(NamedTuple):
+    """Position p of the tensor is element `offset + sum(p * strides)` of the buffer."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
+
+    @classmethod
+    def of(cls, buffer: Buffer, shape: Shape, offset: Dim = 0) -> View:
+        """The row-major view."""
+        return cls(buffer, shape, row_major(shape), offset)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.strides == row_major(self.shape)
+
+    def with_axes(self, axes: Sequence[tuple[Dim, Dim]], shift: Dim = 0) -> View:
+        """The view with these (size, stride) axes. An axis of size 1 always has stride 0."""
+        shape = tuple(size for size, _ in axes)
+        strides = tuple(0 if size == 1 else stride for size, stride in axes)
+        return View(self.buffer, shape, strides, self.offset + shift)
+
+    @property
+    def axes(self) -> list[tuple[Dim, Dim]]:
+        return list(zip(self.shape, self.strides, strict=True))
+
+    def transposed(self, perm: Sequence[int]) -> View:
+        return self.with_axes([self.axes[axis] for axis in perm])
+
+    def broadcast(self, shape: Shape) -> View:
+        if shape == self.shape:
+            return self
+        return self.with_axes(list(zip(shape, aligned(self.strides, len(shape)), strict=True)))
+
+    def sliced(self, spans: Sequence[Span]) -> View:
+        pairs = list(zip(spans, self.strides, strict=True))
+        shift = sum(span.first * stride for span, stride in pairs)
+        return self.with_axes([(span.length, span.step * stride) for span, stride in pairs], shift)
+
+    def windowed(self, shape: Shape, axis: int, stride: int, dilation: int) -> View:
+        strides = [*self.strides, self.strides[axis] * dilation]
+        strides[axis] *= stride
+        return self.with_axes(list(zip(shape, strides, strict=True)))
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """The view under another shape, or None if no strides can describe that."""
+        if self.is_contiguous:
+            return View.of(self.buffer, shape, self.offset)
+        runs: list[tuple[Dim, Dim]] = []  # Stretches of axes that step like one.
+        for size, stride in self.axes:
+            if runs and runs[-1][1] == size * stride:
+                runs[-1] = (runs[-1][0] * size, stride)
+            elif size != 1:
+                runs.append((size, stride))
+        axes: list[tuple[Dim, Dim]] = []
+        covered: Dim = 1
+        for size in reversed(shape):
+            if not runs and size != 1:
+                return None
+            axes.append((size, runs[-1][1] * covered if runs else 0))
+            covered *= size
+            if runs and covered == runs[-1][0]:
+                covered = 1
+                runs.pop()
+        return None if runs else self.with_axes(axes[::-1])
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(0 if size == 1 else product(shape[i + 1 :]) for i, size in enumerate(shape))
+
+
+def aligned(values: Shape, rank: int, filler: int = 0) -> Shape:
+    """Per-axis `values` for `rank` axes, matched from the last as broadcasting does."""
+    return (filler,) * (rank - len(values)) + values[max(len(values) - rank, 0) :]

@@ -1,0 +1,106 @@
+"""The CPU as a device: a plan's steps become a table that one native call runs."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from graphdrop.compiler.lowering import Lowered
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul
+from graphdrop.compiler.views import Buffer
+from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
+from graphdrop.devices.cpu import jit, runtime
+from graphdrop.devices.cpu.calling import WORK_PER_TASK, Call
+from graphdrop.devices.cpu.fused import FusedKernel
+from graphdrop.devices.cpu.masks import mask_call
+from graphdrop.devices.cpu.matmul import matmul_call
+from graphdrop.devices.cpu.target import Target, host_target
+from graphdrop.ir.sizes import Sizes
+from graphdrop.memory import HOST, Memory
+
+# Enough tasks to even out the threads' loads, and few enough to make claiming them free.
+_TASKS_PER_THREAD = 16
+# Waking the helpers for a run with less work than this costs more than they can save.
+_WORK_WORTH_THREADS = 4 * WORK_PER_TASK
+
+
+@dataclass(frozen=True, eq=False)
+class Cpu:
+    target: Target
+    threads: int
+    memory: ClassVar[Memory] = HOST
+
+    @staticmethod
+    def of_this_machine(threads: int | None = None) -> Cpu:
+        threads = threads or _default_threads()
+        return _devices.setdefault(threads, Cpu(host_target(), threads))
+
+    def compile(self, lowered: Lowered) -> CpuPlan:
+        return CpuPlan(lowered, self)
+
+
+_devices: dict[int, Cpu] = {}
+
+
+def _default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores or 1, int(limit)) if limit.isdecimal() and int(limit) else cores or 1
+
+
+class CpuPlan(CompiledPlan):
+    def __init__(self, lowered: Lowered, device: Cpu) -> None:
+        super().__init__(lowered, device.memory)
+        self._device = device
+        kernels = [step for step in self.plan.steps if isinstance(step, Kernel)]
+        self._fused = {kernel: FusedKernel(kernel, device.target) for kernel in kernels}
+        self._code = {f.source: jit.load(f.source, device.target) for f in self._fused.values()}
+
+    def call(self, step: Kernel | MatMul | Mask, sizes: Sizes) -> Call:
+        if isinstance(step, MatMul):
+            return matmul_call(step, self._device.target, self._device.threads, sizes)
+        if isinstance(step, Mask):
+            return mask_call(step, self._device.target, sizes)
+        return self._fused[step].call(sizes)
+
+    def _prepare(self, sizes: Sizes, addresses: Addresses) -> Launch:
+        threads, rows, arguments, shared_work = self._device.threads, [], list[int](), 0
+        for step in self.plan.steps:
+            if isinstance(step, Guard):
+                rows.append([0, self.places[step.is_valid], 0, 1])
+                continue
+            source, values, items, work = self.call(step, sizes)
+            if source not in self._code:
+                self._code[source] = jit.load(source, self._device.target)
+            per_task = max(-(-WORK_PER_TASK // work), items // (threads * _TASKS_PER_THREAD))
+            per_task = per_task if items >= 2 * per_task else max(items, 1)
+            shared_work += items * work * (items > per_task)
+            rows.append([self._code[source].address, len(arguments), items, per_task])
+            arguments += [self.places[v] if isinstance(v, Buffer) else v for v in values]
+        helped = threads > 1 and shared_work >= _WORK_WORTH_THREADS
+        return _Table(rows, arguments, addresses, threads if helped else 1).run
+
+
+class _Table:
+    """Steps and their arguments, in memory that native code reads."""
+
+    def __init__(
+        self, rows: list[list[int]], arguments: list[int], addresses: Addresses, threads: int
+    ) -> None:
+        runtime.prepare(threads)
+        self._arguments = np.array(arguments, np.int64)
+        self._steps = np.array(rows, np.int64).reshape(-1, runtime.STEP_COLUMNS)
+        calls = self._steps[:, runtime.FUNCTION] != 0
+        self._steps[calls, runtime.ARGUMENTS] *= self._arguments.itemsize
+        self._steps[calls, runtime.ARGUMENTS] += HOST.address(self._arguments)
+        self._native = HOST.address(self._steps), len(rows), ctypes.addressof(addresses)
+        self._threads = threads
+
+    def run(self) -> bool:
+        if self._threads == 1:
+            return runtime.run_alone(*self._native)
+        return runtime.pool_of(self._threads).run(*self._native)

@@ -1,0 +1,53 @@
+"""The one kernel that draws masks. It writes packed bits, which fused kernels then read."""
+
+from __future__ import annotations
+
+import functools
+
+from graphdrop import philox
+from graphdrop.compiler.steps import Mask
+from graphdrop.compiler.views import BIT_GROUP
+from graphdrop.devices.cpu.calling import Call, KernelFunction
+from graphdrop.devices.cpu.emit import UINT8, UINT16, UINT32, UINT64, Cell, Value
+from graphdrop.devices.cpu.target import Target
+from graphdrop.ir.sizes import Sizes
+from graphdrop.ir.types import FLOAT64
+
+
+def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
+    arguments = [step.rate, step.key, step.position, step.out, step.stream]
+    items = -(-sizes[step.out.size] // (_blocks_in_flight(target) * philox.DRAWS_PER_BLOCK))
+    return Call(mask_source(target), [*arguments, sizes[step.first_block]], items, 200)
+
+
+def _blocks_in_flight(target: Target) -> int:
+    """Enough independent blocks to hide the multiplier's latency, and no more than fit."""
+    return min(target.lanes(UINT64) * target.registers // 8, BIT_GROUP // philox.DRAWS_PER_BLOCK)
+
+
+@functools.cache
+def mask_source(target: Target) -> str:
+    code, count = KernelFunction(), _blocks_in_flight(target)
+    rate = code.next_buffer(FLOAT64).load()
+    key, position = code.next_buffer(UINT64).load(), code.next_buffer(UINT64).load()
+    out = code.next_buffer(UINT8)
+    position += code.next_integer()
+    first_block = code.next_integer()
+    high, low = philox.split_threshold((rate * 2.0**32 + 0.5).converted("fptosi", UINT64))
+
+    def pieces(blocks: Value) -> Value:
+        first, second = philox.philox(blocks, position.repeated(count), key)
+        in_order = [half * count + block for block in range(count) for half in (0, 1)]
+        return first.shuffled(in_order, second).bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
+
+    with code.loop(code.begin, code.end) as item:
+        blocks = code.vector(range(count), UINT64) + (first_block + item * count)
+        upper = pieces(blocks)
+        keep = Cell((upper > high.resized(UINT16)).bits_as(UINT8, count))
+        tied = upper.equals(high.resized(UINT16))
+        any_tied = code.call(f"llvm.vector.reduce.or.v{tied.lanes}i1", [tied], tied.dtype)
+        with code.when(any_tied, likely=False):
+            reaches = pieces(blocks | philox.TIE).resized(UINT32) >= low.resized(UINT32)
+            keep.value |= (tied & reaches).bits_as(UINT8, count)
+        (out + item * count).store(keep.value)
+    return str(code)

@@ -1,0 +1,199 @@
+"""The native loop that runs a plan's steps, and the threads that help it.
+
+A step too large for one thread is posted as a job of tasks, which threads claim one by one:
+the caller from the front and the helpers from the back, so that each tends to meet the same
+memory in successive steps. Nobody waits for a helper that has claimed nothing, so one that is
+asleep or descheduled costs only its share. Helpers spin briefly between jobs, then sleep.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from graphdrop.devices.cpu import jit
+from graphdrop.devices.cpu.emit import Cell, Function, Pointer, Value
+from graphdrop.devices.cpu.target import Target, host_target
+from graphdrop.ir.types import BOOL, INT32, INT64
+from graphdrop.memory import HOST
+
+# The columns of a step. A guard has no function, and its buffer's place for `ARGUMENTS`.
+FUNCTION, ARGUMENTS, ITEMS, ITEMS_PER_TASK = range(4)
+STEP_COLUMNS = 4
+
+# The words of a pool. `UNCLAIMED` holds the first task left and, above it, the end of those left.
+# The two counters have a cache line each.
+_UNCLAIMED, _STEP, _ADDRESSES, _FINISHED, _IS_RUNNING = 0, 1, 2, 8, 16
+_POOL_WORDS = 24
+
+_SPINS_BEFORE_YIELDING = 200
+_SPINS_BEFORE_SLEEPING = 2_000
+
+
+class Pool:
+    """Helper threads. One run at a time has them; any other meanwhile runs on its own thread."""
+
+    def __init__(self, threads: int) -> None:
+        self._words = HOST.empty((_POOL_WORDS,), INT64)
+        self._words[:] = 0
+        self._address = HOST.address(self._words)
+        self._in_use = threading.Lock()
+        self._sleepers: list[threading.Lock] = []
+        work = _native(_helper_source, None, ctypes.c_int64)
+        for _ in range(threads - 1):
+            threading.Thread(target=self._help, args=[work], name="graphdrop", daemon=True).start()
+
+    def run(self, steps: int, count: int, addresses: int) -> bool:
+        if not self._in_use.acquire(blocking=False):
+            return run_alone(steps, count, addresses)
+        try:
+            while self._sleepers:
+                self._sleepers.pop().release()
+            return bool(_runner()(steps, count, addresses, self._address))
+        finally:
+            self._in_use.release()
+
+    def _help(self, work: Callable[[int], None]) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while True:
+            work(self._address)
+            self._sleepers.append(alarm)
+            alarm.acquire()
+
+
+@functools.cache
+def pool_of(threads: int) -> Pool:
+    return Pool(threads)
+
+
+os.register_at_fork(after_in_child=pool_of.cache_clear)  # A child has no helpers.
+
+
+def run_alone(steps: int, count: int, addresses: int) -> bool:
+    """Run `count` steps on this thread, and say whether all the guards passed."""
+    return bool(_runner()(steps, count, addresses, 0))
+
+
+def prepare(threads: int) -> None:
+    """Compile and start now what a run would otherwise have to."""
+    _runner()
+    if threads > 1:
+        pool_of(threads)
+
+
+@functools.cache
+def _runner() -> Callable[[int, int, int, int], int]:
+    return _native(_runner_source, ctypes.c_int64, *[ctypes.c_int64] * 4)
+
+
+def _native(source: Callable[[Target], str], *types: type | None) -> Callable[..., int]:
+    code = jit.load(source(host_target()), host_target())
+    function = ctypes.CFUNCTYPE(*types)(code.address)  # type: ignore[arg-type]
+    function.code = code  # type: ignore[attr-defined]
+    return function
+
+
+def _runner_source(target: Target) -> str:
+    code = Function("ptr %steps, i64 %count, i64 %addresses, i64 %pool", returns="i64")
+    count, addresses, pool = (
+        Value(code, name, INT64) for name in ("%count", "%addresses", "%pool")
+    )
+    shared, has_pool = _Shared(code, code.pointer(pool, INT64), target), pool.differs(0)
+    passed = Cell(code.value(True, BOOL))
+    with code.when(has_pool):
+        shared.store(_ADDRESSES, addresses)
+        shared.store(_IS_RUNNING, 1)
+    with code.loop(0, count) as index, code.when(passed.value):
+        step = Pointer(code, "%steps", INT64) + index * STEP_COLUMNS
+        is_guard = (step + FUNCTION).load().equals(0)
+        items, per_task = (step + ITEMS).load(), (step + ITEMS_PER_TASK).load()
+        is_shared = has_pool & (items > per_task)
+        with code.when(is_guard):
+            flag = (code.pointer(addresses, INT64) + (step + ARGUMENTS).load()).load()
+            passed.value = code.pointer(flag, np.dtype(np.uint8)).load().differs(0)
+        with code.when(~is_guard & ~is_shared):
+            _call(code, step, addresses, code.value(0, INT64), items)
+        with code.when(is_shared):
+            shared.post(step, tasks=(items + per_task - 1) // per_task)
+    with code.when(has_pool):
+        shared.store(_IS_RUNNING, 0)
+    code.give_back(passed.value.resized(INT64))
+    return str(code)
+
+
+def _helper_source(target: Target) -> str:
+    code = Function("ptr %pool")
+    shared = _Shared(code, Pointer(code, "%pool", INT64), target)
+    spins = Cell(code.value(0, INT64))
+    with code.repeat(
+        lambda: (spins.value < _SPINS_BEFORE_SLEEPING) | shared.load(_IS_RUNNING).differs(0)
+    ):
+        shared.pause(spins)
+        with code.when(shared.work(from_front=False)):
+            spins.value = code.value(0, INT64)
+    return str(code)
+
+
+def _call(code: Function, step: Pointer, addresses: Value, begin: Value, end: Value) -> None:
+    function, arguments = (code.pointer((step + i).load(), INT64) for i in (FUNCTION, ARGUMENTS))
+    table = code.pointer(addresses, INT64)
+    code.write(f"call void {function.name}({arguments}, {table}, {begin}, {end})")
+
+
+class _Shared:
+    """Writes the code that works on a pool's words."""
+
+    def __init__(self, code: Function, words: Pointer, target: Target) -> None:
+        self.code, self.words, self.target = code, words, target
+
+    def load(self, word: int) -> Value:
+        return self.code.emit(f"load atomic i64, {self.words + word} acquire, align 8", INT64)
+
+    def store(self, word: int, value: Value | int) -> None:
+        value = self.code.value(value, INT64)
+        self.code.write(f"store atomic {value}, {self.words + word} release, align 8")
+
+    def post(self, step: Pointer, tasks: Value) -> None:
+        """Offer a step's tasks, take part, and wait until all are finished."""
+        code = self.code
+        self.store(_STEP, code.emit(f"ptrtoint {step} to i64", INT64))
+        self.store(_FINISHED, 0)
+        self.store(_UNCLAIMED, tasks << 32)
+        spins = Cell(code.value(0, INT64))
+        with (
+            code.repeat(lambda: self.load(_FINISHED) < tasks),
+            code.when(~self.work(from_front=True)),
+        ):
+            self.pause(spins)
+
+    def work(self, from_front: bool) -> Value:
+        """Try to claim a task and do it. Gives whether there was any left to try for."""
+        code, unclaimed = self.code, self.load(_UNCLAIMED)
+        first, end = unclaimed & 0xFFFFFFFF, unclaimed >> 32
+        any_left: Value = first < end
+        with code.when(any_left):
+            task, rest = (first, unclaimed + 1) if from_front else (end - 1, unclaimed - (1 << 32))
+            swap = code.assign(
+                f"cmpxchg {self.words + _UNCLAIMED}, {unclaimed}, {rest} acq_rel acquire"
+            )
+            # The job is read only after the claim, which keeps it from being replaced.
+            with code.when(code.emit(f"extractvalue {{i64, i1}} {swap}, 1", BOOL)):
+                step = code.pointer(self.load(_STEP), INT64)
+                per_task = (step + ITEMS_PER_TASK).load()
+                stop = ((task + 1) * per_task).at_most((step + ITEMS).load())
+                _call(code, step, self.load(_ADDRESSES), task * per_task, stop)
+                code.assign(f"atomicrmw add {self.words + _FINISHED}, i64 1 acq_rel")
+        return any_left
+
+    def pause(self, spins: Cell) -> None:
+        spins.value += 1
+        if self.target.is_x86:
+            self.code.call_void("llvm.x86.sse2.pause")
+        with self.code.when(spins.value > _SPINS_BEFORE_YIELDING):
+            self.code.call("sched_yield", [], INT32)

@@ -1,0 +1,47 @@
+"""The exceptions graphdrop raises. Each is a ValueError or a TypeError."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class ShapeError(ValueError):
+    """Sizes that do not fit together, when an op is built or when it is fed."""
+
+
+class DTypeError(TypeError, ValueError):
+    """An array or Variable with the wrong kind of element."""
+
+
+class FormatError(ValueError):
+    """Program text or a saved file that cannot be read."""
+
+
+class UnknownNameError(KeyError, ValueError):
+    """A name that is not among the known ones."""
+
+    __str__ = ValueError.__str__  # KeyError would wrap the message in quotes.
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    """The error for a missing name, with the choices if they are few and else the nearest."""
+    names = list(known)
+    if len(names) <= 8:
+        hint = f"expected one of {names}" if names else "there are none"
+    else:
+        hint = f"the closest are {difflib.get_close_matches(str(name), names, cutoff=0)}"
+    return UnknownNameError(f"no {what} named {name!r}; {hint}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'this needs {module}; run `pip install ".[{extra}]"` in a clone of graphdrop',
+            name=error.name,
+        ) from error

@@ -1,0 +1,128 @@
+"""Runs programs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphdrop.compiler.lowering import lower
+from graphdrop.devices.arrays import Interpreter
+from graphdrop.devices.device import Device, find_device
+from graphdrop.feeds import Feeder
+from graphdrop.ir.program import FetchList, Program, Run
+from graphdrop.ir.scope import default_main_program
+from graphdrop.ir.types import Array
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import flag, integer
+
+_PLANS_KEPT = 32
+
+
+class Executor:
+    """Runs programs on a device: as fused kernels or, with `jit=False`, node by node.
+
+    `threads=None` uses the cores this process may run on, or OMP_NUM_THREADS if that is set.
+
+    >>> import graphdrop as gd
+    >>> with gd.program_guard(gd.Program()) as program:
+    ...     y = gd.layers.relu(gd.data("x", [None]))
+    >>> Executor().run(program, {"x": [-1, 2]}, [y])
+    [array([0., 2.], dtype=float32)]
+    """
+
+    __slots__ = ("_device", "_jit")
+
+    def __init__(
+        self, device: str | Device = "cpu", jit: bool = True, threads: int | None = None
+    ) -> None:
+        threads = None if threads is None else integer("threads", threads, least=1)
+        if not isinstance(device, str) and not hasattr(device, "memory"):
+            raise TypeError(f"the device must be a name such as 'cpu', got {device!r}")
+        self._device = find_device(device, threads) if isinstance(device, str) else device
+        self._jit = flag("jit", jit)
+
+    def run(
+        self,
+        program: Program | None = None,
+        feed: Mapping[Any, Any] | None = None,
+        fetch_list: FetchList = None,
+        return_numpy: bool = True,
+    ) -> list[Array]:
+        """The values of `fetch_list`, by default the outputs. A training program also trains.
+
+        Fetches see the state from before the update, and a run that fails changes nothing.
+        """
+        if not isinstance(feed, Mapping | None):
+            raise TypeError(f"feed must map input names to arrays, got {type(feed).__name__}")
+        program = default_main_program() if program is None else program
+        compiled = self.compile(program, fetch_list, return_numpy)
+        return compiled.run(compiled.feeder.arrange(feed or {}))
+
+    def compile(
+        self, program: Program, fetch_list: FetchList = None, return_numpy: bool = True
+    ) -> CompiledProgram:
+        """A callable that does what `run` does, with the least overhead."""
+        if not isinstance(program, Program):
+            raise TypeError(f"expected a Program, got {type(program).__name__}")
+        fetches = None if fetch_list is None else program.fetches(fetch_list)
+        names = fetches and tuple([variable.name for variable in fetches])
+        key = (self._device, self._jit, return_numpy, fetches is None, names or None)
+        compiled: CompiledProgram | None = program.cache.get(key)
+        if compiled is None:
+            fetches = program.outputs if fetches is None else fetches
+            compiled = CompiledProgram(program, fetches, self._device, self._jit, return_numpy)
+            for oldest in list(program.cache)[: 1 - _PLANS_KEPT]:
+                program.cache.pop(oldest, None)
+            program.cache[key] = compiled
+        return compiled
+
+
+class CompiledProgram:
+    """A program planned for some fetches. Call it with feeds, in order or by name."""
+
+    def __init__(
+        self,
+        program: Program,
+        fetches: Sequence[Variable],
+        device: Device,
+        jit: bool,
+        return_numpy: bool,
+    ) -> None:
+        lowered = lower(program, fetches)
+        self.feeder = Feeder(program, lowered, device.memory)
+        self.executable = device.compile(lowered) if jit else Interpreter(lowered, device.memory)
+        self._program = program
+        self._is_random = any(op.is_random for op in lowered.ops)
+        self._only_run = Run(program, 0)
+        self._to_host = (
+            device.memory.to_host if return_numpy and not device.memory.is_host else None
+        )
+
+    def __call__(self, /, *values: Any, **named: Any) -> list[Array]:
+        if named or len(values) != len(self.feeder.names):
+            return self.run(self._by_name(values, named))
+        return self.run(values)
+
+    def run(self, values: Sequence[Any]) -> list[Array]:
+        """Run on one value for each of `feeder.inputs`."""
+        feeds, sizes = self.feeder.convert(values)
+        program = self._program
+        if not program.is_test:
+            with program.state.lock:
+                results = self.executable(feeds, sizes, Run(program, program.state.iteration))
+                program.state.advance()
+        elif self._is_random:
+            with program.drawing() as draw:
+                results = self.executable(feeds, sizes, Run(program, draw))
+        else:
+            results = self.executable(feeds, sizes, self._only_run)
+        return list(map(self._to_host, results)) if self._to_host else results
+
+    def _by_name(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        names = [variable.name for variable in self._program.inputs]
+        if len(values) > len(names) or not named.keys().isdisjoint(names[: len(values)]):
+            raise TypeError(
+                f"expected one feed for each of {self.feeder.names}, "
+                f"got {len(values)} in order and {list(named)} by name"
+            )
+        return self.feeder.arrange({**dict(zip(names, values, strict=False)), **named})

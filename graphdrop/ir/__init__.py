@@ -1,0 +1,1 @@
+"""The intermediate representation: programs, ops, values, state and their text form."""

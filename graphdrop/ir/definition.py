@@ -1,0 +1,243 @@
+"""How an op is defined: once, as a formula over other ops, or as a primitive.
+
+Positional parameters are the op's inputs and keyword-only ones its attributes. The result
+type, size requirements and effects of a formula are found by tracing it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphdrop.errors import ShapeError
+from graphdrop.ir.graph import Graph
+from graphdrop.ir.op import REGISTRY, Origin, Signature, attrs_key
+from graphdrop.ir.scope import Building, current_origin, target_graph
+from graphdrop.ir.sizes import Dim, Requirement, Size, is_nonnegative
+from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, TensorType, as_array
+from graphdrop.ir.variable import Variable
+
+# (gradient of the result, the result, *inputs, **attributes) -> a gradient or None per input.
+Gradient: TypeAlias = Callable[..., Sequence[Variable | None]]
+
+_SIGNATURES_KEPT = 1024
+
+
+@dataclass(eq=False)
+class OpDef:
+    """A kind of op. Calling it adds one to the current program and returns its result."""
+
+    name: str
+    # The formula or, for a primitive, the rule that gives its result's type.
+    function: Callable[..., Any]
+    # Without one, the formula is differentiated.
+    grad: Gradient | None = None
+    is_primitive: bool = False
+    # The inputs that are brought to a common dtype, and whether that must be a float.
+    promotes: slice | None = None
+    needs_floats: bool = False
+    # It only moves or converts elements, so float16 need not be widened around it.
+    keeps_float16: bool = False
+    # f(s * x) == s * f(x) for the first input and any s >= 0.
+    is_homogeneous: bool = False
+    is_random: bool = False
+    # It updates its first input, which is state.
+    writes_state: bool = False
+    # It would read out of bounds on bad input, so only formulas that check first may use it.
+    is_internal: bool = False
+    # For a scalar that the host works out before each run: (run, **attributes) -> number.
+    host: Callable[..., int | float] | None = None
+    defaults: dict[str, Any] = field(init=False)
+    _signatures: dict[Hashable, Signature] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        parameters = inspect.signature(self.function).parameters.values()
+        self.defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self.__doc__ = self.function.__doc__
+        taken = REGISTRY.get(self.name)
+        # Users may define their own op again, as a notebook cell run twice does.
+        if taken and taken.function.__module__.partition(".")[0] == "graphdrop":
+            raise ValueError(f"graphdrop already has an op named {self.name!r}")
+        REGISTRY[self.name] = self
+
+    def __call__(self, *inputs: Any, name: str | None = None, **attrs: Any) -> Variable:
+        (result,) = self.apply(*inputs, name=name, **attrs)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def apply(self, *inputs: Any, name: str | None = None, **attrs: Any) -> tuple[Variable, ...]:
+        """Like calling, for any number of results; `name` goes to the first."""
+        graph, origin = target_graph(inputs), current_origin()
+        with Building(graph, origin), graph.transaction():
+            operands = self._operands(
+                [graph.var(x) if isinstance(x, Variable) else x for x in inputs]
+            )
+            names = () if name is None else (name,)
+            return graph.append(self, operands, self.complete(attrs), origin, names)
+
+    def complete(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every attribute, in the definition's order and in immutable form."""
+        complete = {**self.defaults, **{key: _frozen(value) for key, value in attrs.items()}}
+        for key, value in complete.items():
+            if key not in self.defaults or value is inspect.Parameter.empty:
+                raise TypeError(
+                    f"{self.name} takes the attributes {list(self.defaults)}, got {list(attrs)}"
+                )
+        return complete
+
+    def infer(self, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Signature:
+        """The op's signature for these inputs; raises if they or the attributes are wrong."""
+        if any(isinstance(value, np.ndarray) for value in attrs.values()):
+            return self._trace(types, attrs)  # Not worth keeping a large constant alive for.
+        key = (tuple(types), attrs_key(attrs))
+        signature = self._signatures.get(key)
+        if signature is None:
+            if len(self._signatures) >= _SIGNATURES_KEPT:
+                self._signatures.clear()
+            signature = self._signatures[key] = self._trace(types, attrs)
+        return signature
+
+    def expand(self, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> tuple[Variable, ...]:
+        """Build the op's formula, one level deep, in the current graph."""
+        if self.widens(inputs):
+            return self.widened(self.expand, inputs, attrs)
+        return _as_tuple(self.function(*inputs, **attrs))
+
+    def widens(self, inputs: Sequence[Variable]) -> bool:
+        return not self.keeps_float16 and any(x.dtype == FLOAT16 for x in inputs)
+
+    def widened(
+        self,
+        build: Callable[[Sequence[Variable], Mapping[str, Any]], Sequence[Variable]],
+        inputs: Sequence[Variable],
+        attrs: Mapping[str, Any],
+    ) -> tuple[Variable, ...]:
+        """`build` on float32 in place of float16, with each result rounded once."""
+        declared = self.infer([x.type for x in inputs], attrs).results
+        results = build([x.astype(FLOAT32) if x.dtype == FLOAT16 else x for x in inputs], attrs)
+        return tuple(y.astype(type.dtype) for y, type in zip(results, declared, strict=True))
+
+    def _trace(self, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Signature:
+        trace = _Trace()
+        inputs = [trace.declare(f"#{i}", type, "input", "") for i, type in enumerate(types)]
+        with Building(trace, Origin("a formula")):
+            results = _as_tuple(self.function(*inputs, **attrs))
+        ops = trace.ops
+        written = set(inputs[:1] if self.writes_state else (v for op in ops for v in op.writes))
+        inherited = [requirement for op in ops for requirement in op.signature.requirements]
+        return Signature(
+            results if self.is_primitive else tuple(trace.var(y).type for y in results),
+            tuple(dict.fromkeys(trace.requirements + inherited)),
+            self.is_random or any(op.is_random for op in ops),
+            tuple(position for position, x in enumerate(inputs) if x in written),
+        )
+
+    def _operands(self, inputs: list[Any]) -> list[Variable]:
+        if self.promotes is not None:
+            dtype = _common_dtype(inputs[self.promotes], self.needs_floats)
+            inputs[self.promotes] = [as_variable(x, dtype) for x in inputs[self.promotes]]
+            return [as_variable(x) for x in inputs]
+        for value in inputs:
+            if not isinstance(value, Variable):
+                raise TypeError(
+                    f"{self.name} takes Variables, got {type(value).__name__}; "
+                    f"make one with data() or constant()\n  built at {current_origin().location}"
+                )
+        return inputs
+
+
+def op(grad: Gradient | None = None, **traits: Any) -> Callable[[Callable[..., Any]], OpDef]:
+    """Define an op by its formula. It then fuses, differentiates and runs on every device.
+
+    >>> from graphdrop import layers
+    >>> @op()
+    ... def soft_sign(x):
+    ...     return x / (1 + layers.abs(x))
+    """
+    return lambda formula: OpDef(formula.__name__, formula, grad, **traits)
+
+
+def primitive(grad: Gradient | None = None, **traits: Any) -> Callable[[Callable[..., Any]], OpDef]:
+    """Define an op that devices implement, by the rule that gives its result's type."""
+    return op(grad, is_primitive=True, **traits)
+
+
+def as_variable(value: Any, dtype: DType | None = None) -> Variable:
+    """`value` as a Variable, adding a constant or a cast to the current graph if need be."""
+    if isinstance(value, Variable):
+        return value if dtype is None else value.astype(dtype)
+    if isinstance(value, Size):
+        return REGISTRY["fill_constant"](
+            shape=(), dtype=(dtype or np.dtype("int64")).name, value=value
+        )
+    if np.ndim(value) == 0 and dtype is not None:
+        return REGISTRY["fill_constant"](shape=(), dtype=dtype.name, value=np.asarray(value).item())
+    array = as_array(value, dtype)
+    return REGISTRY["constant"](value=array) if array.ndim else as_variable(value, array.dtype)
+
+
+def require_equal(a: Dim, b: Dim, complaint: str) -> Dim:
+    """Insist on `a == b`, now or else before each run. Returns the better known of the two."""
+    if a != b:
+        if isinstance(a - b, int):
+            raise ShapeError(f"{complaint}: {a} and {b}")
+        target_graph().require(Requirement(a, "==", b, complaint))
+    return b if isinstance(b, int) else a
+
+
+def require_at_least(size: Dim, bound: Dim, complaint: str) -> None:
+    """Insist on `size >= bound`, now or else before each run."""
+    if not is_nonnegative(size - bound):
+        if isinstance(size - bound, int):
+            raise ShapeError(f"{complaint}: {size} is less than {bound}")
+        target_graph().require(Requirement(size, ">=", bound, complaint))
+
+
+class _Trace(Graph):
+    """A scratch graph in which a definition runs to reveal its signature."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requirements: list[Requirement] = []
+
+    def require(self, requirement: Requirement) -> None:
+        self.requirements.append(requirement)
+
+
+def _common_dtype(operands: Sequence[Any], needs_floats: bool) -> DType:
+    """NumPy's promotion, with anything that is not a Variable as weak as a Python number."""
+    weak = {"b": False, "i": 0, "u": 0, "f": 0.0}
+    parts: list[Any] = [0.0] * needs_floats
+    for value in operands:
+        if isinstance(value, Variable):
+            parts.append(value.dtype)
+        elif (kind := "i" if isinstance(value, Size) else np.asarray(value).dtype.kind) in weak:
+            parts.append(weak[kind])
+        else:
+            raise TypeError(
+                f"expected a Variable, a number or an array, got {value!r}\n"
+                f"  built at {current_origin().location}"
+            )
+    dtype = np.result_type(*parts)
+    has_variable = any(
+        isinstance(value, Variable) and value.dtype.kind != "b" for value in operands
+    )
+    return FLOAT32 if dtype == FLOAT64 and not has_variable else dtype
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return tuple(map(_frozen, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    if isinstance(results, Variable | TensorType):
+        return (results,)
+    return () if results is None else tuple(results)

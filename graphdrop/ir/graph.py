@@ -1,0 +1,152 @@
+"""An ordered list of ops over named values. Programs are graphs, and so are their lowerings."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from graphdrop.errors import unknown_name
+from graphdrop.ir.op import Op, Origin, Signature
+from graphdrop.ir.sizes import Requirement
+from graphdrop.ir.types import TensorType
+from graphdrop.ir.variable import Kind, Variable
+
+if TYPE_CHECKING:
+    from graphdrop.ir.definition import OpDef
+
+
+class Lineage:
+    """What a program shares with its clones, so that their names and streams never collide."""
+
+    def __init__(self) -> None:
+        self.counters: Counter[str] = Counter()
+        self.input_names: set[str] = set()
+
+    def take(self, counter: str) -> int:
+        self.counters[counter] += 1
+        return self.counters[counter] - 1
+
+    def reserve(self, counter: str, number: int) -> None:
+        self.counters[counter] = max(self.counters[counter], number + 1)
+
+    def fresh(self, prefix: str, taken: Container[str]) -> str:
+        """`prefix` with the next number that gives a name not yet taken."""
+        while (name := f"{prefix}{self.take(prefix)}") in taken:
+            pass
+        return name
+
+
+class Graph:
+    __slots__ = ("__weakref__", "_ops", "_variables", "lineage")
+
+    def __init__(self, lineage: Lineage | None = None) -> None:
+        self._ops: list[Op] = []
+        self._variables: dict[str, Variable] = {}
+        self.lineage = lineage or Lineage()
+
+    @property
+    def ops(self) -> list[Op]:
+        """The ops in an order in which they can run."""
+        return list(self._ops)
+
+    @property
+    def variables(self) -> Mapping[str, Variable]:
+        return MappingProxyType(self._variables)
+
+    @property
+    def declarations(self) -> list[Variable]:
+        """The inputs and the stored values: all that no op computes."""
+        return [variable for variable in self._variables.values() if variable.kind != "result"]
+
+    def var(self, name: str | Variable) -> Variable:
+        """The value with this name, or this graph's twin of a related program's Variable."""
+        if isinstance(name, Variable):
+            return name if name.program is self else self._twin(name)
+        if not isinstance(name, str):
+            raise TypeError(f"expected a Variable or its name, got {name!r}")
+        if name not in self._variables:
+            raise unknown_name("value", name, self._variables)
+        return self._variables[name]
+
+    def declare(self, name: str, type: TensorType, kind: Kind, location: str) -> Variable:
+        """Add a value under a name that is new to this graph."""
+        if not isinstance(name, str):
+            raise TypeError(f"a name must be a string, got {name!r} at {location}")
+        if not name:
+            raise ValueError(f"a name cannot be empty, at {location}")
+        if name in self._variables:
+            raise repeated_name(name, self._variables[name].location, location)
+        variable = self._variables[name] = Variable(self, name, type, kind, location)
+        return variable
+
+    def append(
+        self,
+        definition: OpDef,
+        inputs: Sequence[Variable],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        names: Sequence[str] = (),
+    ) -> tuple[Variable, ...]:
+        """Add an op on this graph's own values. Results beyond `names` are temporaries."""
+        signature = definition.infer([variable.type for variable in inputs], attrs)
+        return self._record(definition, inputs, attrs, origin, signature, names).outputs
+
+    def require(self, requirement: Requirement) -> None:
+        """Note what the op being expanded here needs. Its own signature already says so."""
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """A context that takes back what a failed block added. Scratch graphs need not."""
+        return nullcontext()
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Op]]:
+        """A list that, once the block ends, holds the ops it added."""
+        start, added = len(self._ops), list[Op]()
+        yield added
+        added += self._ops[start:]
+
+    def rename(self, variable: Variable, twin: Variable) -> None:
+        """Make `variable` stand for `twin`, a related program's value."""
+        del self._variables[variable.name]
+        variable._name, variable.identity = twin.name, twin.identity
+        self._variables[twin.name] = variable
+
+    def _record(
+        self,
+        definition: OpDef,
+        inputs: Sequence[Variable],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        signature: Signature,
+        names: Sequence[str],
+    ) -> Op:
+        outputs = []
+        for position, result in enumerate(signature.results):
+            is_named = position < len(names)
+            name = names[position] if is_named else self.lineage.fresh("", self._variables)
+            outputs.append(self.declare(name, result, "result", origin.location))
+        op = Op(definition, (*inputs,), (*outputs,), MappingProxyType(attrs), origin, signature)
+        for output in outputs:
+            output.producer = op
+        self._ops.append(op)
+        return op
+
+    def _twin(self, variable: Variable) -> Variable:
+        twin = self._variables.get(variable.name)
+        if twin is not None and twin.identity is variable.identity:
+            return twin
+        if variable.program.lineage is self.lineage:
+            reason = "is not in this program: it was added later, or a clone or pass removed it"
+        else:
+            reason = "belongs to an unrelated program; to use this one's, go by name"
+        raise ValueError(f"{variable!r}, built at {variable.location}, {reason}")
+
+
+def repeated_name(name: str, first: str, second: str) -> ValueError:
+    return ValueError(
+        f"the name {name!r} is used twice: first at {first}, again at {second}. "
+        "To start over, build a new Program or call reset_default_program()"
+    )

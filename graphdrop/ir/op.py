@@ -1,0 +1,124 @@
+"""One op in a graph: what it applies to what, and where it came from."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from graphdrop.ir import printing
+from graphdrop.ir.sizes import Requirement, symbols_in
+from graphdrop.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from graphdrop.ir.definition import OpDef
+    from graphdrop.ir.variable import Variable
+
+Role = Literal["forward", "backward", "update"]
+
+REGISTRY: dict[str, OpDef] = {}
+
+
+class Origin(NamedTuple):
+    """Why an op exists. Ops built on behalf of another inherit its location."""
+
+    location: str = ""
+    role: Role = "forward"
+    # The name of the result that a backward op differentiates, or the loss an update lowers.
+    serves: str | None = None
+
+
+class Signature(NamedTuple):
+    """What an op's definition implies for given input types and attributes."""
+
+    results: tuple[TensorType, ...]
+    requirements: tuple[Requirement, ...]
+    is_random: bool
+    writes: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    """An application of an op definition. Ops never change; passes build new ones."""
+
+    definition: OpDef
+    inputs: tuple[Variable, ...]
+    outputs: tuple[Variable, ...]
+    attrs: Mapping[str, Any]
+    origin: Origin
+    signature: Signature
+
+    @property
+    def type(self) -> str:
+        return self.definition.name
+
+    @property
+    def role(self) -> Role:
+        return self.origin.role
+
+    @property
+    def location(self) -> str:
+        """The user's file and line that built this op."""
+        return self.origin.location
+
+    @property
+    def is_test(self) -> bool | None:
+        """The op's mode, or None if it acts the same in both."""
+        return self.attrs.get("is_test")
+
+    @property
+    def is_random(self) -> bool:
+        return self.signature.is_random
+
+    @property
+    def writes(self) -> list[Variable]:
+        """The state that a training run of this op updates."""
+        return [self.inputs[position] for position in self.signature.writes]
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        """The run-time sizes that the op's attributes mention."""
+        return symbols_in(tuple(self.attrs.values()))
+
+    def __repr__(self) -> str:
+        return printing.format_op(self, arrays={})
+
+
+def needed_ops(
+    ops: Sequence[Op], wanted: Iterable[Variable], roots: Container[Op] = ()
+) -> list[Op]:
+    """Those of `ops`, in order, that are `roots` or that `wanted` and the roots depend on."""
+    live = {variable.producer for variable in wanted}
+    needed = []
+    for op in reversed(ops):
+        if op in live or op in roots:
+            needed.append(op)
+            live.update([variable.producer for variable in op.inputs])
+    return needed[::-1]
+
+
+def attrs_key(attrs: Mapping[str, Any]) -> Hashable:
+    """A key under which attributes are equal only if interchangeable: 0.0 is not -0.0 or 0."""
+    return tuple(
+        [
+            (value.dtype, value.shape, value.tobytes())
+            if isinstance(value, np.ndarray)
+            else repr(value)
+            for value in attrs.values()
+        ]
+    )
+
+
+def user_location() -> str:
+    """The innermost line on the call stack that is not graphdrop's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("graphdrop", "contextlib"):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"

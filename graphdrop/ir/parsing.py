@@ -1,0 +1,221 @@
+"""Reads the text form. Attributes go through Python's parser, but nothing is ever evaluated."""
+
+from __future__ import annotations
+
+import ast
+import json
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from graphdrop.errors import FormatError, unknown_name
+from graphdrop.ir import sizes
+from graphdrop.ir.op import REGISTRY, Origin, Role
+from graphdrop.ir.printing import PLAIN_NAME
+from graphdrop.ir.program import Program
+from graphdrop.ir.types import SHORT_NAMES, Array, TensorType, as_array, type_of
+from graphdrop.ir.variable import Kind
+
+# What an attribute may call, by name. An attribute of a new class adds its constructor here.
+CONSTRUCTORS: dict[str, Callable[..., Any]] = {
+    "size": sizes.symbol,
+    "min": sizes.minimum,
+    "max": sizes.maximum,
+}
+
+MAX_INVENTED_ELEMENTS = 1 << 30
+
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_NAME = rf"%(?:{PLAIN_NAME}+|{_STRING})"
+_TYPE = rf'\w+\s*+\[(?:{_STRING}|[^\]"])*+\]'
+_RESULT = re.compile(rf"({_NAME})\s*+(?::\s*+({_TYPE}))?")
+_CODE = re.compile(rf'(?:{_STRING}|[^#"])*+(?=#|$)')
+_HEADER = re.compile(r"program\s*+\((.*)\)")
+_DECLARATION = re.compile(rf"(input|parameter|state)\s++({_NAME})\s*+:\s*+({_TYPE})")
+_OUTPUT = re.compile(rf"output((?:[\s,]++{_NAME})*+)")
+_OP = re.compile(
+    rf"(?:(?P<results>(?:{_NAME}\s*+(?::\s*+{_TYPE})?[\s,]*+)++)=\s*+)?"
+    rf"(?P<type>\w++)\s*+\(\s*+(?P<inputs>(?:{_NAME}[\s,]*+)*+)(?P<attrs>.*)\)"
+    rf"(?:\s*+(?P<role>backward|update)(?:\s++for\s++(?P<serves>{_NAME}))?)?"
+)
+_DTYPES = {name: dtype for dtype, name in SHORT_NAMES.items()}
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: sizes.floor_divide,
+}
+
+
+def parse(text: str) -> Program:
+    """The program that `text` describes, with seeded, nonzero values for its parameters.
+
+    The header, the types of results and the output line may be left out.
+
+    >>> parse("input %x: f32[n,4]\\n%y = relu(%x)").outputs
+    [Variable('y', f32[n,4])]
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"parse takes a program's text, got {type(text).__name__}")
+    return read_program(text, "the text")
+
+
+def read_program(
+    text: str,
+    source: str,
+    state: Mapping[str, Array] | None = None,
+    constants: Mapping[str, Array] | None = None,
+) -> Program:
+    """`parse`, with given values for the state and for the constants the text refers to."""
+    reader = _Reader(state, constants or {})
+    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), start=1):
+        location = f"line {number} of {source}"
+        try:
+            reader.read(line, location)
+        except (ValueError, TypeError, SyntaxError, ArithmeticError, RecursionError) as error:
+            reason = str(error).removesuffix(f"\n  built at {location}")
+            raise FormatError(f"{location}: {reason}\n  {line.strip()[:200]}") from error
+    return reader.finish()
+
+
+class _Reader:
+    def __init__(self, state: Mapping[str, Array] | None, constants: Mapping[str, Array]) -> None:
+        self.state = state
+        self.program = Program(seed=0)
+        self.has_ended = False
+        self.invented = 0
+        self.constructors = {
+            **CONSTRUCTORS,
+            "array": self.inline_array,
+            "stored": lambda key: as_array(_stored(constants, key)),
+        }
+
+    def read(self, line: str, location: str) -> None:
+        code = _CODE.match(line)
+        if code is None:
+            raise ValueError("a quote is never closed")
+        if not (line := code[0].strip()):
+            return
+        if self.has_ended:
+            raise ValueError("nothing may follow the output line")
+        if match := _HEADER.fullmatch(line):
+            if self.program.variables:
+                raise ValueError("the program line must come first")
+            self.program = Program(**{"seed": 0, **self.attributes(match[1])})
+        elif match := _DECLARATION.fullmatch(line):
+            self.declare(cast(Kind, match[1]), _name(match[2]), self.type(match[3]), location)
+        elif match := _OUTPUT.fullmatch(line):
+            self.program.keep_outputs(self.program.fetches(_names(match[1])))
+            self.has_ended = True
+        elif match := _OP.fullmatch(line):
+            self.append(match, location)
+        else:
+            raise ValueError("expected a declaration, an op such as `%y = relu(%x)`, or the output")
+
+    def finish(self) -> Program:
+        for name, variable in self.program.variables.items():
+            if variable.is_temporary and len(name) < 19:
+                self.program.lineage.reserve("", int(name))
+        return self.program
+
+    def declare(self, kind: Kind, name: str, type: TensorType, location: str) -> None:
+        for size in type.shape:
+            is_symbol = kind == "input" and isinstance(size, sizes.Size) and size.name is not None
+            if not is_symbol and not (isinstance(size, int) and size >= 0):
+                raise ValueError(f"{size!r} cannot be a size of this {kind}")
+        if kind == "input":
+            self.program.declare(name, type, kind, location)
+            return
+        value = self.invent(type, kind) if self.state is None else _stored(self.state, name)
+        if type_of(value) != type:
+            raise ValueError(f"the stored array is {type_of(value)}")
+        self.program.store(name, value, kind, location)
+
+    def invent(self, type: TensorType, kind: Kind) -> Array:
+        shape = cast(tuple[int, ...], type.shape)
+        self.invented += math.prod(shape)
+        if self.invented > MAX_INVENTED_ELEMENTS:
+            raise ValueError(f"the state would hold over {MAX_INVENTED_ELEMENTS} elements")
+        if type.dtype.kind != "f":
+            return np.zeros(shape, type.dtype)
+        generator = self.program.weight_generator()
+        value = generator.uniform(0.25, 1, shape)
+        if kind == "parameter":  # Other state stays positive, as a variance must.
+            value = value * generator.choice([-1, 1], shape) / math.sqrt(max((*shape[:1], 1)))
+        return np.asarray(value, type.dtype)
+
+    def append(self, match: re.Match[str], location: str) -> None:
+        if match["type"] not in REGISTRY:
+            raise unknown_name("op", match["type"], REGISTRY)
+        definition = REGISTRY[match["type"]]
+        written = _RESULT.findall(match["results"] or "")
+        serves = match["serves"] and _name(match["serves"])
+        results = self.program.append(
+            definition,
+            self.program.fetches(_names(match["inputs"])),
+            definition.complete(self.attributes(match["attrs"])),
+            Origin(location, cast(Role, match["role"] or "forward"), serves),
+            [_name(name) for name, _ in written],
+        )
+        if len(results) != len(written):
+            raise ValueError(f"this op has {len(results)} results, not {len(written)}")
+        for result, (_, type) in zip(results, written, strict=True):
+            if type and type != str(result.type) and self.type(type) != result.type:
+                raise ValueError(f"{result.name!r} is {result.type}, not {type}")
+
+    def type(self, text: str) -> TensorType:
+        name, bracket, shape = text.partition("[")
+        if name.strip() not in _DTYPES:
+            raise unknown_name("dtype", name.strip(), _DTYPES)
+        tree = ast.parse(bracket + shape, mode="eval")
+        return TensorType(_DTYPES[name.strip()], self.value(tree.body))
+
+    def attributes(self, text: str) -> dict[str, Any]:
+        match ast.parse(f"attributes({text})", mode="eval").body:
+            case ast.Call(func=ast.Name(), args=[], keywords=keywords):
+                return {str(keyword.arg): self.value(keyword.value) for keyword in keywords}
+        raise ValueError("expected inputs such as %x, then attributes such as axis=1")
+
+    def value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=str() as text):
+                # JSON escapes a character past U+FFFF as a pair, which Python leaves apart.
+                return json.loads(json.dumps(text))
+            case ast.Constant(value=None | int() | float() as value):
+                return value
+            case ast.Name(id=name):
+                return float(name) if name in ("inf", "nan") else sizes.symbol(name)
+            case ast.List(elts=items) | ast.Tuple(elts=items):
+                return tuple(map(self.value, items))
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return -self.value(operand)
+            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _ARITHMETIC:
+                operands = self.value(left), self.value(right)
+                if all(isinstance(operand, int | sizes.Size) for operand in operands):
+                    return _ARITHMETIC[type(sign)](*operands)
+            case ast.Call(func=ast.Name(id=name), args=args) if name in self.constructors:
+                named = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+                return self.constructors[name](*map(self.value, args), **named)
+        raise ValueError(f"cannot read {ast.unparse(node)[:80]!r} as a value")
+
+    def inline_array(self, type: str, elements: tuple[Any, ...]) -> Array:
+        dtype, shape = self.type(type)
+        return as_array(elements, dtype).reshape(shape)
+
+
+def _stored(arrays: Mapping[str, Array], key: str) -> Array:
+    if key not in arrays:
+        raise unknown_name("stored array", key, arrays)
+    return arrays[key]
+
+
+def _name(token: str) -> str:
+    return str(json.loads(token[1:])) if token.startswith('%"') else token[1:]
+
+
+def _names(text: str) -> list[str]:
+    return [_name(token) for token in re.findall(_NAME, text)]

@@ -1,0 +1,77 @@
+"""The text form of a program: a line per declaration and op. `parsing` reads it back."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphdrop.ir.types import Array, type_of
+
+if TYPE_CHECKING:
+    from graphdrop.ir.op import Op
+    from graphdrop.ir.program import Program
+
+PLAIN_NAME = r"[A-Za-z0-9_./]+"
+LARGEST_INLINE_ARRAY = 64
+
+
+def format_program(
+    program: Program,
+    arrays: dict[str, Array] | None = None,
+    names: Mapping[str, str] | None = None,
+) -> str:
+    """The program as text.
+
+    Given `arrays`, large constants are put there and the text only refers to them.
+    `names` gives other names to print some values under.
+    """
+    lines = [f"program(seed={program.seed}, is_test={program.is_test})"]
+    for variable in program.declarations:
+        lines.append(f"{variable.kind} {format_name(variable.name, names)}: {variable.type}")
+    lines += [format_op(op, arrays, names) for op in program.ops]
+    outputs = ", ".join(format_name(variable.name, names) for variable in program.outputs)
+    return "\n".join([*lines, f"output {outputs}".rstrip()])
+
+
+def format_op(
+    op: Op, arrays: dict[str, Array] | None = None, names: Mapping[str, str] | None = None
+) -> str:
+    arguments = [format_name(variable.name, names) for variable in op.inputs]
+    for key, value in op.attrs.items():
+        # A string picks a variant, which is worth seeing even when it is the default.
+        default = op.definition.defaults[key]
+        if isinstance(value, str | np.ndarray) or repr(value) != repr(default):
+            arguments.append(f"{key}={format_value(value, arrays)}")
+    results = ", ".join(f"{format_name(y.name, names)}: {y.type}" for y in op.outputs)
+    text = f"{results}{' = ' if results else ''}{op.type}({', '.join(arguments)})"
+    if op.role == "forward":
+        return text
+    served = op.origin.serves
+    return f"{text} {op.role}" + ("" if served is None else f" for {format_name(served, names)}")
+
+
+def format_name(name: str, names: Mapping[str, str] | None = None) -> str:
+    name = names.get(name, name) if names else name
+    return f"%{name}" if re.fullmatch(PLAIN_NAME, name) else f"%{_quoted(name)}"
+
+
+def format_value(value: Any, arrays: dict[str, Array] | None = None) -> str:
+    if isinstance(value, str):
+        return _quoted(value)
+    if isinstance(value, tuple):
+        return f"[{', '.join(format_value(item, arrays) for item in value)}]"
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    if arrays is None or value.size <= LARGEST_INLINE_ARRAY:
+        return f"array({_quoted(str(type_of(value)))}, [{', '.join(map(str, value.ravel()))}])"
+    key = f"#constant{len(arrays)}"
+    arrays[key] = value
+    return f"stored({_quoted(key)})"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -1,0 +1,371 @@
+"""A Program: a graph together with its state, seed and mode."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from graphdrop.ir import printing
+from graphdrop.ir.graph import Graph
+from graphdrop.ir.op import Op, Origin, Signature, needed_ops
+from graphdrop.ir.sizes import symbols_in
+from graphdrop.ir.state import State, checked_integer
+from graphdrop.ir.types import Array, TensorType, type_of
+from graphdrop.ir.variable import Kind, Variable
+from graphdrop.philox import STEP_BITS
+
+if TYPE_CHECKING:
+    import networkx
+
+    from graphdrop.ir.definition import OpDef
+
+FetchList: TypeAlias = Variable | str | Iterable[Variable | str] | None
+
+
+class Run(NamedTuple):
+    """One run of a program. `step` is its `state.iteration`, or a test program's `draws`."""
+
+    program: Program
+    step: int
+
+
+class Program(Graph):
+    """A static graph of ops, with the weights it reads and the seed of its masks.
+
+    >>> import graphdrop as gd
+    >>> with gd.program_guard(gd.Program(seed=1)) as program:
+    ...     y = gd.layers.dropout(gd.data("x", [None, 4]), 0.5)
+    >>> [op.is_test for op in program.ops + program.clone(for_test=True).ops]
+    [False, True]
+    """
+
+    __slots__ = ("_draws", "_is_test", "_outputs", "_seed", "_sizes", "_state", "_writers", "cache")
+
+    def __init__(self, seed: int | None = None, is_test: bool = False) -> None:
+        super().__init__()
+        if not isinstance(is_test, bool):
+            raise TypeError(f"is_test must be True or False, got {is_test!r}")
+        self.seed = secrets.randbits(63) if seed is None else seed
+        self._is_test = is_test
+        self._state = State()
+        self._draws = 0
+        self._outputs: list[Variable] | None = None
+        self._sizes: dict[str, Variable] = {}
+        self._writers: dict[str, Op] = {}
+        # What has been worked out from the program as it now stands, such as compiled plans.
+        self.cache: dict[Hashable, Any] = {}
+
+    @property
+    def is_test(self) -> bool:
+        return self._is_test
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @property
+    def seed(self) -> int:
+        """Fixes the masks, and the initial value of each parameter declared from now on."""
+        return self._seed
+
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._seed = checked_integer("seed", value, 64)
+
+    @property
+    def draws(self) -> int:
+        """How many runs of this test program have drawn masks. Setting it back replays them."""
+        return self._draws
+
+    @draws.setter
+    def draws(self, value: int) -> None:
+        self._draws = checked_integer("draws", value, STEP_BITS)
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return [variable for variable in self._variables.values() if variable.kind == "input"]
+
+    @property
+    def outputs(self) -> list[Variable]:
+        """What a run fetches by default: unless assigned, the results no forward op reads."""
+        if self._outputs is not None:
+            return list(self._outputs)
+        forward = [op for op in self._ops if op.role == "forward"]
+        read = {variable for op in forward for variable in op.inputs}
+        return [result for op in forward for result in op.outputs if result not in read]
+
+    @outputs.setter
+    def outputs(self, fetch_list: FetchList) -> None:
+        self._outputs = None if fetch_list is None else self.fetches(fetch_list)
+        self.cache.clear()
+
+    def parameters(self) -> list[Variable]:
+        """The stored values that an optimizer will train."""
+        return [variable for variable in self._variables.values() if variable.kind == "parameter"]
+
+    def clone(self, for_test: bool = False, keep_dropout: bool = False) -> Program:
+        """A copy that shares this program's state.
+
+        `for_test` puts every op in test mode and leaves out the optimizer's work.
+        `keep_dropout` does so too, but makes every dropout live, for Monte Carlo prediction.
+        """
+        if not (for_test or keep_dropout):
+            return self.extract(self._ops, self.declarations, self.outputs)
+        training = set(needed_ops(self._ops, (), {op for op in self._ops if op.role == "update"}))
+        outputs = [v for v in self.outputs if not v.producer or v.producer.role != "update"]
+        roots = {op for op in self._ops if op.role == "forward" or op not in training}
+        ops = needed_ops(self._ops, outputs, roots)
+        unread = {v for op in training for v in op.inputs if v.kind == "state"}
+        unread.difference_update(outputs, *(op.inputs for op in ops))
+        clone = self.blank([v for v in self.declarations if v not in unread], is_test=True)
+        for op in ops:
+            if op.is_test is None:
+                clone.adopt(op)
+            else:
+                is_live = keep_dropout and _is_random_in_training(op)
+                clone.adopt(op, attrs={**op.attrs, "is_test": not is_live})
+        clone.keep_outputs(outputs, like=self)
+        return clone
+
+    def to_networkx(self) -> networkx.DiGraph[Op | str]:
+        """The data flow: each op is a node, and so is the name of each value."""
+        import networkx
+
+        graph: networkx.DiGraph[Op | str] = networkx.DiGraph()
+        for name, value in self._variables.items():
+            graph.add_node(name, kind=value.kind, shape=value.shape, dtype=value.dtype)
+        for op in self._ops:
+            graph.add_node(op, kind="op", type=op.type, role=op.role, attrs=dict(op.attrs))
+            graph.add_edges_from((variable.name, op) for variable in op.inputs)
+            graph.add_edges_from((op, variable.name) for variable in op.outputs)
+        return graph
+
+    def __str__(self) -> str:
+        return printing.format_program(self)
+
+    def __repr__(self) -> str:
+        return f"<Program of {len(self._ops)} ops, seed={self.seed}, is_test={self.is_test}>"
+
+    # What follows is for layers, passes and executors.
+
+    def fetches(self, fetch_list: FetchList) -> list[Variable]:
+        """The values that `fetch_list` stands for; None means the outputs."""
+        if fetch_list is None:
+            return self.outputs
+        if isinstance(fetch_list, Variable | str):
+            return [self.var(fetch_list)]
+        return [self.var(item) for item in fetch_list]
+
+    def needed_ops(self, fetches: Iterable[Variable]) -> list[Op]:
+        """The ops that a run executes: those behind `fetches` and, in training, the updates."""
+        return needed_ops(self._ops, fetches, () if self._is_test else set(self._writers.values()))
+
+    def needed_declarations(self, ops: Sequence[Op], fetches: Iterable[Variable]) -> list[Variable]:
+        """The inputs and state that `ops` and `fetches` read, or take a run-time size from."""
+        read = {*fetches, *(variable for op in ops for variable in op.inputs)}
+        known = symbols_in(tuple(variable.shape for variable in read if variable.kind == "input"))
+        read.update([self._sizes[name] for op in ops for name in op.symbols - known])
+        return [variable for variable in self.declarations if variable in read]
+
+    def readers(self, variable: Variable) -> list[Op]:
+        """The ops that take `variable` as an input."""
+        readers: dict[Variable, list[Op]] | None = self.cache.get("readers")
+        if readers is None:
+            readers = {}
+            for op in self._ops:
+                for x in dict.fromkeys(op.inputs):
+                    readers.setdefault(x, []).append(op)
+            self.cache["readers"] = readers
+        return readers.get(variable, [])
+
+    def is_output(self, variable: Variable) -> bool:
+        if "outputs" not in self.cache:
+            self.cache["outputs"] = set(self.outputs)
+        return variable in self.cache["outputs"]
+
+    def writer(self, variable: Variable) -> Op | None:
+        """The op that updates a stored value, if any does."""
+        return self._writers.get(variable.name)
+
+    def store(self, name: str, value: Array, kind: Kind, location: str) -> Variable:
+        """Declare a stored value, and put `value` in the state."""
+        with self.transaction():
+            # Not yet of its kind, or a failure would remove a clone's state of the same name.
+            variable = self.declare(name, type_of(value), "result", location)
+            self._state.create(name, value, location)
+            variable.kind = kind
+        return variable
+
+    def fresh_name(self, prefix: str) -> str:
+        return self.lineage.fresh(prefix, self._variables)
+
+    def fresh_size(self) -> str:
+        return self.lineage.fresh("n", self._sizes)
+
+    def weight_generator(self) -> np.random.Generator:
+        """A generator for the next parameter's initial value, fixed by the seed."""
+        return np.random.default_rng([self.lineage.take("#weights"), self.seed])
+
+    @contextmanager
+    def drawing(self) -> Iterator[int]:
+        """The number of the next draw, given back if the block fails before another is taken."""
+        with self._state.lock:
+            draw, self._draws = self._draws, self._draws + 1
+        try:
+            yield draw
+        except BaseException:
+            with self._state.lock:
+                self._draws -= self._draws == draw + 1
+            raise
+
+    def blank(
+        self, declarations: Iterable[Variable], is_test: bool | None = None, snapshot: bool = False
+    ) -> Program:
+        """A related program with these declarations and no ops yet.
+
+        It shares this one's state or, with `snapshot`, has its own copy of what it declares.
+        """
+        copy = Program(self._seed, self._is_test if is_test is None else is_test)
+        copy.lineage, copy._draws = self.lineage, self._draws
+        for old in declarations:
+            copy.declare(old.name, old.type, old.kind, old.location).identity = old.identity
+        if not snapshot:
+            copy._state = self._state
+            return copy
+        with self._state.lock:
+            copy.state.iteration, copy.state.epoch = self._state.iteration, self._state.epoch
+            for variable in copy.declarations:
+                if variable.is_stored:
+                    copy.state.create(variable.name, self._state[variable.name], variable.location)
+        return copy
+
+    def extract(
+        self,
+        ops: Iterable[Op],
+        declarations: Iterable[Variable],
+        outputs: Sequence[Variable],
+        snapshot: bool = False,
+    ) -> Program:
+        """A related program made of some of this one's parts."""
+        copy = self.blank(declarations, snapshot=snapshot)
+        for op in ops:
+            copy.adopt(op)
+        copy.keep_outputs(outputs, like=self)
+        return copy
+
+    def adopt(
+        self,
+        op: Op,
+        attrs: Mapping[str, Any] | None = None,
+        inputs: Sequence[Variable] | None = None,
+    ) -> None:
+        """Add a related program's op under the same names, with other attributes or inputs."""
+        inputs, names = [self.var(v) for v in inputs or op.inputs], [v.name for v in op.outputs]
+        if attrs is None and [v.type for v in inputs] == [v.type for v in op.inputs]:
+            self._record(op.definition, inputs, dict(op.attrs), op.origin, op.signature, names)
+        else:
+            self.append(op.definition, inputs, attrs or op.attrs, op.origin, names)
+        for new, old in zip(self._ops[-1].outputs, op.outputs, strict=True):
+            new.identity = old.identity
+
+    def keep_outputs(self, outputs: Sequence[Variable], like: Program | None = None) -> None:
+        """Have these outputs, assigning them only if `like`'s were or the default differs."""
+        was_assigned = like is not None and like._outputs is not None
+        if was_assigned or [v.name for v in self.outputs] != [v.name for v in outputs]:
+            self.outputs = outputs
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Take back whatever the block adds to the program, if it fails."""
+        ops, variables = len(self._ops), len(self._variables)
+        try:
+            yield
+        except BaseException:
+            for name in list(self._variables)[variables:]:
+                if self._variables.pop(name).is_stored:
+                    self._state.remove(name)
+            discarded = set(self._ops[ops:])
+            del self._ops[ops:]
+            self._writers = {name: op for name, op in self._writers.items() if op not in discarded}
+            raise
+
+    @contextmanager
+    def keeping_only(self, wanted: list[Variable]) -> Iterator[None]:
+        """Of the ops that the block adds, keep those behind what it puts in `wanted`."""
+        start = len(self._ops)
+        with self.transaction():
+            yield
+        added = self._ops[start:]
+        self._ops[start:] = needed_ops(added, wanted)
+        for op in set(added).difference(self._ops[start:]):
+            for result in op.outputs:
+                del self._variables[result.name]
+
+    def declare(self, name: str, type: TensorType, kind: Kind, location: str) -> Variable:
+        variable = super().declare(name, type, kind, location)
+        if kind == "input":
+            self.lineage.input_names.add(name)
+            for size in symbols_in(type.shape):
+                self._sizes.setdefault(size, variable)
+        return variable
+
+    def append(
+        self,
+        definition: OpDef,
+        inputs: Sequence[Variable],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        names: Sequence[str] = (),
+    ) -> tuple[Variable, ...]:
+        attrs = dict(attrs)
+        # These two are the program's to decide, unless the op was given its own.
+        if attrs.get("is_test", False) is None:
+            attrs["is_test"] = self._is_test
+        if attrs.get("stream", 0) is None:
+            attrs["stream"] = self.lineage.take("#streams")
+        try:
+            signature = definition.infer([variable.type for variable in inputs], attrs)
+            self._check_fits(definition, inputs, attrs, signature)
+        except (ValueError, TypeError) as error:
+            types = ", ".join(str(variable.type) for variable in inputs)
+            error.args = (f"{definition.name}({types}): {error}\n  built at {origin.location}",)
+            raise
+        if "stream" in attrs:
+            self.lineage.reserve("#streams", attrs["stream"])
+        return self._record(definition, inputs, attrs, origin, signature, names).outputs
+
+    def _check_fits(
+        self,
+        definition: OpDef,
+        inputs: Sequence[Variable],
+        attrs: Mapping[str, Any],
+        signature: Signature,
+    ) -> None:
+        if definition.is_internal:
+            raise ValueError("this op trusts its inputs, so only another op's lowering may use it")
+        if unknown := symbols_in(tuple(attrs.values())).difference(self._sizes):
+            raise ValueError(f"no input of this program has the size {min(unknown)!r}")
+        for target in (inputs[position] for position in signature.writes):
+            if not target.is_stored:
+                raise ValueError(f"only stored values can be updated, and {target!r} is not one")
+            if earlier := self.writer(target):
+                raise ValueError(
+                    f"{target.name!r} is already updated by the {earlier.type} op "
+                    f"built at {earlier.location}"
+                )
+
+    def _record(self, *arguments: Any) -> Op:  # type: ignore[override]
+        op = super()._record(*arguments)
+        for target in op.writes:
+            self._writers[target.name] = op
+        self.cache.clear()
+        return op
+
+
+def _is_random_in_training(op: Op) -> bool:
+    types = [variable.type for variable in op.inputs]
+    return op.definition.infer(types, {**op.attrs, "is_test": False}).is_random

@@ -1,0 +1,61 @@
+"""Element types, and the type of a tensor: a dtype with a shape."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from graphdrop.errors import DTypeError
+from graphdrop.ir.sizes import Shape
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = Any  # A NumPy array, or its CuPy twin.
+
+BOOL, INT32, INT64, FLOAT16, FLOAT32, FLOAT64 = (
+    np.dtype(name) for name in ("bool", "int32", "int64", "float16", "float32", "float64")
+)
+SHORT_NAMES: dict[DType, str] = {
+    BOOL: "bool",
+    INT32: "i32",
+    INT64: "i64",
+    FLOAT16: "f16",
+    FLOAT32: "f32",
+    FLOAT64: "f64",
+}
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        name = SHORT_NAMES.get(self.dtype, self.dtype.name)
+        return f"{name}[{','.join(map(str, self.shape))}]"
+
+
+def as_dtype(dtype: Any) -> DType:
+    """The supported dtype that `dtype` names."""
+    try:
+        found: DType | None = None if dtype is None else np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        found = None
+    if found is None or found not in SHORT_NAMES:
+        names = ", ".join(known.name for known in SHORT_NAMES)
+        raise DTypeError(f"expected a dtype among {names}; got {dtype!r}")
+    return np.dtype(found.name)
+
+
+def as_array(value: Any, dtype: Any = None) -> Array:
+    """A private, read-only copy of `value`. Python floats become float32."""
+    array = np.asarray(value)
+    if dtype is None:
+        is_python_float = array.dtype == FLOAT64 and not hasattr(value, "dtype")
+        dtype = FLOAT32 if is_python_float else array.dtype
+    array = np.array(array, as_dtype(dtype), order="C")
+    array.flags.writeable = False
+    return array
+
+
+def type_of(array: Array) -> TensorType:
+    return TensorType(array.dtype, array.shape)

@@ -1,0 +1,117 @@
+"""Making and rearranging tensors, under the signatures of Paddle's `fluid.layers`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from graphdrop import ops
+from graphdrop.errors import ShapeError
+from graphdrop.ir.scope import current_origin
+from graphdrop.ir.sizes import Dim, floor_divide, product
+from graphdrop.ir.types import as_dtype
+from graphdrop.ir.variable import Variable
+from graphdrop.layers.building import one_layer, variable
+from graphdrop.ops.checks import axes_of, axis_of
+from graphdrop.ops.slicing import Bounds
+
+
+def fill_constant(
+    shape: Sequence[Dim], dtype: Any, value: float | Dim, name: str | None = None
+) -> Variable:
+    """`value` in every position. Sizes, and the value, may be taken from a Variable's shape."""
+    return ops.fill_constant(shape=shape, dtype=as_dtype(dtype).name, value=value, name=name)
+
+
+def zeros_like(x: Variable, name: str | None = None) -> Variable:
+    """Zeros of `x`'s shape and dtype."""
+    with one_layer(x):
+        return fill_constant(variable(x, "zeros_like").shape, x.dtype, 0, name)
+
+
+def ones_like(x: Variable, name: str | None = None) -> Variable:
+    """Ones of `x`'s shape and dtype."""
+    with one_layer(x):
+        return fill_constant(variable(x, "ones_like").shape, x.dtype, 1, name)
+
+
+def reshape(x: Variable, shape: Sequence[Dim], name: str | None = None) -> Variable:
+    """`x` under another shape, in which 0 copies that axis's size and one -1 takes the rest."""
+    old = variable(x, "reshape").shape
+    new = [old[i] if size == 0 and i < len(old) else size for i, size in enumerate(shape)]
+    if new.count(-1) > 1:
+        where = current_origin().location
+        raise ShapeError(f"reshape: only one size may be -1, got {new}\n  built at {where}")
+    if -1 in new:
+        # Sizes on both sides cancel first, which keeps the result simple, and right when empty.
+        before, after = Counter(old), Counter(size for size in new if size != -1)
+        rest = floor_divide(
+            product((before - after).elements()), product((after - before).elements())
+        )
+        new[new.index(-1)] = rest
+    return ops.reshape(x, shape=new, name=name)
+
+
+def flatten(x: Variable, axis: int = 1, name: str | None = None) -> Variable:
+    """A matrix whose rows span the axes before `axis`."""
+    shape = variable(x, "flatten").shape
+    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return ops.reshape(x, shape=(product(shape[:axis]), product(shape[axis:])), name=name)
+
+
+def squeeze(input: Variable, axes: Sequence[int] = (), name: str | None = None) -> Variable:
+    """`input` without `axes`, which must have size 1; by default, all those declared as 1."""
+    shape = variable(input, "squeeze").shape
+    gone = axes_of(axes, input.ndim) or [axis for axis, size in enumerate(shape) if size == 1]
+    kept = [size for axis, size in enumerate(shape) if axis not in gone]
+    return ops.reshape(input, shape=kept, name=name)
+
+
+def unsqueeze(input: Variable, axes: int | Sequence[int], name: str | None = None) -> Variable:
+    """`input` with a new axis of size 1 at each of `axes` in turn."""
+    shape = list(variable(input, "unsqueeze").shape)
+    for axis in axes if isinstance(axes, Sequence) else [axes]:
+        shape.insert(axis_of(axis, len(shape) + 1), 1)
+    return ops.reshape(input, shape=shape, name=name)
+
+
+def transpose(x: Variable, perm: Sequence[int], name: str | None = None) -> Variable:
+    """`x` with its axes in the order `perm`."""
+    return ops.transpose(x, perm=perm, name=name)
+
+
+def broadcast_to(x: Variable, shape: Sequence[Dim], name: str | None = None) -> Variable:
+    """`x` repeated to fill `shape`."""
+    return ops.broadcast_to(x, shape=shape, name=name)
+
+
+def slice(
+    input: Variable, axes: Sequence[int], starts: Bounds, ends: Bounds, name: str | None = None
+) -> Variable:
+    """`input[start:end]` on each of `axes`."""
+    return ops.slice(input, axes=axes, starts=starts, ends=ends, name=name)
+
+
+def strided_slice(
+    input: Variable,
+    axes: Sequence[int],
+    starts: Bounds,
+    ends: Bounds,
+    strides: Sequence[int],
+    name: str | None = None,
+) -> Variable:
+    """`input[start:end:stride]` on each of `axes`."""
+    return ops.slice(input, axes=axes, starts=starts, ends=ends, strides=strides, name=name)
+
+
+def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
+    """The tensors of `input`, end to end along `axis`."""
+    if isinstance(input, Variable) or not input:
+        raise TypeError(f"concat takes a list of one or more Variables, got {input!r}")
+    return ops.concat(*input, axis=axis, name=name)
+
+
+def gather(input: Variable, index: Variable, axis: int = 0, name: str | None = None) -> Variable:
+    """The entries of `input` at `index` along `axis`. An index out of range fails the run."""
+    return ops.gather(input, index, axis=axis, name=name)

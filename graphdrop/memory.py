@@ -1,0 +1,93 @@
+"""Where arrays live. The host's memory is defined here; a GPU's subclasses it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+CACHE_LINE = 64
+_SMALLEST_RECYCLED = 1 << 15
+_BLOCKS_RECYCLED = 3
+_read_address = ctypes.c_int64.from_address
+
+
+class Memory:
+    """Allocates arrays in one place, and moves them between it and the host."""
+
+    xp: Any = np  # The array library that computes on them.
+    is_host = True
+
+    def active(self) -> AbstractContextManager[object]:
+        """A context in which `xp` allocates and computes here."""
+        return nullcontext()
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """An array that starts on a cache line, so that no vector load straddles two."""
+        size = math.prod(shape) * dtype.itemsize + CACHE_LINE
+        return self._aligned(shape, dtype, np.empty(size, np.uint8))
+
+    def copy_in(self, array: Any) -> Any:
+        """A contiguous copy, here, of an array that is here or on the host."""
+        copy = self.empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def as_array(self, value: Any) -> Any:
+        """Whatever a user fed, as an array here or on the host; a copy only if need be."""
+        return np.asarray(value)
+
+    def adopt(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        """`array` here, contiguous, aligned and of `dtype`; a copy only if need be."""
+        return array if self.is_ready(array, dtype) else np.array(array, dtype, order="C")
+
+    def is_ready(self, value: Any, dtype: np.dtype[Any]) -> bool:
+        """Whether a kernel can read `value` as it is."""
+        if type(value) is not np.ndarray or value.dtype != dtype:
+            return False
+        flags = value.flags
+        return flags.c_contiguous and flags.aligned
+
+    def to_host(self, array: Any) -> Any:
+        return array
+
+    def upload(self, source: Any, adopted: Any) -> None:
+        """Bring `adopted`, which `adopt` made from the host's `source`, up to date with it."""
+
+    def address(self, array: Any) -> int:
+        # The first field of NumPy's array struct; `array.ctypes.data` takes six times as long.
+        return _read_address(id(array) + object.__basicsize__).value
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], recycled: list[Any]
+    ) -> Callable[[], Any]:
+        """What makes the array for a result, run after run.
+
+        Fresh pages cost as much to touch as a kernel takes to fill them, so large blocks are
+        kept in `recycled`, and used again once nothing else refers to them.
+        """
+        size = math.prod(shape) * dtype.itemsize + CACHE_LINE
+        if size < _SMALLEST_RECYCLED:
+            return partial(np.empty, shape, dtype)
+
+        def allocate() -> Any:
+            for i in range(len(recycled)):
+                # The two references are the list's and this call's own.
+                if sys.getrefcount(recycled[i]) == 2 and size <= recycled[i].size <= 2 * size:
+                    return self._aligned(shape, dtype, recycled[i])
+            recycled[:] = [np.empty(size, np.uint8), *recycled[: _BLOCKS_RECYCLED - 1]]
+            return self._aligned(shape, dtype, recycled[0])
+
+        return allocate
+
+    def _aligned(self, shape: tuple[int, ...], dtype: np.dtype[Any], block: Any) -> Any:
+        return np.ndarray(shape, dtype, block, -self.address(block) % CACHE_LINE)
+
+
+HOST = Memory()

@@ -1,0 +1,273 @@
+"""The ONNX form of each primitive, and of the formulas that ONNX has an operator for.
+
+Any other op is exported through its formula. A form takes the builder, the op and the names of
+its inputs, and returns the name of its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphdrop import ops
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.op import Op
+from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
+from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, INT32, TensorType
+from graphdrop.ir.variable import Variable
+from graphdrop.onnx.builder import Builder
+from graphdrop.ops.checks import axes_of, spliced
+from graphdrop.ops.slicing import spans
+
+Form: TypeAlias = Callable[..., str]
+Condition: TypeAlias = Callable[[int, Sequence[Variable], Mapping[str, Any]], bool]
+
+FORMS: dict[OpDef, Form] = {}
+# When a formula's form applies: (opset, inputs, attributes) -> bool. Otherwise it is expanded.
+CONDITIONS: dict[OpDef, Condition] = {}
+
+
+def form(*kinds: OpDef, when: Condition | None = None) -> Callable[[Form], Form]:
+    def register(function: Form) -> Form:
+        FORMS.update(dict.fromkeys(kinds, function))
+        CONDITIONS.update(dict.fromkeys(kinds, when) if when else {})
+        return function
+
+    return register
+
+
+def on_float32(opset: int, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
+    """Runtimes often implement an operator for nothing else."""
+    return inputs[0].dtype == FLOAT32
+
+
+_SAME_OPERATOR = {
+    ops.add: "Add",
+    ops.subtract: "Sub",
+    ops.multiply: "Mul",
+    ops.divide: "Div",
+    ops.power: "Pow",
+    ops.negative: "Neg",
+    ops.abs: "Abs",
+    ops.floor: "Floor",
+    ops.sqrt: "Sqrt",
+    ops.exp: "Exp",
+    ops.log: "Log",
+    ops.tanh: "Tanh",
+    ops.sin: "Sin",
+    ops.cos: "Cos",
+    ops.equal: "Equal",
+    ops.less_than: "Less",
+    ops.less_equal: "LessOrEqual",
+    ops.logical_and: "And",
+    ops.logical_or: "Or",
+    ops.logical_not: "Not",
+    ops.dot: "MatMul",
+    ops.concat: "Concat",
+    ops.gather: "Gather",
+}
+_SAME_OPERATOR_ON_FLOAT32 = {
+    ops.relu: "Relu",
+    ops.sigmoid: "Sigmoid",
+    ops.erf: "Erf",
+    ops.softmax: "Softmax",
+    ops.log_softmax: "LogSoftmax",
+}
+
+
+@form(*_SAME_OPERATOR)
+@form(*_SAME_OPERATOR_ON_FLOAT32, when=on_float32)
+def _same_operator(b: Builder, op: Op, *inputs: str) -> str:
+    kind = _SAME_OPERATOR.get(op.definition) or _SAME_OPERATOR_ON_FLOAT32[op.definition]
+    return b.node(kind, *inputs, **op.attrs)
+
+
+@form(ops.not_equal)
+def _not_equal(b: Builder, op: Op, x: str, y: str) -> str:
+    return b.node("Not", b.node("Equal", x, y))
+
+
+@form(ops.maximum, ops.minimum)
+def _extreme(b: Builder, op: Op, x: str, y: str) -> str:
+    kinds = ("Or", "And") if op.outputs[0].dtype == BOOL else ("Max", "Min")
+    return b.node(kinds[op.definition is ops.minimum], x, y)
+
+
+@form(ops.where)
+def _where(b: Builder, op: Op, condition: str, x: str, y: str) -> str:
+    if op.outputs[0].dtype != BOOL:
+        return b.node("Where", condition, x, y)
+    return b.node("Or", b.node("And", condition, x), b.node("And", b.node("Not", condition), y))
+
+
+@form(ops.truncate_divide, ops.fmod)
+def _divide(b: Builder, op: Op, x: str, y: str) -> str:
+    dtype = op.outputs[0].dtype
+    if dtype.kind == "f":
+        return b.node("Mod", x, y, fmod=1)
+    zero, one = b.constant(0, dtype), b.constant(1, dtype)
+    is_zero = b.node("Equal", y, zero)
+    quotient = b.node("Div", x, b.node("Where", is_zero, one, y))
+    rest = b.node("Sub", x, b.node("Mul", quotient, y))
+    return b.node("Where", is_zero, zero, rest if op.definition is ops.fmod else quotient)
+
+
+@form(ops.cast)
+def _cast(b: Builder, op: Op, x: str) -> str:
+    return b.cast(x, op.outputs[0].dtype)
+
+
+@form(ops.check_range)
+def _unchecked(b: Builder, op: Op, x: str) -> str:
+    return x  # ONNX has no assertions.
+
+
+@form(ops.fill_constant)
+def _fill(b: Builder, op: Op) -> str:
+    (dtype, shape), value = op.outputs[0].type, op.attrs["value"]
+    scalar = b.cast(b.scalar(value), dtype) if isinstance(value, Size) else b.constant(value, dtype)
+    return b.expand(scalar, shape)
+
+
+@form(ops.constant)
+def _constant(b: Builder, op: Op) -> str:
+    return b.constant(op.attrs["value"], op.outputs[0].dtype)
+
+
+@form(ops.iota)
+def _iota(b: Builder, op: Op) -> str:
+    shape, axis = op.attrs["shape"], op.attrs["axis"]
+    return _spread(b, b.arange(shape[axis]), axis % len(shape), shape)
+
+
+@form(ops.reshape)
+def _reshape(b: Builder, op: Op, x: str) -> str:
+    return b.reshape(x, op.outputs[0].shape)
+
+
+@form(ops.broadcast_to)
+def _broadcast(b: Builder, op: Op, x: str) -> str:
+    return b.expand(x, op.outputs[0].shape)
+
+
+@form(ops.transpose)
+def _transpose(b: Builder, op: Op, x: str) -> str:
+    perm = axes_of(op.attrs["perm"], op.outputs[0].ndim)
+    return b.node("Transpose", x, perm=perm) if perm else x
+
+
+@form(ops.slice)
+def _slice(b: Builder, op: Op, x: str) -> str:
+    shape = op.inputs[0].shape
+    for axis, (first, step, length) in enumerate(spans(shape, **op.attrs)):
+        if (first, step, length) != (0, 1, shape[axis]):
+            start = maximum(first, 0)
+            # Going backward, only an end counted from the back can lie before the front.
+            end = start + length * step - (shape[axis] if step < 0 else 0)
+            x = b.node("Slice", x, *map(b.shape, ([start], [end], [axis], [step])))
+    return x
+
+
+@form(ops.unslice)
+def _unslice(b: Builder, op: Op, x: str) -> str:
+    shape, (y,) = op.inputs[0].shape, op.outputs
+    selected = spans(**op.attrs)
+    if all(step == 1 and isinstance(first, int) for first, step, _ in selected):
+        room = [size - span.length for size, span in zip(y.shape, selected, strict=True)]
+        before = [minimum(span.first, spare) for span, spare in zip(selected, room, strict=True)]
+        after = [spare - used for spare, used in zip(room, before, strict=True)]
+        return b.node("Pad", x, b.shape(before + after))
+    for axis, (first, step, length) in enumerate(selected):
+        if (first, step, length) != (0, 1, y.shape[axis]):
+            wider = spliced(shape, axis, y.shape[axis])
+            x = _scatter(
+                b, x, shape, b.arange(length, first, step), axis, y.type._replace(shape=wider)
+            )
+            shape = wider
+    return x
+
+
+def _window_positions(b: Builder, shape: Shape, op: Op) -> str:
+    """Where each position of each window is on the windowed axis."""
+    starts = b.arange(shape[op.attrs["axis"] % (len(shape) - 1)], step=op.attrs["stride"])
+    offsets = b.arange(shape[-1], step=op.attrs["dilation"])
+    return b.node("Add", b.node("Unsqueeze", starts, b.constant([1])), offsets)
+
+
+@form(ops.windows)
+def _windows(b: Builder, op: Op, x: str) -> str:
+    (y,), axis = op.outputs, op.attrs["axis"] % op.inputs[0].ndim
+    picked = b.node("Gather", x, _window_positions(b, y.shape, op), axis=axis)
+    return b.node("Transpose", picked, perm=[*range(axis + 1), *range(axis + 2, y.ndim), axis + 1])
+
+
+@form(ops.overlap_add)
+def _overlap_add(b: Builder, op: Op, x: str) -> str:
+    shape, (y,) = op.inputs[0].shape, op.outputs
+    axis = op.attrs["axis"] % y.ndim
+    x = b.node("Transpose", x, perm=[*range(axis + 1), y.ndim, *range(axis + 1, y.ndim)])
+    flat = spliced(y.shape, axis, shape[axis] * shape[-1])
+    return _scatter(b, b.reshape(x, flat), flat, _window_positions(b, shape, op), axis, y.type)
+
+
+@form(ops.scatter_add)
+def _scatter_add(b: Builder, op: Op, x: str, index: str) -> str:
+    (y,), axis = op.outputs, op.attrs["axis"]
+    flat = spliced(y.shape, axis, product(op.inputs[1].shape))
+    return _scatter(b, b.reshape(x, flat), flat, index, axis, y.type)
+
+
+def _scatter(b: Builder, x: str, shape: Shape, index: str, axis: int, result: TensorType) -> str:
+    if b.opset < 16:
+        raise ValueError("ONNX can add by index only from opset 16 on")
+    if result.dtype == FLOAT16:  # ONNX Runtime cannot add these by index.
+        wide = _scatter(b, b.cast(x, FLOAT32), shape, index, axis, result._replace(dtype=FLOAT32))
+        return b.cast(wide, FLOAT16)
+    zeros = b.expand(b.constant(0, result.dtype), result.shape)
+    return b.node(
+        "ScatterElements", zeros, _spread(b, index, axis, shape), x, axis=axis, reduction="add"
+    )
+
+
+def _spread(b: Builder, line: str, axis: int, shape: Shape) -> str:
+    """The elements of `line` along `axis`, repeated over the rest of `shape`."""
+    return b.expand(b.reshape(line, (shape[axis],) + (1,) * (len(shape) - axis - 1)), shape)
+
+
+@form(ops.reduce_sum, ops.reduce_max, ops.reduce_min)
+def _reduce(b: Builder, op: Op, x: str) -> str:
+    axes, keep = axes_of(op.attrs["dim"], op.inputs[0].ndim), int(op.attrs["keep_dim"])
+    kind, is_bool = op.type.title().replace("_", ""), op.inputs[0].dtype == BOOL
+    if not axes:
+        return x
+    x = b.cast(x, INT32) if is_bool else x
+    if kind == "ReduceSum" or b.opset >= 18:
+        x = b.node(kind, x, b.constant(axes), keepdims=keep)
+    else:
+        x = b.node(kind, x, axes=axes, keepdims=keep)
+    return b.node("Greater", x, b.constant(0, INT32)) if is_bool else x
+
+
+@form(ops.argmax, ops.argmin, when=on_float32)
+def _arg_extreme(b: Builder, op: Op, x: str) -> str:
+    kind = "ArgMax" if op.definition is ops.argmax else "ArgMin"
+    return b.node(kind, x, axis=op.attrs["axis"] % op.inputs[0].ndim, keepdims=0)
+
+
+@form(ops.run_seed, ops.run_position)
+def _left_to_the_runtime(b: Builder, op: Op) -> str:
+    return ""
+
+
+@form(ops.keep_mask)
+def _keep_mask(b: Builder, op: Op, rate: str, key: str, position: str) -> str:
+    """The runtime draws its own masks. It keeps a Dropout only if the mask output is used."""
+    if key:
+        raise ValueError("ONNX cannot repeat the mask that seed= freezes; export in test mode")
+    ones = b.expand(b.constant(1, FLOAT32), op.outputs[0].shape)
+    below_one = b.constant(np.nextafter(np.float32(1), np.float32(0)), FLOAT32)  # 1 is refused.
+    ratio = b.node("Min", b.cast(rate, FLOAT32), below_one)
+    mask = b.node("Dropout", ones, ratio, b.constant(True, BOOL), outputs=2)
+    return b.node("And", mask, b.node("Less", rate, b.constant(1, op.inputs[0].dtype)))

@@ -1,0 +1,96 @@
+"""What op definitions ask of their inputs and attributes."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.ir.definition import require_at_least, require_equal
+from graphdrop.ir.sizes import Dim, Shape, Size
+from graphdrop.ir.types import DType
+from graphdrop.ir.variable import Variable
+
+# Sets of NumPy's dtype kinds.
+FLOATS, INTEGERS, BOOLS, NUMBERS, ANY = "f", "i", "b", "if", "bif"
+_KIND_NAMES = {FLOATS: "floats", INTEGERS: "integers", BOOLS: "booleans", NUMBERS: "numbers"}
+
+
+def common_dtype(kinds: str, *inputs: Variable) -> DType:
+    """The one dtype that `inputs` have, which must be of one of `kinds`."""
+    dtypes = sorted({x.dtype.name for x in inputs})
+    if len(dtypes) != 1:
+        raise DTypeError(f"expected one dtype, got {' and '.join(dtypes) or 'no input'}")
+    if inputs[0].dtype.kind not in kinds:
+        raise DTypeError(f"expected {_KIND_NAMES[kinds]}, got {dtypes[0]}")
+    return inputs[0].dtype
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    """`axis` counted from the front."""
+    if not -rank <= integer("an axis", axis) < rank:
+        raise ShapeError(f"there is no axis {axis} in {rank} dimensions")
+    return int(axis) % rank
+
+
+def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
+    """One axis, several, or None for all, counted from the front."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(axis_of(a, rank) for a in (axes if isinstance(axes, Sequence) else [axes]))
+    if len(set(found)) != len(found):
+        raise ShapeError(f"the axes {list(axes)} name one twice")
+    return found
+
+
+def shape_of(shape: Any) -> Shape:
+    if not isinstance(shape, tuple):
+        raise TypeError(f"a shape must be a list of sizes, got {shape!r}")
+    for size in shape:
+        checked = size if isinstance(size, Size) else integer("a size", size)
+        require_at_least(checked, 0, "a size is negative")
+    return shape
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """The shape that all broadcast to. Only a size declared as 1 stretches."""
+    result = []
+    for sizes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        for other in others:
+            first = require_equal(first, other, "the sizes do not broadcast")
+        result.append(first)
+    return tuple(result[::-1])
+
+
+def same_shape(a: Shape, b: Shape, complaint: str) -> Shape:
+    if len(a) != len(b):
+        raise ShapeError(f"{complaint}: {list(a)} and {list(b)}")
+    return tuple(require_equal(left, right, complaint) for left, right in zip(a, b, strict=True))
+
+
+def spliced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """`shape` with `sizes` in place of its size on `axis`."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

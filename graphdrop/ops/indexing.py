@@ -1,0 +1,148 @@
+"""Indexing by values, the range check that makes it safe, and `x[...]`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphdrop.errors import ShapeError
+from graphdrop.ir.definition import as_variable, op, primitive, require_at_least
+from graphdrop.ir.scope import Building, current_origin, target_graph
+from graphdrop.ir.sizes import Dim, Size
+from graphdrop.ir.types import INT64, TensorType
+from graphdrop.ir.variable import Variable
+from graphdrop.ops import slicing
+from graphdrop.ops.checks import (
+    INTEGERS,
+    NUMBERS,
+    axis_of,
+    common_dtype,
+    integer,
+    same_shape,
+    shape_of,
+    spliced,
+)
+from graphdrop.ops.elementwise import where
+from graphdrop.ops.shaping import MOVES_ELEMENTS, reshaped
+
+
+@primitive(is_internal=True)
+def guard(x: Variable, is_valid: Variable, *, what: str, low: Any, high: Any) -> TensorType:
+    """`x`, if `is_valid` is true throughout. Otherwise the run fails, naming the culprit."""
+    return x.type
+
+
+@op(lambda g, y, x, **attrs: [g])
+def check_range(
+    x: Variable, *, low: float | Dim, high: float | Dim, what: str, exempt: int | None = None
+) -> Variable:
+    """`x`, once each element but `exempt` is known to lie in [low, high]. Else the run fails."""
+    common_dtype(NUMBERS, x)
+    is_valid = (x >= low) & (x <= high)
+    if exempt is not None:
+        is_valid |= x == exempt
+    return guard(x, is_valid, what=what, low=low, high=high)
+
+
+@primitive(is_internal=True, keeps_float16=True)
+def take(x: Variable, index: Variable, *, axis: int) -> TensorType:
+    return TensorType(x.dtype, spliced(x.shape, axis, *index.shape))
+
+
+@primitive(is_internal=True)
+def put_add(x: Variable, index: Variable, *, axis: int, length: Dim) -> TensorType:
+    end = axis + index.ndim
+    same_shape(x.shape[axis:end], index.shape, "the indices do not match the values")
+    shape = shape_of((*x.shape[:axis], length, *x.shape[end:]))
+    return TensorType(common_dtype(NUMBERS, x), shape)
+
+
+def _checked(index: Variable, length: Dim) -> Variable:
+    common_dtype(INTEGERS, index)
+    return check_range(index.astype(INT64), low=0, high=length - 1, what="index")
+
+
+def _gather_gradient(g: Variable, y: Variable, x: Variable, index: Variable, axis: int) -> Any:
+    return [scatter_add(g, index, axis=axis % x.ndim, length=x.shape[axis]), None]
+
+
+@op(_gather_gradient, **MOVES_ELEMENTS)
+def gather(x: Variable, index: Variable, *, axis: int = 0) -> Variable:
+    """The entries of `x` at `index` along `axis`, as `numpy.take` gives them."""
+    axis = axis_of(axis, x.ndim)
+    return take(x, _checked(index, x.shape[axis]), axis=axis)
+
+
+@op(lambda g, y, x, index, axis, length: [gather(g, index, axis=axis), None], is_homogeneous=True)
+def scatter_add(x: Variable, index: Variable, *, axis: int, length: Dim) -> Variable:
+    """The transpose of `gather`: add each entry of `x` into zeros at its index, in order."""
+    if integer("axis", axis, 0) + index.ndim > x.ndim:
+        raise ShapeError(f"the indices do not fit at axis {axis}")
+    return put_add(x, _checked(index, length), axis=axis, length=length)
+
+
+def subscript(x: Variable, index: Any) -> Variable:
+    """`x[index]` by NumPy's rules, for integers, slices, None, `...` and one integer array."""
+    graph = target_graph([x])
+    with Building(graph, current_origin()), graph.transaction():
+        try:
+            return _subscript(x, _one_item_per_axis(x, index))
+        except ShapeError as error:
+            if "built at" not in str(error):
+                error.args = (f"indexing {x!r}: {error}\n  built at {current_origin().location}",)
+            raise
+
+
+def _one_item_per_axis(x: Variable, index: Any) -> list[Any]:
+    items = list(index) if isinstance(index, tuple) else [index]
+    ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
+    missing = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    if missing < 0 or len(ellipses) > 1:
+        raise ShapeError("too many indices")
+    position = ellipses[0] if ellipses else len(items)
+    items[position : position + 1] = [slice(None)] * missing
+    return items
+
+
+def _subscript(x: Variable, items: list[Any]) -> Variable:
+    picks = [i for i, item in enumerate(items) if item is not None and not isinstance(item, slice)]
+    arrays = [i for i in picks if not _is_scalar(items[i])]
+    if arrays and (len(arrays) > 1 or picks[-1] - picks[0] >= len(picks)):
+        raise ShapeError("one array of indices is allowed, with any integers next to it")
+    cuts: dict[int, slice] = {}
+    for axis, item in enumerate(item for item in items if item is not None):
+        if _is_scalar(item):
+            cuts[axis] = _single_position(item, x.shape[axis])
+        elif isinstance(item, slice) and item != slice(None):
+            cuts[axis] = item
+    if cuts:
+        steps = [1 if cut.step is None else cut.step for cut in cuts.values()]
+        x = slicing.slice(
+            x,
+            axes=list(cuts),
+            starts=[cut.start for cut in cuts.values()],
+            ends=[cut.stop for cut in cuts.values()],
+            strides=None if set(steps) == {1} else steps,
+        )
+    sizes = iter(x.shape)
+    kept = [(item, 1 if item is None else next(sizes)) for item in items]
+    kept = [(item, size) for item, size in kept if not _is_scalar(item)]
+    x = reshaped(x, tuple(size for _, size in kept))
+    for axis, (item, size) in enumerate(kept):
+        if item is not None and not isinstance(item, slice):
+            index = check_range(as_variable(item), low=-size, high=size - 1, what="index")
+            x = gather(x, where(index < 0, index + size, index), axis=axis)
+    return x
+
+
+def _is_scalar(item: Any) -> bool:
+    return (
+        isinstance(item, Size | int | float | str) or getattr(item, "size", None) == 1 > item.ndim
+    )
+
+
+def _single_position(item: Any, size: Dim) -> slice:
+    position = item if isinstance(item, Size) else integer("an index", item)
+    is_negative = isinstance(position, int) and position < 0
+    needed = -position if is_negative else position + 1
+    require_at_least(size, needed, f"the axis is too short for index {position}")
+    return slice(position, None if position == -1 else position + 1)

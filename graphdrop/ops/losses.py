@@ -1,0 +1,113 @@
+"""Losses and metrics. They never broadcast: [N] matches [N, 1], and nothing else does."""
+
+from __future__ import annotations
+
+import math
+
+from graphdrop.ir.definition import op
+from graphdrop.ir.sizes import Shape
+from graphdrop.ir.types import FLOAT32, INT64
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.activations import below_peak, log_softmax
+from graphdrop.ops.checks import (
+    FLOATS,
+    INTEGERS,
+    axis_of,
+    common_dtype,
+    flag,
+    integer,
+    same_shape,
+    spliced,
+)
+from graphdrop.ops.creation import iota
+from graphdrop.ops.elementwise import exp, log, square, where
+from graphdrop.ops.indexing import check_range
+from graphdrop.ops.reductions import mean, reduce_sum
+from graphdrop.ops.shaping import reshaped
+
+_MISMATCH = "the labels do not match the predictions"
+
+
+def matched(label: Variable, shape: Shape, axis: int = -1) -> Variable:
+    """`label` with `shape`, which it must have already but for a size of 1 on `axis`."""
+    if label.ndim == len(shape) - 1 and shape[axis] == 1:
+        same_shape(label.shape, spliced(shape, axis % len(shape)), _MISMATCH)
+    elif label.ndim == len(shape) + 1 and label.shape[axis] == 1:
+        same_shape(spliced(label.shape, axis % label.ndim), shape, _MISMATCH)
+    else:
+        same_shape(label.shape, shape, _MISMATCH)
+    return reshaped(label, shape)
+
+
+def _classes(label: Variable, scores: Variable, axis: int, exempt: int | None) -> Variable:
+    """Class numbers, checked and shaped to compare with positions along `axis`."""
+    common_dtype(INTEGERS, label)
+    high = scores.shape[axis] - 1
+    label = check_range(label, low=0, high=high, what="label", exempt=exempt)
+    return matched(label, spliced(scores.shape, axis, 1), axis).astype(INT64)
+
+
+def _picked(scores: Variable, classes: Variable, axis: int) -> Variable:
+    # A comparison rather than a gather, so that it joins the kernel that made the scores.
+    is_label = iota(shape=scores.shape, axis=axis) == classes
+    return reduce_sum(where(is_label, scores, 0), dim=axis, keep_dim=True)
+
+
+def _weighted(log_probabilities: Variable, label: Variable, axis: int) -> Variable:
+    common_dtype(FLOATS, label)
+    same_shape(label.shape, log_probabilities.shape, _MISMATCH)
+    is_excluded = (label == 0) & (log_probabilities == -math.inf)
+    terms = label.astype(log_probabilities.dtype) * where(is_excluded, 0, log_probabilities)
+    return -reduce_sum(terms, dim=axis, keep_dim=True)
+
+
+@op()
+def softmax_with_cross_entropy(
+    logits: Variable,
+    label: Variable,
+    *,
+    soft_label: bool = False,
+    ignore_index: int = -100,
+    axis: int = -1,
+) -> Variable:
+    """Each row's negative log-likelihood under `softmax(logits)`, with size 1 on `axis`."""
+    axis = axis_of(axis, logits.ndim)
+    if flag("soft_label", soft_label):
+        return _weighted(log_softmax(logits, axis=axis), label, axis)
+    classes = _classes(label, logits, axis, integer("ignore_index", ignore_index))
+    shifted = below_peak(logits, axis)
+    normaliser = log(reduce_sum(exp(shifted), dim=axis, keep_dim=True))
+    return where(classes == ignore_index, 0, normaliser - _picked(shifted, classes, axis))
+
+
+@op()
+def cross_entropy(
+    input: Variable, label: Variable, *, soft_label: bool = False, ignore_index: int = -100
+) -> Variable:
+    """Each row's negative log-likelihood under the probabilities `input`."""
+    common_dtype(FLOATS, input)
+    axis = axis_of(-1, input.ndim)
+    if flag("soft_label", soft_label):
+        same_shape(label.shape, input.shape, _MISMATCH)
+        return _weighted(log(where((label == 0) & (input == 0), 1, input)), label, axis)
+    classes = _classes(label, input, axis, integer("ignore_index", ignore_index))
+    return -log(where(classes == ignore_index, 1, _picked(input, classes, axis)))
+
+
+@op()
+def square_error_cost(input: Variable, label: Variable) -> Variable:
+    """`(input - label)**2`, with the shape of `input`."""
+    return square(input - matched(label, input.shape).astype(common_dtype(FLOATS, input)))
+
+
+@op(lambda g, y, input, label, k: [None, None])
+def accuracy(input: Variable, label: Variable, *, k: int = 1) -> Variable:
+    """The share of rows whose label is among the `k` highest scores; ties go to the first."""
+    axis = axis_of(-1, input.ndim)
+    classes = _classes(label, input, axis, None)
+    score = _picked(input, classes, axis)
+    is_earlier = iota(shape=input.shape, axis=axis) < classes
+    # Phrased so that a NaN score is beaten by every entry.
+    is_ahead = ~(input <= score) | ((input == score) & is_earlier)
+    rank = reduce_sum(is_ahead.astype(INT64), dim=axis, keep_dim=True)
+    return mean((rank < integer("k", k, 1)).astype(FLOAT32))

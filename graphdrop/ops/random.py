@@ -1,0 +1,114 @@
+"""Dropout, and the mask primitive under it. `graphdrop.philox` defines the bits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphdrop import philox
+from graphdrop.errors import ShapeError
+from graphdrop.ir.definition import as_variable, op, primitive, require_at_least
+from graphdrop.ir.program import Run
+from graphdrop.ir.sizes import Dim, Shape, Size
+from graphdrop.ir.state import checked_integer
+from graphdrop.ir.types import BOOL, FLOAT64, INT64, TensorType
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import FLOATS, axes_of, common_dtype, flag, integer, number, shape_of
+from graphdrop.ops.elementwise import scale, where
+from graphdrop.ops.indexing import check_range
+from graphdrop.ops.shaping import reshaped
+
+DOWNGRADE, UPSCALE = IMPLEMENTATIONS = ("downgrade_in_infer", "upscale_in_train")
+
+
+@primitive(host=lambda run: philox.signed(run.program.seed))
+def run_seed() -> TensorType:
+    """The program's seed."""
+    return TensorType(INT64, ())
+
+
+def _position(run: Run) -> int:
+    return run.step | philox.MONTE_CARLO if run.program.is_test else run.step
+
+
+@primitive(host=_position)
+def run_position() -> TensorType:
+    """The run's part of the mask counter: its number, and whether it is a Monte Carlo draw."""
+    return TensorType(INT64, ())
+
+
+@primitive(is_random=True, is_internal=True)
+def keep_mask(
+    rate: Variable, key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
+) -> TensorType:
+    """True, with chance 1 - `rate`, for each element from index `offset` of the stream on."""
+    checked_integer("stream", stream, philox.STREAM_BITS)
+    checked = offset if isinstance(offset, Size) else integer("offset", offset)
+    require_at_least(checked, 0, "the offset is negative")
+    return TensorType(BOOL, shape_of(shape))
+
+
+def draw_mask(
+    shape: Shape, rate: float | Variable, seed: int | None, stream: int, offset: Dim = 0
+) -> Variable:
+    """Which elements to keep: afresh on each run or, given a `seed`, the same on all."""
+    if seed is None:
+        key, position = run_seed(), run_position()
+    else:
+        key = as_variable(philox.signed(checked_integer("seed", seed, 64)), INT64)
+        position, stream = as_variable(philox.signed(philox.FROZEN), INT64), 0
+    rate = as_variable(rate, FLOAT64)
+    return keep_mask(rate, key, position, shape=shape, stream=stream, offset=offset)
+
+
+def checked_rate(rate: Variable | None, dropout_prob: float | None) -> float | Variable:
+    """The probability of dropping: the attribute, or the input as a checked float64 scalar."""
+    if rate is None:
+        if not 0 <= (probability := number("dropout_prob", dropout_prob)) <= 1:
+            raise ValueError(f"dropout_prob must be from 0 to 1, got {dropout_prob}")
+        return probability
+    if dropout_prob is not None or any(size != 1 for size in rate.shape):
+        raise ShapeError("expected one dropout_prob: a number, or a Variable of shape [] or [1]")
+    common_dtype(FLOATS, rate)
+    return check_range(reshaped(rate, ()), low=0, high=1, what="dropout_prob").astype(FLOAT64)
+
+
+def _same_dropout(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
+    return [dropout(g, *rate, **attrs), *[None] * len(rate)]
+
+
+@op(_same_dropout)
+def dropout(
+    x: Variable,
+    rate: Variable | None = None,
+    *,
+    dropout_prob: float | None = None,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    dropout_implementation: str = DOWNGRADE,
+    axis: int | tuple[int, ...] | None = None,
+    stream: int | None = None,
+    offset: Dim = 0,
+) -> Variable:
+    """Zero each element with a probability given as `dropout_prob` or as the input `rate`."""
+    common_dtype(FLOATS, x)
+    if dropout_implementation not in IMPLEMENTATIONS:
+        raise ValueError(
+            f"dropout_implementation must be {DOWNGRADE!r} or {UPSCALE!r}, "
+            f"got {dropout_implementation!r}"
+        )
+    p = checked_rate(rate, dropout_prob)
+    varies = axes_of(axis, x.ndim)
+    if flag("is_test", is_test):
+        return x if dropout_implementation == UPSCALE else downscaled(x, p)
+    shape = tuple(size if i in varies else 1 for i, size in enumerate(x.shape))
+    keep = draw_mask(shape, p, seed, integer("stream", stream), offset)
+    if dropout_implementation == DOWNGRADE:
+        return where(keep, x, 0)
+    if isinstance(p, Variable):  # At p = 1 the factor is infinite, and nothing is kept.
+        return where(keep, x * (1 / (1 - p)).astype(x.dtype), 0)
+    return where(keep, x * (1 / (1 - p) if p < 1 else 0.0), 0)
+
+
+def downscaled(x: Variable, p: float | Variable) -> Variable:
+    """`x * (1 - p)`: what `downgrade_in_infer` computes in test mode."""
+    return x * (1 - p).astype(x.dtype) if isinstance(p, Variable) else scale(x, scale=1 - p)

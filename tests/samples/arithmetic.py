@@ -1,0 +1,123 @@
+import operator
+
+import numpy as np
+from scipy import special
+
+import graphdrop as gd
+from graphdrop import layers, ops
+from samples.sample import Sample, between, boolean, positive, real, whole
+
+X, ROW, COLUMN = real("n", "m"), real("m"), real("n", 1)
+INTS = whole(-9, 10, "n", "m")
+
+
+def on_both(op, function, *inputs, **options):
+    """A sample whose one expression means the same on Variables and on arrays."""
+    return Sample(op, function, function, *inputs, **options)
+
+
+def unary(op, formula, x=X):
+    return Sample(op, getattr(layers, op), formula, x)
+
+
+def gelu_by_tanh(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+SAMPLES = [
+    on_both("add", operator.add, X, ROW),
+    on_both("add", operator.add, INTS, whole(0, 5, "m", dtype="int32"), label="integers"),
+    on_both("subtract", operator.sub, COLUMN, ROW),
+    on_both("multiply", operator.mul, X, real()),
+    on_both("multiply", operator.mul, X, boolean("n", 1), label="by-bool"),
+    on_both("divide", operator.truediv, X, positive("n", 1)),
+    on_both("power", operator.pow, positive("n", "m"), between(-2, 2, "m")),
+    on_both("pow", lambda x: x**3, X),
+    on_both("pow", lambda x: x**0.5, positive("n", "m"), label="root"),
+    on_both("pow", lambda x: x**-1.5, between(0.5, 3, "n", "m"), label="fraction"),
+    on_both("pow", lambda x: x**5, INTS, label="integers"),
+    on_both("floor_divide", operator.floordiv, INTS, INTS),
+    on_both("floor_divide", operator.floordiv, X, between(-2, -0.5, "m"), label="floats"),
+    on_both("remainder", operator.mod, INTS, INTS),
+    on_both("remainder", operator.mod, X, positive("m"), label="floats"),
+    Sample("fmod", ops.fmod, np.fmod, X, positive("m")),
+    Sample(
+        "truncate_divide",
+        ops.truncate_divide,
+        lambda a, b: np.where(b, np.trunc(a / b), 0).astype(int),
+        INTS,
+        INTS,
+    ),
+    Sample("maximum", layers.maximum, np.maximum, X, ROW),
+    Sample("minimum", layers.minimum, np.minimum, INTS, INTS),
+    Sample("minimum", layers.minimum, np.minimum, X, COLUMN, label="floats"),
+    on_both("negative", operator.neg, X),
+    on_both("abs", abs, X),
+    on_both("abs", abs, INTS, label="integers"),
+    on_both("equal", operator.eq, INTS, INTS),
+    on_both("not_equal", operator.ne, INTS, INTS),
+    on_both("less_than", operator.lt, X, ROW),
+    on_both("less_equal", operator.le, INTS, INTS),
+    on_both("greater_than", operator.gt, INTS, INTS),
+    on_both("greater_equal", operator.ge, X, COLUMN),
+    on_both("logical_and", operator.and_, boolean("n", "m"), boolean("m")),
+    on_both("logical_or", operator.or_, boolean("n", "m"), boolean("n", 1)),
+    on_both("logical_xor", operator.xor, boolean("n", "m"), boolean("n", "m")),
+    on_both("logical_not", operator.invert, boolean("n", "m")),
+    Sample("where", layers.where, np.where, boolean("n", 1), X, ROW),
+    Sample("where", layers.where, np.where, *[boolean("n", "m")] * 3, label="bools"),
+    on_both("cast", lambda x: x.astype("int32"), X, label="to-int"),
+    on_both("cast", lambda x: x.astype("float32"), INTS, label="to-float"),
+    on_both("cast", lambda x: x.astype("bool"), INTS, label="to-bool"),
+    unary("identity", lambda x: x),
+    Sample(
+        "stop_gradient", lambda x: x * layers.stop_gradient(x), np.square, X, gradient=lambda x: [x]
+    ),
+    unary("isnan", np.isnan),
+    unary("sign", np.sign),
+    unary("floor", np.floor),
+    unary("ceil", np.ceil),
+    unary("square", np.square),
+    unary("sqrt", np.sqrt, positive("n", "m")),
+    unary("exp", np.exp),
+    unary("log", np.log, positive("n", "m")),
+    unary("tanh", np.tanh),
+    unary("sin", np.sin),
+    unary("cos", np.cos),
+    unary("erf", special.erf),
+    unary("relu", lambda x: np.maximum(x, 0)),
+    unary("sigmoid", special.expit),
+    unary("gelu", lambda x: x * special.ndtr(x)),
+    Sample("gelu", lambda x: layers.gelu(x, approximate=True), gelu_by_tanh, X, label="tanh"),
+    unary("softmax", lambda x: special.softmax(x, -1) if x.size else x),
+    Sample(
+        "softmax",
+        lambda x: layers.softmax(x, axis=1),
+        lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True),
+        real("n", 3, "m"),
+        label="middle",
+    ),
+    unary("log_softmax", lambda x: x - np.log(np.exp(x).sum(-1, keepdims=True))),
+    Sample("scale", lambda x: layers.scale(x, 0.7, 2), lambda x: x * 0.7 + 2, X),
+    Sample(
+        "scale",
+        lambda x: layers.scale(x, 3, 2, False),
+        lambda x: (x + 2) * 3,
+        INTS,
+        label="bias-first",
+    ),
+    Sample("clip", lambda x: layers.clip(x, -1, 0.5), lambda x: np.clip(x, -1, 0.5), X),
+    Sample(
+        "constant",
+        lambda x: x * gd.constant([[1, -2, 3]], x.dtype),
+        lambda x: x * [1, -2, 3],
+        COLUMN,
+    ),
+    Sample(
+        "fill_constant",
+        lambda x: layers.fill_constant([2, x.shape[0]], "int32", x.shape[1] + 1),
+        lambda x: np.full([2, len(x)], x.shape[1] + 1, "int32"),
+        X,
+    ),
+    Sample("iota", lambda x: ops.iota(shape=x.shape, axis=0), lambda x: np.indices(x.shape)[0], X),
+]
