@@ -52,7 +52,14 @@ def row(name, rounds):
         times["graphdrop"]
     )
     others = ", ".join(f"{peer} {summary(times[peer])}" for peer in peers)
-    return f"| {work.title} | {summary(times['graphdrop'])} | {others} | **{ratio:.2f}x** | {work.target}x |"
+    cells = [
+        work.title,
+        summary(times["graphdrop"]),
+        others,
+        f"**{ratio:.2f}x**",
+        f"{work.target}x",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Times one library on one workload. Each gets a process, so no idle thread pool spins beside it."""
+"""Times one library on one workload. Each gets a process, so no other pool spins beside it."""
 
 import importlib
 import json

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
@@ -116,7 +116,7 @@ class _Sweep:
                 wanted += self._checked(op, outcome)
         return wanted
 
-    def _checked(self, op: Op, outcome: object) -> list[Variable]:
+    def _checked(self, op: Op, outcome: Any) -> list[Variable]:
         about = f"\n  on {op!r}\n  built at {op.location}"
         values = list(outcome) if isinstance(outcome, list | tuple) else [outcome]
         if len(values) != len(op.outputs) or not all(isinstance(v, Variable) for v in values):

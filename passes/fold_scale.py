@@ -84,7 +84,7 @@ def _upstream(value: Variable, shared_ok: bool) -> tuple[Op | None, list[Op]]:
 
     With `shared_ok`, others may read that op's result too.
     """
-    program, crossed = _program_of(value), []
+    program, crossed = _program_of(value), list[Op]()
     while op := value.producer:
         is_private = len(program.readers(value)) == 1 and not program.is_output(value)
         if not op.definition.is_homogeneous:

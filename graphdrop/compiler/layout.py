@@ -49,7 +49,7 @@ class Layout:
         if op.definition.host:
             view = View.of(Buffer("host", y.dtype, 1, op), ())
         elif op.type in REDUCTIONS:
-            view = self._reduction(op.type, y, *inputs, op.attrs["dim"])
+            view = self._reduction(op.type, y, inputs[0], op.attrs["dim"])
         elif method := getattr(self, f"_lay_{op.type}", None):
             view = method(y, *inputs, **op.attrs)
         else:

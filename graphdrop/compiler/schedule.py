@@ -56,7 +56,7 @@ def _with_early_updates(steps: list[Step]) -> list[Step]:
     last_guard = max((i for i, step in enumerate(steps) if isinstance(step, Guard)), default=-1)
     written: dict[Buffer, int] = {}
     touched: dict[Buffer, int] = {}
-    times = []
+    times: list[int] = []
     for time, step in enumerate(steps):
         if isinstance(step, Kernel) and step.origins[-1].role == "update":
             after = [written.get(buffer, -1) for buffer in step.reads]

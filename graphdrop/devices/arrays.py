@@ -89,7 +89,7 @@ class _Primitives:
         if op.type == "guard":
             return self.guard(op, *inputs, **attrs)
         if op.type in REDUCTIONS:
-            return self.reduce(op.type, *inputs, attrs["dim"], attrs["keep_dim"])
+            return self.reduce(op.type, inputs[0], attrs["dim"], attrs["keep_dim"])
         function = getattr(self, op.type, None) or getattr(
             self.xp, _NUMPY_NAMES.get(op.type, op.type)
         )

@@ -54,7 +54,7 @@ class _Workspace(threading.local):
         self.scalars = np.zeros(len(hosts), np.int64)
         self.uploaded = memory.adopt(self.scalars, self.scalars.dtype)
         self.writers = [
-            (memoryview(self.scalars[i:].view(host.dtype)), _host_function(host))
+            (self.scalars[i:].view(host.dtype).data, _host_function(host))
             for i, host in enumerate(hosts)
         ]
 

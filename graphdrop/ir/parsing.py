@@ -88,7 +88,7 @@ class _Reader:
         self.program = Program(seed=0)
         self.has_ended = False
         self.invented = 0
-        self.constructors = {
+        self.constructors: dict[str, Callable[..., Any]] = {
             **CONSTRUCTORS,
             "array": self.inline_array,
             "stored": lambda key: as_array(_stored(constants, key)),

@@ -358,7 +358,7 @@ class Program(Graph):
                     f"built at {earlier.location}"
                 )
 
-    def _record(self, *arguments: Any) -> Op:  # type: ignore[override]
+    def _record(self, *arguments: Any) -> Op:
         op = super()._record(*arguments)
         for target in op.writes:
             self._writers[target.name] = op

@@ -173,7 +173,7 @@ def substitute(value: Any, values: Mapping[str, Dim]) -> Any:
     if not isinstance(value, Size):
         return value
     return sum(
-        math.prod((factor.substitute(values) for factor in factors), start=coefficient)  # type: ignore[arg-type]
+        math.prod((factor.substitute(values) for factor in factors), start=coefficient)
         for factors, coefficient in value.terms.items()
     )
 

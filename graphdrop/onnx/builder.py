@@ -54,7 +54,7 @@ class Builder:
             shape = tuple(-1 if isinstance(size, Size) else size for size in shape)
         may_be_zero = any(isinstance(size, Size) or size == 0 for size in shape)
         literal_zeros = {"allowzero": 1} if may_be_zero and self.opset >= 14 else {}
-        return self.node("Reshape", value, self.shape(shape), **literal_zeros)  # type: ignore[arg-type]
+        return self.node("Reshape", value, self.shape(shape), **literal_zeros)
 
     def expand(self, value: str, shape: Shape) -> str:
         return self.node("Expand", value, self.shape(shape)) if shape else value

@@ -166,7 +166,7 @@ def _slice(b: Builder, op: Op, x: str) -> str:
             start = maximum(first, 0)
             # Going backward, only an end counted from the back can lie before the front.
             end = start + length * step - (shape[axis] if step < 0 else 0)
-            x = b.node("Slice", x, *map(b.shape, ([start], [end], [axis], [step])))
+            x = b.node("Slice", x, *(b.shape([bound]) for bound in (start, end, axis, step)))
     return x
 
 

@@ -60,6 +60,22 @@ def _power_gradient(g: Variable, y: Variable, a: Variable, b: Variable) -> list[
     return [g * b * a ** where(b == 0, 0, b - 1), g * y * log(where(a == 0, 1, a))]
 
 
+def _fmod_gradient(g: Variable, y: Variable, a: Variable, b: Variable) -> list[Variable]:
+    return [g, g * floor((y - a) / b + 0.5)]
+
+
+def _abs_gradient(g: Variable, y: Variable, x: Variable) -> list[Variable]:
+    return [g * sign(x)]
+
+
+def _where_gradient(g: Variable, y: Variable, condition: Variable, *_: Variable) -> list[Any]:
+    return [None, where(condition, g, 0), where(condition, 0, g)]
+
+
+def _scale_gradient(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list[Variable]:
+    return [scale(g, scale=attrs["scale"])]
+
+
 add = _function("add", 2, NUMBERS, lambda g, y, a, b: [g, g])
 subtract = _function("subtract", 2, NUMBERS, lambda g, y, a, b: [g, -g])
 multiply = _function("multiply", 2, NUMBERS, lambda g, y, a, b: [g * b, g * a])
@@ -69,17 +85,17 @@ maximum = _function("maximum", 2, ANY, _shared_between_ties)
 minimum = _function("minimum", 2, ANY, _shared_between_ties)
 # C's division and remainder, which round toward zero. An integer over zero gives 0 in both.
 truncate_divide = _function("truncate_divide", 2, INTEGERS)
-fmod = _function("fmod", 2, NUMBERS, lambda g, y, a, b: [g, g * floor((y - a) / b + 0.5)])
+fmod = _function("fmod", 2, NUMBERS, _fmod_gradient)
 
 negative = _function("negative", 1, NUMBERS, lambda g, y, x: [-g], is_homogeneous=True)
-abs = _function("abs", 1, NUMBERS, lambda g, y, x: [g * sign(x)], is_homogeneous=True)
+abs = _function("abs", 1, NUMBERS, _abs_gradient, is_homogeneous=True)
 floor = _function("floor", 1, FLOATS)
 sqrt = _function("sqrt", 1, FLOATS, lambda g, y, x: [g * 0.5 / y])
 exp = _function("exp", 1, FLOATS, lambda g, y, x: [g * y])
 log = _function("log", 1, FLOATS, lambda g, y, x: [g / x])
 tanh = _function("tanh", 1, FLOATS, lambda g, y, x: [g * (1 - y * y)])
 sin = _function("sin", 1, FLOATS, lambda g, y, x: [g * cos(x)])
-cos = _function("cos", 1, FLOATS, lambda g, y, x: [-g * sin(x)])
+cos: OpDef = _function("cos", 1, FLOATS, lambda g, y, x: [-g * sin(x)])
 
 equal = _function("equal", 2, ANY, result=BOOL)
 not_equal = _function("not_equal", 2, ANY, result=BOOL)
@@ -90,10 +106,7 @@ logical_or = _function("logical_or", 2, BOOLS)
 logical_not = _function("logical_not", 1, BOOLS)
 
 
-@primitive(
-    lambda g, y, condition, a, b: [None, where(condition, g, 0), where(condition, 0, g)],
-    promotes=slice(1, None),
-)
+@primitive(_where_gradient, promotes=slice(1, None))
 def where(condition: Variable, x: Variable, y: Variable) -> TensorType:
     """`x` where `condition` holds and `y` elsewhere. The other is ignored, even if NaN."""
     common_dtype(BOOLS, condition)
@@ -201,7 +214,7 @@ def floor_divide(x: Variable, y: Variable) -> Variable:
     return where(y == 0, x / y, floor((x - rest) / y + 0.5) - correction)
 
 
-@op(lambda g, y, x, **attrs: [scale(g, scale=attrs["scale"])])
+@op(_scale_gradient)
 def scale(
     x: Variable, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
 ) -> Variable:

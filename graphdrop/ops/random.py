@@ -41,7 +41,6 @@ def keep_mask(
     rate: Variable, key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
 ) -> TensorType:
     """True, with chance 1 - `rate`, for each element from index `offset` of the stream on."""
-    checked_integer("stream", stream, philox.STREAM_BITS)
     checked = offset if isinstance(offset, Size) else integer("offset", offset)
     require_at_least(checked, 0, "the offset is negative")
     return TensorType(BOOL, shape_of(shape))
@@ -54,7 +53,7 @@ def draw_mask(
     if seed is None:
         key, position = run_seed(), run_position()
     else:
-        key = as_variable(philox.signed(checked_integer("seed", seed, 64)), INT64)
+        key = as_variable(philox.signed(seed), INT64)
         position, stream = as_variable(philox.signed(philox.FROZEN), INT64), 0
     rate = as_variable(rate, FLOAT64)
     return keep_mask(rate, key, position, shape=shape, stream=stream, offset=offset)
@@ -98,6 +97,8 @@ def dropout(
         )
     p = checked_rate(rate, dropout_prob)
     varies = axes_of(axis, x.ndim)
+    checked_integer("seed", 0 if seed is None else seed, 64)
+    checked_integer("stream", stream, philox.STREAM_BITS)
     if flag("is_test", is_test):
         return x if dropout_implementation == UPSCALE else downscaled(x, p)
     shape = tuple(size if i in varies else 1 for i, size in enumerate(x.shape))

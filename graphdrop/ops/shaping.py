@@ -36,11 +36,11 @@ def reshaped(x: Variable, shape: Shape) -> Variable:
     return x if x.shape == shape else reshape(x, shape=shape)
 
 
-def _inverse(perm: tuple[int, ...]) -> list[int]:
-    return sorted(range(len(perm)), key=axes_of(perm, len(perm)).__getitem__)
+def _transpose_back(g: Variable, y: Variable, x: Variable, perm: tuple[int, ...]) -> list[Variable]:
+    return [transpose(g, perm=sorted(range(x.ndim), key=axes_of(perm, x.ndim).__getitem__))]
 
 
-@primitive(lambda g, y, x, perm: [transpose(g, perm=_inverse(perm))], **MOVES_ELEMENTS)
+@primitive(_transpose_back, **MOVES_ELEMENTS)
 def transpose(x: Variable, *, perm: tuple[int, ...]) -> TensorType:
     """`x` with its axes in the order `perm`."""
     if not isinstance(perm, tuple) or len(perm) != x.ndim:
@@ -55,10 +55,11 @@ def broadcast_to(x: Variable, *, shape: Shape) -> TensorType:
     return TensorType(x.dtype, shape)
 
 
-@primitive(
-    lambda g, y, x, size, **attrs: [overlap_add(g, length=x.shape[attrs["axis"]], **attrs)],
-    **MOVES_ELEMENTS,
-)
+def _add_back(g: Variable, y: Variable, x: Variable, size: int, **attrs: int) -> list[Variable]:
+    return [overlap_add(g, length=x.shape[attrs["axis"]], name=None, **attrs)]
+
+
+@primitive(_add_back, **MOVES_ELEMENTS)
 def windows(x: Variable, *, axis: int, size: int, stride: int = 1, dilation: int = 1) -> TensorType:
     """Sliding windows: `axis` counts them, and a new last axis runs within each."""
     axis = axis_of(axis, x.ndim)

@@ -72,7 +72,11 @@ def _sliced_shape(shape: Shape, **slicing: Any) -> Shape:
     return tuple(span.length for span in spans(shape, **slicing))
 
 
-@primitive(lambda g, y, x, **attrs: [unslice(g, shape=x.shape, **attrs)], **MOVES_ELEMENTS)
+def _slice_gradient(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list[Variable]:
+    return [unslice(g, shape=x.shape, **attrs)]
+
+
+@primitive(_slice_gradient, **MOVES_ELEMENTS)
 def slice(
     x: Variable,
     *,

@@ -65,7 +65,7 @@ def adam(
     """Step number `step`, counted from 1, of Adam."""
     # The bias corrections go into two scalars, which leaves one division per element.
     count = step.astype(FLOAT64)
-    correction = sqrt(1 - decay_rate("beta2", beta2) ** count)  # type: ignore[arg-type]
+    correction = sqrt(1 - decay_rate("beta2", beta2) ** count)
     rate = learning_rate * correction / (1 - decay_rate("beta1", beta1) ** count)
     floor = (number("epsilon", epsilon) * correction).astype(moment2.dtype)
     mean = beta1 * moment1 + (1 - beta1) * grad

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -26,7 +26,9 @@ def vector_type(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
-def _arithmetic(floating: str, signed: str, unsigned: str = "", reflected: bool = False) -> Any:
+def _arithmetic(
+    floating: str, signed: str, unsigned: str = "", reflected: bool = False
+) -> Callable[[Value, Operand], Value]:
     """An operator, from the instruction that it is for each kind of dtype."""
 
     def operator(self: Value, other: Operand) -> Value:
@@ -77,8 +79,7 @@ class Value:
         )
 
     def __invert__(self) -> Value:
-        inverted: Value = self ^ True
-        return inverted
+        return self ^ True
 
     def select(self, chosen: Operand, otherwise: Operand) -> Value:
         """`chosen` where this condition holds, and `otherwise` elsewhere."""
@@ -87,10 +88,10 @@ class Value:
 
     def at_most(self, bound: Operand) -> Value:
         """The lesser of the two. If this is NaN, it stays."""
-        return (self > bound).select(bound, self)  # type: ignore[no-any-return]
+        return (self > bound).select(bound, self)
 
     def at_least(self, bound: Operand) -> Value:
-        return (self < bound).select(bound, self)  # type: ignore[no-any-return]
+        return (self < bound).select(bound, self)
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """Call `llvm.<name>`, whose arguments and result all have this value's type."""

@@ -15,9 +15,9 @@ from graphdrop.ir.types import FLOAT64
 
 
 def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
-    arguments = [step.rate, step.key, step.position, step.out, step.stream]
+    buffers = [step.rate, step.key, step.position, step.out]
     items = -(-sizes[step.out.size] // (_blocks_in_flight(target) * philox.DRAWS_PER_BLOCK))
-    return Call(mask_source(target), [*arguments, sizes[step.first_block]], items, 200)
+    return Call(mask_source(target), [*buffers, step.stream, sizes[step.first_block]], items, 200)
 
 
 def _blocks_in_flight(target: Target) -> int:

@@ -11,6 +11,7 @@ import functools
 from typing import NamedTuple
 
 from graphdrop.compiler.steps import MatMul
+from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cpu.calling import Call, KernelFunction
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value, element_type
 from graphdrop.devices.cpu.target import Target
@@ -42,7 +43,7 @@ def matmul_call(step: MatMul, target: Target, threads: int, sizes: Sizes) -> Cal
     *b_stack, b_row, b_column = sizes.of(b.strides)
     b_column = 1 if columns == 1 else b_column
     is_unpacked = rows <= tile.rows or depth * abs(b_row) * dtype.itemsize <= _SMALL_BYTES
-    arguments = [
+    arguments: list[Buffer | int] = [
         *(a.buffer, sizes[a.offset], *sizes.of(a.strides)),
         *(b.buffer, sizes[b.offset], *b_stack, b_row, b_column),
         *(step.out.buffer, inner, rows, columns, depth, blocks, block_rows, panels),
@@ -116,7 +117,7 @@ class _Renderer:
         return str(code)
 
     def first_lanes(self, count: Value) -> Value:
-        return self.code.vector(range(self.lanes), INT32) < count.resized(INT32)  # type: ignore[no-any-return]
+        return self.code.vector(range(self.lanes), INT32) < count.resized(INT32)
 
     def panel(
         self, b: Pointer, depth: Value, width: Value, masks: list[Value]

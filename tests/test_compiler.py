@@ -1,0 +1,237 @@
+"""Fusion, scheduling and generated code, against the node-by-node reference and NumPy."""
+
+import numpy as np
+import pytest
+from llvmlite import binding as llvm
+from scipy import special
+from support import AARCH64, AVX2, OLDER_TARGETS, SSE, batch, classifier
+
+import graphdrop as gd
+from graphdrop import layers, ops
+from graphdrop.compiler.steps import Guard, Kernel
+from graphdrop.devices.cpu import jit
+from graphdrop.devices.cpu.device import Cpu
+from graphdrop.devices.cpu.target import host_target
+from graphdrop.ir.sizes import Sizes
+
+each_target = pytest.mark.parametrize(
+    "target", [host_target(), *OLDER_TARGETS], ids=lambda t: t.cpu
+)
+
+
+def random_step(rng, pool):
+    """One more value, from those in `pool`. It may not fit their shapes."""
+    x, y = (pool[-1 - min(rng.geometric(0.4) - 1, len(pool) - 1)] for _ in "xy")
+    axis, keep = int(rng.integers(max(x.ndim, 1))), bool(rng.integers(2))
+    axes = [a for a in range(x.ndim) if rng.random() < 0.5]
+    steps = [
+        lambda: x + y,
+        lambda: layers.tanh(x * y),
+        lambda: layers.sigmoid(x) - 0.3,
+        lambda: layers.dropout(x, 0.3),
+        lambda: layers.dropout(x, 0.3, axis=axes),
+        lambda: layers.softmax(x, axis=axis),
+        lambda: x - layers.reduce_mean(x, axes, True),
+        lambda: layers.reduce_mean(x, axes, keep),
+        lambda: layers.reduce_max(x, axis, keep),
+        lambda: layers.transpose(x, rng.permutation(x.ndim).tolist()),
+        lambda: layers.flatten(x, axis),
+        lambda: layers.unsqueeze(x, axis),
+        lambda: x[(slice(None),) * axis + (slice(None, None, int(rng.choice([-1, 2]))),)],
+        lambda: layers.concat([x, y], axis),
+        lambda: layers.tanh(layers.matmul(x, y, keep, not keep) * 0.1),
+        lambda: layers.gather(x, gd.constant([0, 0]), axis),
+        lambda: x + ops.iota(shape=x.shape, axis=axis) * 0.01,
+        lambda: ops.windows(x, axis=axis, size=2),
+    ]
+    return steps[rng.integers(len(steps))]()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs_match_the_reference(seed, program):
+    rng = np.random.default_rng(seed)
+    rows, columns = int(rng.choice([2, 33, 300])), int(rng.choice([2, 16, 21]))
+    is_fixed = rng.random() < 0.5
+    shapes = [[rows, columns], [rows, 1], [rows, 3, columns]]
+    feed = {f"x{i}": rng.standard_normal(shape) for i, shape in enumerate(shapes)}
+    weights = [gd.parameter(f"w{i}", rng.standard_normal(s)) for i, s in enumerate([[columns]] * 2)]
+    inputs = [
+        gd.data(n, [rows if is_fixed else "n", *x.shape[1:]], "float64") for n, x in feed.items()
+    ]
+    pool, sizes = [*weights, *inputs[::-1]], Sizes({"n": rows})
+    while len(pool) < 22:
+        try:
+            with program.transaction():
+                value = random_step(rng, pool)
+                needs = [need for op in program.ops for need in op.signature.requirements]
+                if np.prod(sizes.of(value.shape)) > 1e5 or not all(n.holds(sizes) for n in needs):
+                    raise gd.ShapeError
+            pool.append(value)
+        except gd.ShapeError:
+            pass
+    fetches = [pool[i] for i in rng.integers(len(pool), size=3)] + pool[-1:]
+    loss = sum(layers.mean(layers.tanh(x)) for x in [*fetches, weights[0]])
+    fetches += gd.gradients(loss, inputs)
+    gd.optimizer.Momentum(0.1, 0.9).minimize(loss)
+    start, outcomes = program.state.snapshot(), []
+    for executor in (gd.Executor(), gd.Executor(jit=False)):
+        program.state.restore(start)
+        outcomes.append([*executor.run(program, feed, fetches), *program.state.values()])
+    for actual, expected in zip(*outcomes, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-11, strict=True)
+
+
+def kernels_of(program):
+    steps = gd.Executor().compile(program).executable.plan.steps
+    return [step for step in steps if isinstance(step, Kernel)]
+
+
+def test_a_chain_with_dropout_and_row_reductions_is_one_kernel(program):
+    x, b = gd.data("x", [None, 50]), gd.data("b", [50])
+    layers.dropout(layers.softmax(layers.gelu(x + b)), 0.1) + gd.data("r", [None, 50])
+    assert len(kernels_of(program)) == 1
+
+
+def test_updates_are_in_place_and_after_every_check():
+    plan = gd.Executor().compile(classifier(gd.optimizer.Adam())).executable.plan
+    writes = [i for i, step in enumerate(plan.steps) if any(b.kind == "state" for b in step.writes)]
+    assert max(i for i, step in enumerate(plan.steps) if isinstance(step, Guard)) < min(writes)
+    for step in (plan.steps[i] for i in writes):
+        assert {b for b in step.writes if b.kind == "state"} <= set(step.reads)
+
+
+def test_temporaries_share_memory(program):
+    h = gd.data("x", [None, 64])
+    for _ in range(20):
+        h = layers.fc(h, 64, act="relu")
+    assert len(gd.Executor().compile(program).executable.plan.slots) == 2
+
+
+def test_updates_that_read_each_other_see_the_old_values(exe, program):
+    a, b = gd.parameter("a", np.arange(40.0)), gd.parameter("b", -np.arange(40.0).reshape(4, 10))
+    ops.assign.apply(a, layers.reshape(b, [40]))
+    ops.assign.apply(b, layers.reshape(a, [10, 4]).T)
+    exe.run(program)
+    np.testing.assert_array_equal(program.state["a"], -np.arange(40))
+    np.testing.assert_array_equal(program.state["b"], np.arange(40).reshape(10, 4).T)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
+def test_matmul_around_every_tile_boundary(target, dtype, flips, program):
+    layers.matmul(gd.data("a", [None, None], dtype), gd.data("b", [None, None], dtype), *flips)
+    multiply, rng = gd.Executor(Cpu(target, 2)).compile(program), np.random.default_rng(0)
+    for m, k, n in [
+        (1, 9, 300),
+        (1, 600, 7),
+        (7, 0, 5),
+        (6, 512, 64),
+        (13, 513, 65),
+        (250, 1030, 33),
+        (500, 17, 129),
+    ]:
+        a, b = rng.integers(-4, 5, (m, k)), rng.integers(-4, 5, (k, n))
+        (product,) = multiply(a.T if flips[0] else a, b.T if flips[1] else b)
+        np.testing.assert_array_equal(product, a @ b)
+
+
+def test_a_long_sum_keeps_its_precision(exe, program):
+    x = gd.data("x", [None, None])
+    sums = [layers.reduce_sum(x), layers.reduce_sum(x, 1), layers.reduce_sum(x.T, 0)]
+    total, *rows = exe.run(program, {"x": np.full((2, 3_000_000), 0.1, "float32")}, sums)
+    np.testing.assert_allclose([total / 2, *np.ravel(rows)], 300_000, rtol=2e-7)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
+def test_functions_are_within_4_ulp_over_the_whole_range(target, dtype, name, program):
+    rng = np.random.default_rng(0)
+    any_bits = np.frombuffer(rng.bytes(800_000), dtype)
+    usual = [rng.uniform(-limit, limit, 50_000) for limit in (1, 6, 110, 750)]
+    specials = [0, -0.0, 1, np.inf, -np.inf, np.nan]
+    x = np.concatenate([any_bits, np.concatenate([*usual, specials]).astype(dtype)])
+    getattr(layers, name)(gd.data("x", [None], dtype))
+    (actual,) = gd.Executor(Cpu(target, 1)).run(program, {"x": x})
+    with np.errstate(all="ignore"):
+        expected = (getattr(np, name, special.erf))(x.astype("float64")).astype(dtype)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(actual[finite], expected[finite], 4)
+
+
+@each_target
+def test_float16_conversions_are_exact(target, program):
+    halves = np.arange(1 << 16, dtype="uint16").view("float16")
+    ordered = np.sort(halves[np.isfinite(halves)]).astype("float64")
+    ties = np.append((ordered[1:] + ordered[:-1]) / 2, [65520, 1e30, np.inf, np.nan])
+    executor = gd.Executor(Cpu(target, 1))
+    with np.errstate(all="ignore"):
+        cases = [(halves, "float32")]
+        for wide in (ties.astype("float32"), ties):
+            cases.append(
+                (
+                    np.concatenate([wide, np.nextafter(wide, 0), np.nextafter(wide, np.inf)]),
+                    "float16",
+                )
+            )
+        for i, (x, dtype) in enumerate(cases):
+            y = gd.data(f"x{i}", [None], x.dtype).astype(dtype)
+            np.testing.assert_array_equal(
+                executor.run(program, {f"x{i}": x}, [y])[0], x.astype(dtype)
+            )
+
+
+def test_each_float16_op_rounds_once_even_when_fused(exe, program):
+    x = gd.data("x", [None], "float16")
+    values = np.linspace(-2, 2, 999).astype("float16")
+    (y,) = exe.run(program, {"x": values}, [layers.scale((x + 1000) - 1000, 0.3, 0.7)])
+    expected = ((values + 1000) - 1000).astype("float32") * 0.3 + 0.7
+    np.testing.assert_array_equal(y, expected.astype("float16"), strict=True)
+
+
+def test_awkward_integers_and_nan_match_numpy(exe, program):
+    a, b, x = gd.data("a", [4], "int64"), gd.data("b", [4], "int64"), gd.data("x", [2, 3])
+    low = -(2**63)
+    feed = {
+        "a": [7, low, -7, low],
+        "b": [0, -1, 2, 0],
+        "x": [[1, np.nan, np.inf], [-1e30, 2.9, -2.9]],
+    }
+    fetches = [
+        a // b,
+        a % b,
+        x.astype("int32"),
+        layers.reduce_max(x, 1),
+        layers.argmax(x, 1),
+        layers.relu(x),
+    ]
+    expected = [[0, low, -4, 0], [0, 0, 1, 0], [[1, 0, 2**31 - 1], [-(2**31), 2, -2]]]
+    expected += [np.float32([np.nan, 2.9]), [1, 1], np.maximum(np.float32(feed["x"]), 0)]
+    np.testing.assert_equal(exe.run(program, feed, fetches), list(map(np.asarray, expected)))
+
+
+@pytest.mark.parametrize("target", [SSE, AVX2, AARCH64], ids=lambda target: target.cpu)
+def test_kernels_for_other_processors_need_only_the_c_library(target, monkeypatch):
+    objects, load = [], jit.load
+    monkeypatch.setattr(
+        jit,
+        "load",
+        lambda s, t: (
+            objects.append(jit.compile_object(s, t)) or type("Code", (), {"address": 1})
+            if t is target
+            else load(s, t)
+        ),
+    )
+    program = classifier(gd.optimizer.Adam(), dtype="float16")
+    narrowed = gd.data("z", [None], "float64").astype("float16")
+    gd.Executor(Cpu(target, 1)).compile(narrowed.program)
+    compiled = gd.Executor(Cpu(target, 1)).compile(program)
+    compiled.executable._bind(compiled.feeder.convert(list(batch().values()))[1])
+    assert len(objects) > 10
+    for code in objects:
+        sections = llvm.ObjectFileRef.from_data(code).sections()
+        (table,) = (section.data() for section in sections if section.name() == b".strtab")
+        names = {name for name in table.split(b"\0") if name[:1] not in (b"", b".", b"$", b"<")}
+        assert names <= {b"entry", b"pow", b"memset", b"_GLOBAL_OFFSET_TABLE_"}

@@ -1,0 +1,85 @@
+"""The package as it is installed, and the code in its examples, docstrings and manual."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+from support import ROOT, run_python
+
+import graphdrop
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_example(name, *arguments, folder):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [m.name for m in pkgutil.walk_packages(graphdrop.__path__, "graphdrop.") if m.ispkg]
+    assert sorted(listed) == sorted(["graphdrop", *found])
+
+
+def test_importing_loads_no_extra():
+    loaded = run_python("import sys, graphdrop; print(*sys.modules)").split()
+    assert {"onnx", "networkx", "cupy", "llvmlite", "matplotlib"}.isdisjoint(loaded)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch, program):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[onnx\]"'):
+        graphdrop.onnx.save(program, "model.onnx")
+
+
+def test_docstring_examples():
+    names = [module.name for module in pkgutil.walk_packages(graphdrop.__path__, "graphdrop.")]
+    sources = {name: importlib.util.find_spec(name).loader.get_source(name) for name in names}
+    results = [doctest.testmod(importlib.import_module(n)) for n in names if ">>>" in sources[n]]
+    assert sum(result.attempted for result in results) > 10
+    assert sum(result.failed for result in results) == 0
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_manuals_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    """A page's blocks run in order. A `text` block right after one is its output."""
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "manual"}
+    blocks = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.S)
+    for code, shown in blocks:
+        exec(compile(code, page.name, "exec"), namespace)
+        assert capsys.readouterr().out == shown
+
+
+def test_the_mnist_example_learns(tmp_path):
+    output = run_example("mnist.py", "--epochs", "3", folder=tmp_path)
+    before, after = output.split("After them")
+    assert (before.count("= dropout("), after.count("= dropout("), after.count("= scale(")) == (
+        3,
+        0,
+        0,
+    )
+    assert float(re.search(r"test error ([\d.]+)%", output)[1]) < 10
+    assert output.count("agrees with the test clone") == 2
+
+
+def test_the_mnist_example_takes_an_archive(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (130, 28, 28), "uint8")
+    labels = np.arange(130, dtype="uint8") % 10
+    np.savez(
+        tmp_path / "mnist.npz", x_train=images, y_train=labels, x_test=images[:7], y_test=labels[:7]
+    )
+    assert "on 7 digits" in run_example(
+        "mnist.py", "--epochs=1", "--data=mnist.npz", folder=tmp_path
+    )
