@@ -33,8 +33,16 @@ def op_types(program):
 
 def run_python(code, *arguments):
     """What `code` prints in a new process."""
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=240)
+    return _output(["-c", code, *arguments], ROOT)
+
+
+def run_example(name, *arguments, folder):
+    return _output([ROOT / "examples" / name, *arguments], folder)
+
+
+def _output(arguments, folder):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=240)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -4,24 +4,16 @@ import doctest
 import importlib
 import pkgutil
 import re
-import subprocess
 import sys
 import tomllib
 
 import numpy as np
 import pytest
-from support import ROOT, run_python
+from support import ROOT, run_example, run_python
 
 import graphdrop
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def run_example(name, *arguments, folder):
-    command = [sys.executable, ROOT / "examples" / name, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=240)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_every_package_is_listed_for_the_wheel():
@@ -44,7 +36,8 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, program):
 def test_docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(graphdrop.__path__, "graphdrop.")]
     sources = {name: importlib.util.find_spec(name).loader.get_source(name) for name in names}
-    results = [doctest.testmod(importlib.import_module(n)) for n in names if ">>>" in sources[n]]
+    modules = [importlib.import_module(name) for name in names if ">>>" in sources[name]]
+    results = [doctest.testmod(module, extraglobs={"__name__": "user"}) for module in modules]
     assert sum(result.attempted for result in results) > 10
     assert sum(result.failed for result in results) == 0
 

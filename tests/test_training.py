@@ -55,7 +55,8 @@ def test_both_executors_follow_one_loss_curve(dtype):
         program = classifier(Adam(0.03), dtype=dtype)
         curves.append([executor.run(program, batch(50, seed))[0] for seed in range(40)])
     np.testing.assert_allclose(*curves, rtol=100 * np.finfo(dtype).eps)
-    assert curves[0][-1] < 0.7 * curves[0][0]
+    (without_dropout,) = executor.run(program.clone(for_test=True), batch(500, seed=99))
+    assert without_dropout < 0.7 * curves[0][0]
 
 
 def test_only_the_listed_parameters_train(exe):

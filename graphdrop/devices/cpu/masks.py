@@ -36,9 +36,11 @@ def mask_source(target: Target) -> str:
     high, low = philox.split_threshold((rate * 2.0**32 + 0.5).converted("fptosi", UINT64))
 
     def pieces(blocks: Value) -> Value:
-        first, second = philox.philox(blocks, position.repeated(count), key)
+        halves: tuple[Value, Value] = philox.philox(blocks, position.repeated(count), key)
         in_order = [half * count + block for block in range(count) for half in (0, 1)]
-        return first.shuffled(in_order, second).bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
+        return (
+            halves[0].shuffled(in_order, halves[1]).bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
+        )
 
     with code.loop(code.begin, code.end) as item:
         blocks = code.vector(range(count), UINT64) + (first_block + item * count)

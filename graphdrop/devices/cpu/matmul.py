@@ -43,12 +43,10 @@ def matmul_call(step: MatMul, target: Target, threads: int, sizes: Sizes) -> Cal
     *b_stack, b_row, b_column = sizes.of(b.strides)
     b_column = 1 if columns == 1 else b_column
     is_unpacked = rows <= tile.rows or depth * abs(b_row) * dtype.itemsize <= _SMALL_BYTES
-    arguments: list[Buffer | int] = [
-        *(a.buffer, sizes[a.offset], *sizes.of(a.strides)),
-        *(b.buffer, sizes[b.offset], *b_stack, b_row, b_column),
-        *(step.out.buffer, inner, rows, columns, depth, blocks, block_rows, panels),
-        int(is_unpacked and b_column == 1),
-    ]
+    arguments: list[Buffer | int] = [a.buffer, sizes[a.offset], *sizes.of(a.strides)]
+    arguments += [b.buffer, sizes[b.offset], *b_stack, b_row, b_column]
+    arguments += [step.out.buffer, inner, rows, columns, depth, blocks, block_rows, panels]
+    arguments += [is_unpacked and b_column == 1]
     work = (block_rows + 4) * tile.vectors * (depth + 1) // 2
     items = outer * inner * blocks * panels
     return Call(matmul_source(target, dtype, tile), arguments, items, work)
