@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/mnist.py
 
 test: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+test-all: $(VENV)/bench.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m ""
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

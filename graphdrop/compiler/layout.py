@@ -9,10 +9,10 @@ import numpy as np
 
 from graphdrop.compiler.nodes import Domain, Node, trimmed
 from graphdrop.compiler.steps import REDUCTIONS, Guard, Mask, MatMul
-from graphdrop.compiler.views import Buffer, Kind, View
+from graphdrop.compiler.views import BIT_GROUP, Buffer, Kind, View
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, product
-from graphdrop.ir.types import BOOL, INT64, DType
+from graphdrop.ir.types import INT64, DType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
 from graphdrop.ops.reductions import reduced_shape
@@ -146,12 +146,22 @@ class Layout:
         self.work.append(Guard(self._scalar(every), (self._origin,)))
         return x
 
-    def _lay_keep_mask(
-        self, y: Variable, *inputs: View, shape: Shape, stream: int, offset: Dim
+    def _lay_keep_mask(self, y: Variable, rate: View, *counter: View, **attrs: Any) -> View:
+        return self._lay_random_draws(y, *counter, rate=self._scalar(rate), **attrs)
+
+    def _lay_random_draws(
+        self,
+        y: Variable,
+        *counter: View,
+        shape: Shape,
+        stream: int,
+        offset: Dim,
+        rate: Buffer | None = None,
     ) -> View:
-        rate, key, position = map(self._scalar, inputs)
+        key, position = map(self._scalar, counter)
         first, skipped = offset // DRAWS_PER_BLOCK, offset % DRAWS_PER_BLOCK
-        out = Buffer("temporary", BOOL, product(shape) + skipped, is_packed=True)
+        size = ceil_divide(product(shape) + skipped, BIT_GROUP) * BIT_GROUP
+        out = Buffer("temporary", y.dtype, size, is_packed=rate is not None)
         self.work.append(
             Mask(rate, key, position, stream << STEP_BITS, first, out, (self._origin,))
         )

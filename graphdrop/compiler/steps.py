@@ -152,9 +152,11 @@ class Mask:
     """Fills the packed `out` with keep bits, from Philox block `first_block` on.
 
     The others hold one element each: float64, int64, and int64 to which `stream` is added.
+    With no `rate`, `out` gets the draws themselves as int32, with their top bit flipped.
+    Either way `out` has room for a whole number of BIT_GROUPs of elements.
     """
 
-    rate: Buffer
+    rate: Buffer | None
     key: Buffer
     position: Buffer
     stream: int
@@ -164,7 +166,7 @@ class Mask:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [self.rate, self.key, self.position]
+        return [buffer for buffer in (self.rate, self.key, self.position) if buffer]
 
     @property
     def writes(self) -> list[Buffer]:

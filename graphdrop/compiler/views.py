@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from graphdrop.ir.sizes import Dim, Shape, ceil_divide, product
+from graphdrop.ir.sizes import Dim, Shape, product
 from graphdrop.ir.types import DType
 from graphdrop.ops.slicing import Span
 
-# A packed buffer has room for whole groups of this many bits, and for a read past the last.
+# Masks are drawn in whole groups of this many elements.
 BIT_GROUP = 256
 
 # "literal" and "index" take no memory: every element is `source`, or is its own position.
@@ -30,7 +30,7 @@ class Buffer:
     @property
     def nbytes(self) -> Dim:
         if self.is_packed:
-            return ceil_divide(self.size, BIT_GROUP) * (BIT_GROUP // 8) + 8
+            return self.size // 8 + 8  # A word can be read from the last byte on.
         return self.size * self.dtype.itemsize
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -180,29 +180,52 @@ class _Primitives:
             f"expected {low} to {high}\n  built at {op.location}"
         )
 
-    def keep_mask(
-        self, rate: Array, key: Array, position: Array, shape: Any, stream: int, offset: int
+    def keep_mask(self, rate: Array, *counter: Array, **attrs: Any) -> Array:
+        xp = self.xp
+        high, low = philox.split_threshold(xp.floor(rate * 2.0**32 + 0.5).astype(np.int64))
+
+        def keep(blocks: Array, pieces: Callable[[Array], Array]) -> Array:
+            upper = pieces(blocks)
+            kept, (tied, piece) = upper > high, xp.nonzero(upper == high)
+            kept[tied, piece] = (
+                pieces(blocks[tied] | philox.TIE)[xp.arange(len(tied)), piece] >= low
+            )
+            return kept
+
+        return self._drawn(keep, bool, *counter, **attrs)
+
+    def random_draws(self, *counter: Array, **attrs: Any) -> Array:
+        def draws(blocks: Array, pieces: Callable[[Array], Array]) -> Array:
+            upper = pieces(blocks).astype(np.int32) - 0x8000
+            return upper * 0x10000 + pieces(blocks | philox.TIE)
+
+        return self._drawn(draws, np.int32, *counter, **attrs)
+
+    def _drawn(
+        self,
+        from_blocks: Callable[[Array, Callable[[Array], Array]], Array],
+        dtype: type,
+        key: Array,
+        position: Array,
+        shape: Any,
+        stream: int,
+        offset: int,
     ) -> Array:
+        """`from_blocks(block numbers, what gives their 16-bit pieces)`, over a stream's blocks."""
         xp, count, per_block = self.xp, math.prod(shape), philox.DRAWS_PER_BLOCK
         key = key.reshape(1).astype(np.uint64)
         position = position.reshape(1).astype(np.uint64) + (stream << philox.STEP_BITS)
-        high, low = philox.split_threshold(xp.floor(rate * 2.0**32 + 0.5).astype(np.int64))
 
         def pieces(blocks: Array) -> Array:
             return xp.stack(philox.philox(blocks, position, key), axis=1).view(np.uint16)
 
         first, end = offset // per_block, -(-(offset + count) // per_block)
-        keep = xp.empty((end - first, per_block), bool)
+        out = xp.empty((end - first, per_block), dtype)
         for start in range(first, end, _MASK_BLOCKS_AT_ONCE):
             length = min(_MASK_BLOCKS_AT_ONCE, end - start)
             blocks = xp.arange(length, dtype=np.uint64) + start
-            upper, part = pieces(blocks), keep[start - first :][:length]
-            part[...] = upper > high
-            tied, piece = xp.nonzero(upper == high)
-            part[tied, piece] = (
-                pieces(blocks[tied] | philox.TIE)[xp.arange(len(tied)), piece] >= low
-            )
-        return keep.ravel()[offset % per_block :][:count].reshape(shape)
+            out[start - first :][:length] = from_blocks(blocks, pieces)
+        return out.ravel()[offset % per_block :][:count].reshape(shape)
 
 
 def _subscript(

@@ -15,7 +15,7 @@ from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
-from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, INT32, TensorType
+from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.builder import Builder
 from graphdrop.ops.checks import axes_of, spliced
@@ -271,3 +271,12 @@ def _keep_mask(b: Builder, op: Op, rate: str, key: str, position: str) -> str:
     ratio = b.node("Min", b.cast(rate, FLOAT32), below_one)
     mask = b.node("Dropout", ones, ratio, b.constant(True, BOOL), outputs=2)
     return b.node("And", mask, b.node("Less", rate, b.constant(1, op.inputs[0].dtype)))
+
+
+@form(ops.random_draws)
+def _random_draws(b: Builder, op: Op, key: str, position: str) -> str:
+    if key:
+        raise ValueError("ONNX cannot repeat the draws that seed= freezes; export in test mode")
+    like = b.expand(b.constant(0, FLOAT64), op.outputs[0].shape)
+    uniform = b.node("RandomUniformLike", like, low=-(2.0**31), high=2.0**31)
+    return b.cast(b.node("Floor", uniform), INT32)

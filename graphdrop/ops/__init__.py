@@ -68,8 +68,10 @@ from graphdrop.ops.losses import softmax_with_cross_entropy as softmax_with_cros
 from graphdrop.ops.losses import square_error_cost as square_error_cost
 from graphdrop.ops.random import dropout as dropout
 from graphdrop.ops.random import keep_mask as keep_mask
+from graphdrop.ops.random import random_draws as random_draws
 from graphdrop.ops.random import run_position as run_position
 from graphdrop.ops.random import run_seed as run_seed
+from graphdrop.ops.random import uniform_draws as uniform_draws
 from graphdrop.ops.reductions import argmax as argmax
 from graphdrop.ops.reductions import argmin as argmin
 from graphdrop.ops.reductions import mean as mean

@@ -10,7 +10,7 @@ from graphdrop.ir.definition import as_variable, op, primitive, require_at_least
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.state import checked_integer
-from graphdrop.ir.types import BOOL, FLOAT64, INT64, TensorType
+from graphdrop.ir.types import BOOL, FLOAT64, INT32, INT64, DType, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, axes_of, common_dtype, flag, integer, number, shape_of
 from graphdrop.ops.elementwise import scale, where
@@ -41,9 +41,21 @@ def keep_mask(
     rate: Variable, key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
 ) -> TensorType:
     """True, with chance 1 - `rate`, for each element from index `offset` of the stream on."""
+    return _drawn(BOOL, shape, offset)
+
+
+@primitive(is_random=True, is_internal=True)
+def random_draws(
+    key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
+) -> TensorType:
+    """The 32-bit draws that `keep_mask` compares with its rate, less 2**31 so as to fit int32."""
+    return _drawn(INT32, shape, offset)
+
+
+def _drawn(dtype: DType, shape: Shape, offset: Dim) -> TensorType:
     checked = offset if isinstance(offset, Size) else integer("offset", offset)
     require_at_least(checked, 0, "the offset is negative")
-    return TensorType(BOOL, shape_of(shape))
+    return TensorType(dtype, shape_of(shape))
 
 
 def draw_mask(
@@ -73,6 +85,13 @@ def checked_rate(rate: Variable | None, dropout_prob: float | None) -> float | V
 
 def _same_dropout(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
     return [dropout(g, *rate, **attrs), *[None] * len(rate)]
+
+
+@op()
+def uniform_draws(*, shape: Shape, stream: int | None = None, offset: Dim = 0) -> Variable:
+    """An int32 per element, uniform over all its values, and new on each run."""
+    stream = checked_integer("stream", stream, philox.STREAM_BITS)
+    return random_draws(run_seed(), run_position(), shape=shape, stream=stream, offset=offset)
 
 
 @op(_same_dropout)

@@ -1,6 +1,6 @@
 import numpy as np
 from scipy import special
-from support import DOWNGRADE, UPSCALE, reference_mask
+from support import DOWNGRADE, UPSCALE, reference_draw, reference_mask
 
 import graphdrop as gd
 from graphdrop import layers, ops
@@ -69,6 +69,12 @@ SAMPLES = [
         lambda x: x * reference_mask((len(x), 1, x.shape[2]), 0.3, SEED) / 0.7,
         real("n", 2, "m"),
         label="rate-as-input-on-axes",
+        is_random=True,
+    ),
+    Sample(
+        "uniform_draws",
+        lambda: ops.uniform_draws(shape=(301,), offset=5),
+        lambda: np.array([reference_draw(5 + i, SEED) - 2**31 for i in range(301)], "int32"),
         is_random=True,
     ),
     Sample("run_seed", lambda: ops.run_seed(), lambda: np.int64(SEED), is_random=True),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from graphdrop import philox
 from graphdrop.compiler.steps import Mask
-from graphdrop.compiler.views import BIT_GROUP
+from graphdrop.compiler.views import BIT_GROUP, Buffer
 from graphdrop.devices.cpu.calling import Call, KernelFunction
 from graphdrop.devices.cpu.emit import UINT8, UINT16, UINT32, UINT64, Cell, Value
 from graphdrop.devices.cpu.target import Target
@@ -15,9 +16,9 @@ from graphdrop.ir.types import FLOAT64
 
 
 def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
-    buffers = [step.rate, step.key, step.position, step.out]
-    items = -(-sizes[step.out.size] // (_blocks_in_flight(target) * philox.DRAWS_PER_BLOCK))
-    return Call(mask_source(target), [*buffers, step.stream, sizes[step.first_block]], items, 200)
+    arguments: list[Buffer | int] = [*step.reads, step.out, step.stream, sizes[step.first_block]]
+    items = sizes[step.out.size] // (_blocks_in_flight(target) * philox.DRAWS_PER_BLOCK)
+    return Call(mask_source(target, has_rate=step.rate is not None), arguments, items, 200)
 
 
 def _blocks_in_flight(target: Target) -> int:
@@ -26,30 +27,40 @@ def _blocks_in_flight(target: Target) -> int:
 
 
 @functools.cache
-def mask_source(target: Target) -> str:
+def mask_source(target: Target, has_rate: bool = True) -> str:
     code, count = KernelFunction(), _blocks_in_flight(target)
-    rate = code.next_buffer(FLOAT64).load()
+    rate = code.next_buffer(FLOAT64).load() if has_rate else None
     key, position = code.next_buffer(UINT64).load(), code.next_buffer(UINT64).load()
-    out = code.next_buffer(UINT8)
+    out = code.next_buffer(UINT8 if has_rate else UINT32)
     position += code.next_integer()
     first_block = code.next_integer()
-    high, low = philox.split_threshold((rate * 2.0**32 + 0.5).converted("fptosi", UINT64))
+    threshold = rate and philox.split_threshold((rate * 2.0**32 + 0.5).converted("fptosi", UINT64))
 
     def pieces(blocks: Value) -> Value:
         halves: tuple[Value, Value] = philox.philox(blocks, position.repeated(count), key)
         in_order = [half * count + block for block in range(count) for half in (0, 1)]
-        return (
-            halves[0].shuffled(in_order, halves[1]).bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
-        )
+        words = halves[0].shuffled(in_order, halves[1])
+        return words.bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
 
     with code.loop(code.begin, code.end) as item:
         blocks = code.vector(range(count), UINT64) + (first_block + item * count)
         upper = pieces(blocks)
-        keep = Cell((upper > high.resized(UINT16)).bits_as(UINT8, count))
-        tied = upper.equals(high.resized(UINT16))
-        any_tied = code.call(f"llvm.vector.reduce.or.v{tied.lanes}i1", [tied], tied.dtype)
-        with code.when(any_tied, likely=False):
-            reaches = pieces(blocks | philox.TIE).resized(UINT32) >= low.resized(UINT32)
-            keep.value |= (tied & reaches).bits_as(UINT8, count)
-        (out + item * count).store(keep.value)
+
+        def lower() -> Value:
+            return pieces(blocks | philox.TIE).resized(UINT32)
+
+        if threshold:
+            (out + item * count).store(_keep_bits(upper, lower, *threshold))
+        else:
+            (out + item * upper.lanes).store(((upper ^ 0x8000).resized(UINT32) << 16) | lower())
     return str(code)
+
+
+def _keep_bits(upper: Value, lower: Callable[[], Value], high: Value, low: Value) -> Value:
+    code, count = upper.code, upper.lanes // 8
+    keep = Cell((upper > high.resized(UINT16)).bits_as(UINT8, count))
+    tied = upper.equals(high.resized(UINT16))
+    any_tied = code.call(f"llvm.vector.reduce.or.v{tied.lanes}i1", [tied], tied.dtype)
+    with code.when(any_tied, likely=False):
+        keep.value |= (tied & (lower() >= low.resized(UINT32))).bits_as(UINT8, count)
+    return keep.value
