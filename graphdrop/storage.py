@@ -16,7 +16,7 @@ from graphdrop.files import PathLike, write_atomically
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
-from graphdrop.ir.state import checked_integer
+from graphdrop.ir.state import Counters, checked_integer
 from graphdrop.ir.types import Array, type_of
 from graphdrop.memory import HOST
 
@@ -36,7 +36,7 @@ def save(program: Program, path: PathLike) -> None:
     names = [variable.name for variable in program.declarations if variable.is_stored]
     with state.lock:
         tensors.update(zip(map(_key, names), state.resident(names, HOST), strict=True))
-        counters = {"iteration": state.iteration, "epoch": state.epoch, "draws": program.draws}
+        counters = {**state.counters._asdict(), "draws": program.draws}
         metadata = {
             "graphdrop_format": str(FORMAT_VERSION),
             "program": text,
@@ -67,7 +67,7 @@ def load(path: PathLike) -> Program:
     program = read_program(metadata.get("program", ""), path, state, tensors)
     try:
         counters = json.loads(metadata["counters"])
-        program.state.iteration, program.state.epoch = counters["iteration"], counters["epoch"]
+        program.state.counters = Counters(*(counters[name] for name in Counters._fields))
         program.draws = counters["draws"]
         for name, count in counters["numbering"].items():
             program.lineage.reserve(name, checked_integer(name, count, 63) - 1)

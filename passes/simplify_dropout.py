@@ -8,7 +8,8 @@ from __future__ import annotations
 from graphdrop import ops
 from graphdrop.ir.op import Op
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.random import UPSCALE, checked_rate, downscaled
+from graphdrop.ops.random import UPSCALE, downscaled
+from graphdrop.ops.rates import checked_rate
 from graphdrop.rewrite import Skip, rule
 
 

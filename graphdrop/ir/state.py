@@ -6,7 +6,7 @@ import operator
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,13 +26,30 @@ def checked_integer(name: str, value: Any, bits: int) -> int:
     return operator.index(value)
 
 
+class Counters(NamedTuple):
+    """How far training has come."""
+
+    iteration: int = 0
+    epoch: int = 0
+    # The epoch in which the last completed step ran, if this state saw it run.
+    last_epoch: int | None = None
+    epoch_was_set: bool = False
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A copy of a State at one moment."""
 
     arrays: Mapping[str, Array]
-    iteration: int
-    epoch: int
+    counters: Counters
+
+    @property
+    def iteration(self) -> int:
+        return self.counters.iteration
+
+    @property
+    def epoch(self) -> int:
+        return self.counters.epoch
 
 
 @dataclass(slots=True)
@@ -45,12 +62,23 @@ class _Entry:
 class State(Mapping[str, Array]):
     """Arrays by name. Reading gives a read-only copy, and assignment is the only write."""
 
-    __slots__ = ("_entries", "_epoch", "_iteration", "lock", "version")
+    __slots__ = (
+        "_entries",
+        "_epoch",
+        "_epoch_was_set",
+        "_iteration",
+        "_last_epoch",
+        "lock",
+        "may_need_reminder",
+        "version",
+    )
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._iteration = self._epoch = 0
+        self._iteration, self._epoch, self._last_epoch, self._epoch_was_set = Counters()
+        # Until someone sets the epoch, or has been told that a schedule is waiting for it.
+        self.may_need_reminder = True
         # Held for a whole training run, so that nobody sees half a step.
         self.lock = threading.RLock()
         # Changes whenever the arrays that `resident` handed out may have been replaced.
@@ -63,15 +91,18 @@ class State(Mapping[str, Array]):
 
     @iteration.setter
     def iteration(self, value: int) -> None:
-        self._iteration = checked_integer("iteration", value, STEP_BITS)
+        if checked_integer("iteration", value, STEP_BITS) != self._iteration:
+            self._iteration, self._last_epoch = operator.index(value), None
 
     @property
     def epoch(self) -> int:
+        """What an epoch schedule follows. `fit` sets it, and so must a loop of your own."""
         return self._epoch
 
     @epoch.setter
     def epoch(self, value: int) -> None:
         self._epoch = checked_integer("epoch", value, STEP_BITS)
+        self._epoch_was_set, self.may_need_reminder = True, False
 
     def __getitem__(self, name: str) -> Array:
         with self.lock:
@@ -102,14 +133,33 @@ class State(Mapping[str, Array]):
 
     def snapshot(self) -> Snapshot:
         with self.lock:
-            return Snapshot(dict(self), self.iteration, self.epoch)
+            return Snapshot(dict(self), self.counters)
 
     def restore(self, snapshot: Snapshot) -> None:
         with self.lock:
             self.update(snapshot.arrays)
-            self.iteration, self.epoch = snapshot.iteration, snapshot.epoch
+            self.counters = snapshot.counters
 
     # What follows is for programs and devices.
+
+    @property
+    def counters(self) -> Counters:
+        return Counters(self._iteration, self._epoch, self._last_epoch, self._epoch_was_set)
+
+    @counters.setter
+    def counters(self, counters: Counters) -> None:
+        checked_integer("iteration", counters.iteration, STEP_BITS)
+        checked_integer("epoch", counters.epoch, STEP_BITS)
+        checked_integer("last_epoch", counters.last_epoch or 0, STEP_BITS)
+        self._iteration, self._epoch, self._last_epoch, self._epoch_was_set = counters
+        self.may_need_reminder &= not counters.epoch_was_set
+
+    @property
+    def last_step(self) -> tuple[int, int]:
+        """The iteration and epoch of the last completed training step, or else of the first."""
+        with self.lock:
+            epoch = self._epoch if self._last_epoch is None else self._last_epoch
+            return max(self._iteration - 1, 0), epoch
 
     def create(self, name: str, value: Array, location: str) -> None:
         with self.lock:
@@ -123,6 +173,7 @@ class State(Mapping[str, Array]):
 
     def advance(self) -> None:
         self._iteration += 1
+        self._last_epoch = self._epoch
 
     def replace(self, arrays: Mapping[str, Array], memory: Memory) -> None:
         """Take over `arrays`, which must be contiguous, of the right types and unshared."""

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from graphdrop import ops
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.rates import Rate
 
 
 def dropout(
     x: Variable,
-    dropout_prob: float | Variable,
+    dropout_prob: Rate,
     is_test: bool | None = None,
     seed: int | None = None,
     name: str | None = None,

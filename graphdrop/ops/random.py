@@ -5,17 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop import philox
-from graphdrop.errors import ShapeError
 from graphdrop.ir.definition import as_variable, op, primitive, require_at_least
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.state import checked_integer
 from graphdrop.ir.types import BOOL, FLOAT64, INT32, INT64, DType, TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, axes_of, common_dtype, flag, integer, number, shape_of
+from graphdrop.ops.checks import FLOATS, axes_of, common_dtype, flag, integer, shape_of
 from graphdrop.ops.elementwise import scale, where
-from graphdrop.ops.indexing import check_range
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.rates import checked_rate
+from graphdrop.schedules import Schedule
 
 DOWNGRADE, UPSCALE = IMPLEMENTATIONS = ("downgrade_in_infer", "upscale_in_train")
 
@@ -41,7 +40,7 @@ def keep_mask(
     rate: Variable, key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
 ) -> TensorType:
     """True, with chance 1 - `rate`, for each element from index `offset` of the stream on."""
-    return _drawn(BOOL, shape, offset)
+    return _drawn(BOOL, position, shape, offset)
 
 
 @primitive(is_random=True, is_internal=True)
@@ -49,13 +48,14 @@ def random_draws(
     key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
 ) -> TensorType:
     """The 32-bit draws that `keep_mask` compares with its rate, less 2**31 so as to fit int32."""
-    return _drawn(INT32, shape, offset)
+    return _drawn(INT32, position, shape, offset)
 
 
-def _drawn(dtype: DType, shape: Shape, offset: Dim) -> TensorType:
+def _drawn(dtype: DType, position: Variable, shape: Shape, offset: Dim) -> TensorType:
+    """A vector of positions gives a first axis, with a row for each."""
     checked = offset if isinstance(offset, Size) else integer("offset", offset)
     require_at_least(checked, 0, "the offset is negative")
-    return TensorType(dtype, shape_of(shape))
+    return TensorType(dtype, (*position.shape, *shape_of(shape)))
 
 
 def draw_mask(
@@ -69,18 +69,6 @@ def draw_mask(
         position, stream = as_variable(philox.signed(philox.FROZEN), INT64), 0
     rate = as_variable(rate, FLOAT64)
     return keep_mask(rate, key, position, shape=shape, stream=stream, offset=offset)
-
-
-def checked_rate(rate: Variable | None, dropout_prob: float | None) -> float | Variable:
-    """The probability of dropping: the attribute, or the input as a checked float64 scalar."""
-    if rate is None:
-        if not 0 <= (probability := number("dropout_prob", dropout_prob)) <= 1:
-            raise ValueError(f"dropout_prob must be from 0 to 1, got {dropout_prob}")
-        return probability
-    if dropout_prob is not None or any(size != 1 for size in rate.shape):
-        raise ShapeError("expected one dropout_prob: a number, or a Variable of shape [] or [1]")
-    common_dtype(FLOATS, rate)
-    return check_range(reshaped(rate, ()), low=0, high=1, what="dropout_prob").astype(FLOAT64)
 
 
 def _same_dropout(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
@@ -99,7 +87,7 @@ def dropout(
     x: Variable,
     rate: Variable | None = None,
     *,
-    dropout_prob: float | None = None,
+    dropout_prob: float | Schedule | None = None,
     is_test: bool | None = None,
     seed: int | None = None,
     dropout_implementation: str = DOWNGRADE,
