@@ -1,5 +1,8 @@
 """Everything that programs are built from. Each layer takes `name=`, which names its result."""
 
+from graphdrop.layers.activations import gelu as gelu
+from graphdrop.layers.activations import log_softmax as log_softmax
+from graphdrop.layers.activations import softmax as softmax
 from graphdrop.layers.arithmetic import argmax as argmax
 from graphdrop.layers.arithmetic import argmin as argmin
 from graphdrop.layers.arithmetic import cast as cast
@@ -20,28 +23,39 @@ from graphdrop.layers.arithmetic import reduce_mean as reduce_mean
 from graphdrop.layers.arithmetic import reduce_min as reduce_min
 from graphdrop.layers.arithmetic import reduce_sum as reduce_sum
 from graphdrop.layers.arithmetic import scale as scale
+from graphdrop.layers.attention import multi_head_attention as multi_head_attention
+from graphdrop.layers.attention import scaled_dot_product_attention as scaled_dot_product_attention
 from graphdrop.layers.dropouts import dropout as dropout
+from graphdrop.layers.images import conv2d as conv2d
+from graphdrop.layers.images import pool2d as pool2d
 from graphdrop.layers.losses import accuracy as accuracy
 from graphdrop.layers.losses import cross_entropy as cross_entropy
 from graphdrop.layers.losses import softmax_with_cross_entropy as softmax_with_cross_entropy
 from graphdrop.layers.losses import square_error_cost as square_error_cost
+from graphdrop.layers.networks import embedding as embedding
 from graphdrop.layers.networks import fc as fc
-from graphdrop.layers.networks import gelu as gelu
-from graphdrop.layers.networks import log_softmax as log_softmax
-from graphdrop.layers.networks import softmax as softmax
+from graphdrop.layers.normalization import batch_norm as batch_norm
+from graphdrop.layers.normalization import layer_norm as layer_norm
+from graphdrop.layers.normalization import lrn as lrn
+from graphdrop.layers.tensors import arange as arange
 from graphdrop.layers.tensors import broadcast_to as broadcast_to
 from graphdrop.layers.tensors import concat as concat
 from graphdrop.layers.tensors import fill_constant as fill_constant
 from graphdrop.layers.tensors import flatten as flatten
 from graphdrop.layers.tensors import gather as gather
 from graphdrop.layers.tensors import ones_like as ones_like
+from graphdrop.layers.tensors import pad as pad
 from graphdrop.layers.tensors import reshape as reshape
 from graphdrop.layers.tensors import slice as slice
+from graphdrop.layers.tensors import split as split
 from graphdrop.layers.tensors import squeeze as squeeze
+from graphdrop.layers.tensors import stack as stack
 from graphdrop.layers.tensors import strided_slice as strided_slice
 from graphdrop.layers.tensors import transpose as transpose
 from graphdrop.layers.tensors import unsqueeze as unsqueeze
 from graphdrop.layers.tensors import zeros_like as zeros_like
+from graphdrop.layers.weights import ParamAttr as ParamAttr
+from graphdrop.layers.weights import create_parameter as create_parameter
 
 # These ops have no attributes, so they are layers as they stand.
 from graphdrop.ops import abs as abs

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from graphdrop import ops
-from graphdrop.errors import unknown_name
+from graphdrop.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.program import Program
-from graphdrop.ir.scope import Building, current_origin, target_graph, target_program
+from graphdrop.ir.scope import Building, current_origin, target_graph
+from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
 
 ACTIVATIONS: dict[str, OpDef] = {
@@ -26,6 +26,20 @@ def one_layer(*inputs: object) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def layer(kind: str, *inputs: object) -> Iterator[None]:
+    """`one_layer` on inputs that must be Variables. Errors get its name and the user's line."""
+    with one_layer(*inputs):
+        try:
+            for value in inputs:
+                variable(value, kind)
+            yield
+        except (ValueError, TypeError) as error:
+            if (location := current_origin().location) not in str(error):
+                error.args = (f"{kind}: {error}\n  built at {location}",)
+            raise
+
+
 def activated(build: Callable[..., Variable], act: str | None, name: str | None) -> Variable:
     """`build(name=...)` and then the activation `act`, with `name` on whichever comes last."""
     if act is None:
@@ -33,16 +47,6 @@ def activated(build: Callable[..., Variable], act: str | None, name: str | None)
     if act not in ACTIVATIONS:
         raise unknown_name("activation", act, ACTIVATIONS)
     return ACTIVATIONS[act](build(name=None), name=name)
-
-
-def state_prefix(layer: str, name: str | None) -> str:
-    """What a layer's state is named after: `name`, or the first of fc_0, fc_1, ... not in use."""
-    program: Program = target_program()
-    if name is not None:
-        return name
-    while f"{(prefix := program.fresh_name(layer + '_'))}.w" in program.state:
-        pass
-    return prefix
 
 
 def variable(value: object, layer: str) -> Variable:
@@ -53,3 +57,10 @@ def variable(value: object, layer: str) -> Variable:
             f"constant()\n  built at {current_origin().location}"
         )
     return value
+
+
+def fixed_size(size: Dim, what: str, x: Variable) -> int:
+    """A size of `x` that a weight's shape depends on."""
+    if not isinstance(size, int):
+        raise ShapeError(f"expected a fixed number of {what}, but {x!r} has {size}")
+    return size

@@ -1,28 +1,28 @@
-"""Layers with weights, and activations that take arguments."""
+"""Fully connected layers and embeddings."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from functools import partial
-
-import numpy as np
+from typing import Any
 
 from graphdrop import ops
-from graphdrop.errors import ShapeError
-from graphdrop.ir.scope import current_origin, target_program
+from graphdrop.initializer import Xavier
 from graphdrop.ir.sizes import product
+from graphdrop.ir.types import as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import activated, one_layer, state_prefix, variable
-from graphdrop.layers.declarations import parameter
+from graphdrop.layers.building import activated, fixed_size, layer
+from graphdrop.layers.weights import Attr, optional_bias, state_prefix, weight
 from graphdrop.ops.checks import FLOATS, common_dtype, integer
+from graphdrop.ops.shaping import reshaped
 
 
 def fc(
     input: Variable,
     size: int,
     num_flatten_dims: int = 1,
-    param_attr: None = None,
-    bias_attr: bool | None = None,
+    param_attr: Attr = None,
+    bias_attr: Attr = None,
     act: str | None = None,
     name: str | None = None,
 ) -> Variable:
@@ -31,40 +31,45 @@ def fc(
     The axes from `num_flatten_dims` on are the features. The weight starts Xavier-uniform and
     the bias at zero; `bias_attr=False` leaves the bias out.
     """
-    with one_layer(input):
-        dtype = common_dtype(FLOATS, variable(input, "fc"))
+    with layer("fc", input):
+        dtype = common_dtype(FLOATS, input)
         split = integer("num_flatten_dims", num_flatten_dims)
         split += input.ndim * (split < 0)
-        features, size = product(input.shape[split:]), integer("size", size, least=1)
-        if not isinstance(features, int):
-            raise ShapeError(
-                f"fc needs a fixed number of features, but {input!r} has {features} from axis "
-                f"{split} on; see num_flatten_dims\n  built at {current_origin().location}"
-            )
-        if param_attr is not None or bias_attr not in (None, True, False):
-            raise TypeError("assign program.state[NAME + '.w'] to choose fc's initial weights")
-        prefix, limit = state_prefix("fc", name), math.sqrt(6 / (features + size))
-        initial = target_program().weight_generator().uniform(-limit, limit, (features, size))
-        weights = [parameter(f"{prefix}.w", initial.astype(dtype))]
-        if bias_attr is not False:
-            weights.append(parameter(f"{prefix}.b", np.zeros(size, dtype)))
-        return activated(partial(ops.fc, input, *weights, num_flatten_dims=split), act, name)
+        what = f"features from axis {split} on (see num_flatten_dims)"
+        shape = fixed_size(product(input.shape[split:]), what, input), integer("size", size, 1)
+        prefix = state_prefix("fc", name)
+        matrix = weight(param_attr, f"{prefix}.w", shape, dtype, Xavier())
+        bias = optional_bias(bias_attr, prefix, size, dtype)
+        return activated(partial(ops.fc, input, matrix, *bias, num_flatten_dims=split), act, name)
 
 
-def gelu(x: Variable, approximate: bool = False, name: str | None = None) -> Variable:
-    """The Gaussian error linear unit, exact or by its tanh approximation."""
-    return ops.gelu(x, approximate=approximate, name=name)
-
-
-def softmax(
-    input: Variable, use_cudnn: bool = False, name: str | None = None, axis: int = -1
+def embedding(
+    input: Variable,
+    size: Sequence[int],
+    is_sparse: bool = False,
+    is_distributed: bool = False,
+    padding_idx: int | None = None,
+    param_attr: Attr = None,
+    dtype: Any = "float32",
+    name: str | None = None,
 ) -> Variable:
-    """Softmax along `axis`. `use_cudnn` only holds its place in Paddle's argument order."""
-    if not isinstance(use_cudnn, bool):
-        raise TypeError(f"softmax's second argument is use_cudnn; did you mean axis={use_cudnn}?")
-    return ops.softmax(input, axis=axis, name=name)
+    """Each integer of `input` replaced by its row of the table NAME.w, of shape `size`.
 
-
-def log_softmax(input: Variable, axis: int = -1, name: str | None = None) -> Variable:
-    """The logarithm of softmax along `axis`."""
-    return ops.log_softmax(input, axis=axis, name=name)
+    The rows make a new last axis or, as in Paddle, take the place of a last axis declared as 1.
+    `padding_idx` gives zeros. `is_sparse` and `is_distributed` only hold their places.
+    """
+    with layer("embedding", input):
+        if not isinstance(size, Sequence) or len(size) != 2:
+            raise TypeError(f"size must be [rows, width], got {size!r}")
+        if not isinstance(is_sparse, bool):
+            raise TypeError(f"the third argument is is_sparse, got {is_sparse!r}")
+        rows, width = (integer("size", item, least=1) for item in size)
+        if padding_idx is not None:
+            if not -rows <= integer("padding_idx", padding_idx) < rows:
+                raise ValueError(f"padding_idx {padding_idx} is not among the {rows} rows")
+            padding_idx %= rows
+        table_name = f"{state_prefix('embedding', name)}.w"
+        table = weight(param_attr, table_name, (rows, width), as_dtype(dtype), Xavier())
+        if input.ndim > 1 and input.shape[-1] == 1:
+            input = reshaped(input, input.shape[:-1])
+        return ops.embedding(table, input, padding_idx=padding_idx, name=name)

@@ -9,11 +9,11 @@ from typing import Any
 from graphdrop import ops
 from graphdrop.errors import ShapeError
 from graphdrop.ir.scope import current_origin
-from graphdrop.ir.sizes import Dim, floor_divide, product
+from graphdrop.ir.sizes import Dim, Size, ceil_divide, floor_divide, maximum, product
 from graphdrop.ir.types import as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import one_layer, variable
-from graphdrop.ops.checks import axes_of, axis_of
+from graphdrop.layers.building import layer, one_layer, variable
+from graphdrop.ops.checks import axes_of, axis_of, integer
 from graphdrop.ops.slicing import Bounds
 
 
@@ -115,3 +115,61 @@ def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) ->
 def gather(input: Variable, index: Variable, axis: int = 0, name: str | None = None) -> Variable:
     """The entries of `input` at `index` along `axis`. An index out of range fails the run."""
     return ops.gather(input, index, axis=axis, name=name)
+
+
+def pad(
+    x: Variable,
+    paddings: Sequence[Dim],
+    pad_value: float = 0.0,
+    name: str | None = None,
+    *,
+    mode: str = "constant",
+) -> Variable:
+    """`x` grown by `paddings`: the positions to add before and after each axis in turn.
+
+    They hold `pad_value` or, by `mode`, what NumPy's "edge", "reflect" or "wrap" puts there.
+    """
+    return ops.pad(x, paddings=paddings, pad_value=pad_value, mode=mode, name=name)
+
+
+def split(
+    input: Variable, num_or_sections: int | Sequence[Dim], dim: int = -1, name: str | None = None
+) -> list[Variable]:
+    """That many equal parts along `dim`, or parts of those sizes, where one -1 takes the rest.
+
+    `name` goes to the first.
+    """
+    with layer("split", input):
+        axis = axis_of(dim, input.ndim)
+        length = input.shape[axis]
+        if isinstance(num_or_sections, Sequence):
+            rest = length - sum(size for size in num_or_sections if size != -1)
+            sizes = [rest if size == -1 else size for size in num_or_sections]
+        else:
+            sizes = [length // integer("num_or_sections", num_or_sections, 1)] * num_or_sections
+        return list(ops.split.apply(input, sections=sizes, axis=axis, name=name))
+
+
+def stack(x: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
+    """The tensors of `x`, which have one shape, side by side along a new `axis`."""
+    if isinstance(x, Variable) or not x:
+        raise TypeError(f"stack takes a list of one or more Variables, got {x!r}")
+    with layer("stack", *x):
+        return ops.concat(*(unsqueeze(part, axis) for part in x), axis=axis, name=name)
+
+
+def arange(
+    start: Dim, end: Dim | None = None, step: int = 1, dtype: Any = "int64", name: str | None = None
+) -> Variable:
+    """The integers of `range(start, end, step)`, whose bounds may be run-time sizes."""
+    with layer("arange"):
+        start, end = (0, start) if end is None else (start, end)
+        if integer("step", step) == 0:
+            raise ValueError("step cannot be 0")
+        for bound in (start, end):
+            if not isinstance(bound, Size):
+                integer("a bound", bound)
+        distance = maximum(end - start if step > 0 else start - end, 0)
+        values = ops.iota(shape=(ceil_divide(distance, abs(step)),))
+        values = values if (start, step) == (0, 1) else values * step + start
+        return ops.cast(values, dtype=as_dtype(dtype).name, name=name)

@@ -6,9 +6,13 @@ Calling one adds that op to the current program. `layers` wraps them in Paddle's
 from graphdrop.ops.activations import erf as erf
 from graphdrop.ops.activations import gelu as gelu
 from graphdrop.ops.activations import log_softmax as log_softmax
+from graphdrop.ops.activations import masked_softmax as masked_softmax
 from graphdrop.ops.activations import relu as relu
 from graphdrop.ops.activations import sigmoid as sigmoid
 from graphdrop.ops.activations import softmax as softmax
+from graphdrop.ops.convolution import conv1d as conv1d
+from graphdrop.ops.convolution import conv2d as conv2d
+from graphdrop.ops.convolution import conv3d as conv3d
 from graphdrop.ops.creation import constant as constant
 from graphdrop.ops.creation import fill_constant as fill_constant
 from graphdrop.ops.creation import iota as iota
@@ -54,6 +58,7 @@ from graphdrop.ops.elementwise import tanh as tanh
 from graphdrop.ops.elementwise import truncate_divide as truncate_divide
 from graphdrop.ops.elementwise import where as where
 from graphdrop.ops.indexing import check_range as check_range
+from graphdrop.ops.indexing import embedding as embedding
 from graphdrop.ops.indexing import gather as gather
 from graphdrop.ops.indexing import guard as guard
 from graphdrop.ops.indexing import put_add as put_add
@@ -66,6 +71,15 @@ from graphdrop.ops.losses import accuracy as accuracy
 from graphdrop.ops.losses import cross_entropy as cross_entropy
 from graphdrop.ops.losses import softmax_with_cross_entropy as softmax_with_cross_entropy
 from graphdrop.ops.losses import square_error_cost as square_error_cost
+from graphdrop.ops.normalization import batch_norm as batch_norm
+from graphdrop.ops.normalization import batch_norm_gradient as batch_norm_gradient
+from graphdrop.ops.normalization import layer_norm as layer_norm
+from graphdrop.ops.normalization import lrn as lrn
+from graphdrop.ops.normalization import standardize as standardize
+from graphdrop.ops.padding import pad as pad
+from graphdrop.ops.pooling import pool1d as pool1d
+from graphdrop.ops.pooling import pool2d as pool2d
+from graphdrop.ops.pooling import pool3d as pool3d
 from graphdrop.ops.random import dropout as dropout
 from graphdrop.ops.random import keep_mask as keep_mask
 from graphdrop.ops.random import random_draws as random_draws
@@ -77,6 +91,7 @@ from graphdrop.ops.reductions import argmin as argmin
 from graphdrop.ops.reductions import mean as mean
 from graphdrop.ops.reductions import reduce_all as reduce_all
 from graphdrop.ops.reductions import reduce_any as reduce_any
+from graphdrop.ops.reductions import reduce_first_max as reduce_first_max
 from graphdrop.ops.reductions import reduce_max as reduce_max
 from graphdrop.ops.reductions import reduce_mean as reduce_mean
 from graphdrop.ops.reductions import reduce_min as reduce_min
@@ -88,6 +103,7 @@ from graphdrop.ops.shaping import transpose as transpose
 from graphdrop.ops.shaping import windows as windows
 from graphdrop.ops.slicing import concat as concat
 from graphdrop.ops.slicing import slice as slice
+from graphdrop.ops.slicing import split as split
 from graphdrop.ops.slicing import unslice as unslice
 from graphdrop.ops.updates import adam as adam
 from graphdrop.ops.updates import assign as assign

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from graphdrop.ir.definition import op
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, NUMBERS, common_dtype, flag
+from graphdrop.ops.checks import FLOATS, NUMBERS, broadcast, common_dtype, flag, same_shape
+from graphdrop.ops.creation import iota
 from graphdrop.ops.elementwise import (
     ON_FLOATS,
     exp,
     log,
+    maximum,
     minimum,
     stop_gradient,
     tanh,
@@ -90,7 +93,11 @@ def below_peak(x: Variable, axis: int) -> Variable:
     return x - stop_gradient(reduce_max(x, dim=axis, keep_dim=True, allow_empty=True))
 
 
-@op(lambda g, y, x, axis: [y * (g - reduce_sum(g * y, dim=axis, keep_dim=True))], **ON_FLOATS)
+def _softmax_gradient(g: Variable, y: Variable, *inputs: Variable, axis: int = -1, **_: Any) -> Any:
+    return [y * (g - reduce_sum(g * y, dim=axis, keep_dim=True)), *[None] * len(inputs[1:])]
+
+
+@op(_softmax_gradient, **ON_FLOATS)
 def softmax(x: Variable, *, axis: int = -1) -> Variable:
     """`exp(x)`, normalised to sum to 1 along `axis`."""
     weights = exp(below_peak(x, axis))
@@ -102,3 +109,22 @@ def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
     """The logarithm of `softmax`, without its underflow."""
     shifted = below_peak(x, axis)
     return shifted - log(reduce_sum(exp(shifted), dim=axis, keep_dim=True))
+
+
+@op(_softmax_gradient)
+def masked_softmax(x: Variable, mask: Variable | None = None, *, causal: bool = False) -> Variable:
+    """Softmax along the last axis, over the entries where `mask` is true; the rest get 0.
+
+    With `causal`, row i sees only the columns up to i. A row with nothing left is all zeros.
+    """
+    common_dtype(FLOATS, x)
+    if mask is not None:
+        same_shape(broadcast(x.shape, mask.shape), x.shape, "the mask is larger than the scores")
+        x = where(mask, x, -math.inf)
+    if flag("causal", causal):
+        row, column = (iota(shape=x.shape[-2:], axis=axis) for axis in (0, 1))
+        x = where(column <= row, x, -math.inf)
+    peak = reduce_max(x, dim=-1, keep_dim=True, allow_empty=True)
+    weights = exp(x - where(peak == -math.inf, 0, peak))
+    # The peak alone adds 1 to the total, so this changes only that of an empty row.
+    return weights * (1 / maximum(reduce_sum(weights, dim=-1, keep_dim=True), 0.5))

@@ -48,6 +48,12 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
 def axis_of(axis: Any, rank: int) -> int:
     """`axis` counted from the front."""
     if not -rank <= integer("an axis", axis) < rank:

@@ -80,6 +80,18 @@ def scatter_add(x: Variable, index: Variable, *, axis: int, length: Dim) -> Vari
     return put_add(x, _checked(index, length), axis=axis, length=length)
 
 
+@op(**MOVES_ELEMENTS)
+def embedding(table: Variable, ids: Variable, *, padding_idx: int | None = None) -> Variable:
+    """The row of `table` for each of `ids`. That of `padding_idx` is zeros, and does not train."""
+    if table.ndim != 2:
+        raise ShapeError("the table must be a matrix")
+    rows = gather(table, ids)
+    if padding_idx is None:
+        return rows
+    require_at_least(table.shape[0] - 1, integer("padding_idx", padding_idx, 0), "no such row")
+    return where(ids[..., None] == padding_idx, 0, rows)
+
+
 def subscript(x: Variable, index: Any) -> Variable:
     """`x[index]` by NumPy's rules, for integers, slices, None, `...` and one integer array."""
     graph = target_graph([x])

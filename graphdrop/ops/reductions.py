@@ -107,3 +107,19 @@ def argmax(x: Variable, *, axis: int = 0) -> Variable:
 def argmin(x: Variable, *, axis: int = 0) -> Variable:
     """The position of the first smallest entry along `axis`, or of the first NaN."""
     return _first_position(x, reduce_min(x, dim=axis, keep_dim=True), axis)
+
+
+def _first_peak_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, **_: Any) -> Any:
+    axes, shape = sorted(axes_of(dim, x.ndim)), reduced_shape(x.shape, dim)
+    outline = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    count = product(outline)
+    position = reshaped(iota(shape=(count,)), outline)
+    is_peak = (x == reshaped(y, shape)) | isnan(x)
+    first = reduce_min(where(is_peak, position, count), dim=axes, keep_dim=True)
+    return [where(position == first, reshaped(g, shape), 0)]
+
+
+@op(_first_peak_gradient, is_homogeneous=True)
+def reduce_first_max(x: Variable, *, dim: Axes = None, keep_dim: bool = False) -> Variable:
+    """`reduce_max`, except that among ties the first takes the whole gradient."""
+    return reduce_max(x, dim=dim, keep_dim=keep_dim)

@@ -48,6 +48,13 @@ def transpose(x: Variable, *, perm: tuple[int, ...]) -> TensorType:
     return TensorType(x.dtype, tuple(x.shape[axis] for axis in axes_of(perm, x.ndim)))
 
 
+def moved_axis(x: Variable, source: int, destination: int) -> Variable:
+    """`numpy.moveaxis`, if there is anything to change."""
+    perm = list(range(x.ndim))
+    perm.insert(destination % x.ndim, perm.pop(source))
+    return x if perm == sorted(perm) else transpose(x, perm=perm)
+
+
 @primitive(lambda g, y, x, shape: [g], **MOVES_ELEMENTS)
 def broadcast_to(x: Variable, *, shape: Shape) -> TensorType:
     """`x` repeated along new leading axes and those of size 1."""

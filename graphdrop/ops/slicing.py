@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from graphdrop.ir.definition import primitive, require_at_least
+from graphdrop.ir.definition import op, primitive, require_at_least, require_equal
 from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, maximum, minimum
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
@@ -20,7 +21,7 @@ from graphdrop.ops.checks import (
     spliced,
 )
 from graphdrop.ops.elementwise import ALL
-from graphdrop.ops.shaping import MOVES_ELEMENTS
+from graphdrop.ops.shaping import MOVES_ELEMENTS, reshaped
 
 Bounds = Sequence["Dim | None"]
 
@@ -106,14 +107,13 @@ def unslice(
     return TensorType(x.dtype, shape)
 
 
+def _parts(x: Variable, sizes: Sequence[Dim], axis: int) -> list[Variable]:
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return [slice(x, axes=[axis], starts=[start], ends=[end]) for start, end in bounds]
+
+
 def _concat_gradient(g: Variable, y: Variable, *parts: Variable, axis: int) -> list[Variable]:
-    gradients = []
-    start: Dim = 0
-    for part in parts:
-        end = start + part.shape[axis]
-        gradients.append(slice(g, axes=[axis], starts=[start], ends=[end]))
-        start = end
-    return gradients
+    return _parts(g, [part.shape[axis] for part in parts], axis)
 
 
 @primitive(_concat_gradient, promotes=ALL, keeps_float16=True)
@@ -125,3 +125,14 @@ def concat(*parts: Variable, axis: int = 0) -> TensorType:
         alike = spliced(part.shape, axis_of(axis, part.ndim), shape[axis])
         shape = same_shape(shape, alike, "the other axes differ")
     return TensorType(dtype, spliced(shape, axis, sum(part.shape[axis] for part in parts)))
+
+
+@op(keeps_float16=True)
+def split(x: Variable, *, sections: Shape, axis: int = -1) -> list[Variable]:
+    """`x` cut along `axis` into parts whose sizes are `sections`."""
+    axis = axis_of(axis, x.ndim)
+    require_equal(sum(shape_of(sections)), x.shape[axis], "the parts do not add up to the axis")
+    return [
+        reshaped(part, spliced(x.shape, axis, size))
+        for part, size in zip(_parts(x, sections, axis), sections, strict=True)
+    ]

@@ -1,0 +1,121 @@
+"""How a layer's weights start, under the names of Paddle's `fluid.initializer`.
+
+Random values come from the program's seed.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphdrop.errors import ShapeError
+from graphdrop.ir.scope import target_program
+from graphdrop.ir.types import Array
+
+
+class Fans(NamedTuple):
+    """How many weights lead into one output, and out of one input."""
+
+    inward: int
+    outward: int
+
+
+class Initializer(ABC):
+    @abstractmethod
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        """The first value of a weight of this shape, in any float dtype."""
+
+
+def _generator() -> np.random.Generator:
+    return target_program().weight_generator()
+
+
+def _centred(shape: tuple[int, ...], variance: float, uniform: bool) -> Array:
+    if uniform:
+        limit = math.sqrt(3 * variance)
+        return _generator().uniform(-limit, limit, shape)
+    return _generator().normal(0, math.sqrt(variance), shape)
+
+
+@dataclass(frozen=True)
+class Constant(Initializer):
+    """`value` throughout."""
+
+    value: float = 0.0
+
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        return np.full(shape, self.value, np.float64)
+
+
+@dataclass(frozen=True)
+class Uniform(Initializer):
+    """Uniform from `low` to `high`."""
+
+    low: float = -1.0
+    high: float = 1.0
+
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        return _generator().uniform(self.low, self.high, shape)
+
+
+@dataclass(frozen=True)
+class Normal(Initializer):
+    """Normal, with mean `loc` and standard deviation `scale`."""
+
+    loc: float = 0.0
+    scale: float = 1.0
+
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        return _generator().normal(self.loc, self.scale, shape)
+
+
+@dataclass(frozen=True)
+class TruncatedNormal(Normal):
+    """`Normal`, drawn again wherever it is over two deviations from `loc`."""
+
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        generator = _generator()
+        values = generator.standard_normal(shape)
+        while (is_far := np.abs(values) > 2).any():
+            values[is_far] = generator.standard_normal(is_far.sum())
+        return self.loc + self.scale * values
+
+
+@dataclass(frozen=True)
+class Xavier(Initializer):
+    """Glorot and Bengio's variance, 2 / (fan_in + fan_out); uniform, or else normal."""
+
+    uniform: bool = True
+    fan_in: int | None = None
+    fan_out: int | None = None
+
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        total = (self.fan_in or fans.inward) + (self.fan_out or fans.outward)
+        return _centred(shape, 2 / max(total, 1), self.uniform)
+
+
+@dataclass(frozen=True)
+class MSRA(Initializer):
+    """He's variance for layers before a ReLU, 2 / fan_in; uniform, or else normal."""
+
+    uniform: bool = True
+    fan_in: int | None = None
+
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        return _centred(shape, 2 / max(self.fan_in or fans.inward, 1), self.uniform)
+
+
+@dataclass(frozen=True, eq=False)
+class NumpyArrayInitializer(Initializer):
+    """A copy of `value`, which must have the weight's shape."""
+
+    value: Any
+
+    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+        if np.shape(self.value) != shape:
+            raise ShapeError(f"expected the shape {list(shape)}, got {list(np.shape(self.value))}")
+        return self.value

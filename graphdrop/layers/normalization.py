@@ -1,0 +1,112 @@
+"""Normalization, under the signatures of Paddle's `fluid.layers`."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from graphdrop import ops
+from graphdrop.ir.types import FLOAT32
+from graphdrop.ir.variable import Variable
+from graphdrop.layers.building import activated, fixed_size, layer
+from graphdrop.layers.weights import ONES, ZEROS, Attr, ParamAttr, state_prefix, weight
+from graphdrop.ops.checks import FLOATS, axis_of, common_dtype, flag
+from graphdrop.ops.sliding import channel_axis
+
+# What `param_attr=False` and `bias_attr=False` stand for where the op needs the input.
+_FROZEN = ParamAttr(trainable=False)
+
+
+def batch_norm(
+    input: Variable,
+    act: str | None = None,
+    is_test: bool = False,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    param_attr: Attr = None,
+    bias_attr: Attr = None,
+    data_layout: str = "NCHW",
+    in_place: bool = False,
+    name: str | None = None,
+    moving_mean_name: str | None = None,
+    moving_variance_name: str | None = None,
+    do_model_average_for_mean_and_var: bool = True,
+    use_global_stats: bool = False,
+) -> Variable:
+    """Each channel standardized, times NAME.w, plus NAME.b.
+
+    Training uses the batch's mean and biased variance, and each run moves NAME.mean and
+    NAME.variance toward them by `1 - momentum`. A test program uses those two instead, and so
+    does a layer given `is_test` or `use_global_stats`. `in_place` and
+    `do_model_average_for_mean_and_var` only hold their places.
+    """
+    with layer("batch_norm", input):
+        # A running average in float16 would stall once its steps fell below the rounding.
+        dtype = np.promote_types(common_dtype(FLOATS, input), FLOAT32)
+        shape = (fixed_size(input.shape[channel_axis(input, data_layout)], "channels", input),)
+        prefix = state_prefix("batch_norm", name)
+        parts = {
+            "w": (_FROZEN if param_attr is False else param_attr, ONES),
+            "b": (_FROZEN if bias_attr is False else bias_attr, ZEROS),
+            "mean": (ParamAttr(moving_mean_name, trainable=False), ZEROS),
+            "variance": (ParamAttr(moving_variance_name, trainable=False), ONES),
+        }
+        build = partial(
+            ops.batch_norm,
+            input,
+            *(
+                weight(attr, f"{prefix}.{part}", shape, dtype, initializer)
+                for part, (attr, initializer) in parts.items()
+            ),
+            is_test=is_test or None,
+            momentum=momentum,
+            epsilon=epsilon,
+            data_layout=data_layout,
+            use_global_stats=use_global_stats,
+        )
+        return activated(build, act, name)
+
+
+def layer_norm(
+    input: Variable,
+    scale: bool = True,
+    shift: bool = True,
+    begin_norm_axis: int = 1,
+    epsilon: float = 1e-5,
+    param_attr: Attr = None,
+    bias_attr: Attr = None,
+    act: str | None = None,
+    name: str | None = None,
+) -> Variable:
+    """`input` standardized over the axes from `begin_norm_axis` on, times NAME.w, plus NAME.b.
+
+    For [batch, length, width], give `begin_norm_axis=-1`.
+    """
+    with layer("layer_norm", input):
+        dtype, first = common_dtype(FLOATS, input), axis_of(begin_norm_axis, input.ndim)
+        scales = flag("scale", scale) and param_attr is not False
+        shifts = flag("shift", shift) and bias_attr is not False
+        weights = []
+        if scales or shifts:
+            what = f"features from axis {first} on (see begin_norm_axis)"
+            shape = tuple(fixed_size(size, what, input) for size in input.shape[first:])
+            prefix = state_prefix("layer_norm", name)
+            weights = [weight(param_attr if scales else _FROZEN, f"{prefix}.w", shape, dtype, ONES)]
+        if shifts:
+            weights.append(weight(bias_attr, f"{prefix}.b", shape, dtype, ZEROS))
+        build = partial(ops.layer_norm, input, *weights, begin_norm_axis=first, epsilon=epsilon)
+        return activated(build, act, name)
+
+
+def lrn(
+    input: Variable,
+    n: int = 5,
+    k: float = 1.0,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    name: str | None = None,
+    data_format: str = "NCHW",
+) -> Variable:
+    """Local response normalization: `input / (k + alpha * squares of n channels)**beta`."""
+    return ops.lrn(input, n=n, k=k, alpha=alpha, beta=beta, data_format=data_format, name=name)

@@ -1,0 +1,140 @@
+"""How layers come by their weights: new and initialized, frozen, or shared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.initializer import Constant, Fans, Initializer, NumpyArrayInitializer, Xavier
+from graphdrop.ir.scope import target_program
+from graphdrop.ir.types import DType, TensorType, as_dtype
+from graphdrop.ir.variable import Variable
+from graphdrop.layers.building import layer
+from graphdrop.layers.declarations import parameter
+from graphdrop.ops.checks import flag, integer
+
+ZEROS, ONES = Constant(0.0), Constant(1.0)
+
+
+@dataclass(frozen=True)
+class ParamAttr:
+    """What to pass as a layer's `param_attr` or `bias_attr` to name, start or freeze that weight.
+
+    Layers that are given the same `name` here share one weight, and the first sets its value.
+
+    >>> import graphdrop as gd
+    >>> with gd.program_guard(gd.Program()) as program:
+    ...     tied = ParamAttr("tied", gd.initializer.Normal(scale=0.02))
+    ...     h = gd.layers.fc(gd.data("x", [None, 8]), 8, param_attr=tied, bias_attr=False)
+    ...     h = gd.layers.fc(h, 8, param_attr=tied, bias_attr=False)
+    >>> program.parameters()
+    [Variable('tied', f32[8,8])]
+    """
+
+    name: str | None = None
+    initializer: Initializer | None = None
+    _: KW_ONLY
+    # By default a new weight trains, and a shared one stays as it is.
+    trainable: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.initializer, Initializer | None):
+            raise TypeError(
+                f"expected an initializer such as initializer.Normal(), got {self.initializer!r}"
+            )
+        if self.trainable is not None:
+            flag("trainable", self.trainable)
+
+
+# A name, an initializer or an array stands for the ParamAttr that has it. A Variable is the weight.
+Attr: TypeAlias = "ParamAttr | str | Initializer | np.ndarray[Any, Any] | Variable | bool | None"
+
+
+def as_param_attr(attr: Attr) -> ParamAttr:
+    if attr is None or attr is True:
+        return ParamAttr()
+    if isinstance(attr, str):
+        return ParamAttr(attr)
+    if isinstance(attr, np.ndarray):
+        return ParamAttr(initializer=NumpyArrayInitializer(attr))
+    if isinstance(attr, Initializer):
+        return ParamAttr(initializer=attr)
+    if not isinstance(attr, ParamAttr):
+        raise TypeError(
+            f"a weight is given by a ParamAttr, a name, an initializer, an array or a Variable; "
+            f"got {attr!r}"
+        )
+    return attr
+
+
+def weight(
+    attr: Attr, name: str, shape: tuple[int, ...], dtype: DType, initializer: Initializer
+) -> Variable:
+    """The weight that `attr` asks for; `name` and `initializer` are the layer's defaults."""
+    program, expected = target_program(), TensorType(dtype, shape)
+    if isinstance(attr, Variable):
+        return _shared(program.var(attr), expected, None)
+    attr = as_param_attr(attr)
+    if attr.name and attr.name in program.variables and program.var(attr.name).is_stored:
+        return _shared(program.var(attr.name), expected, attr.trainable)
+    value = (attr.initializer or initializer)(shape, _fans(shape))
+    name = name if attr.name is None else attr.name
+    return parameter(name, np.asarray(value, dtype), attr.trainable is not False)
+
+
+def optional_bias(attr: Attr, prefix: str, size: int, dtype: DType) -> list[Variable]:
+    """The layer's bias in a list, which `bias_attr=False` leaves empty."""
+    return [] if attr is False else [weight(attr, f"{prefix}.b", (size,), dtype, ZEROS)]
+
+
+def state_prefix(kind: str, name: str | None) -> str:
+    """What a layer's state is named after: `name`, or the first of fc_0, fc_1, ... not in use."""
+    program = target_program()
+    while name is None:
+        prefix = program.fresh_name(f"{kind}_")
+        # A loaded program has such names, but not the counters that made them.
+        if not any(f"{prefix}.{part}" in program.state for part in ("w", "b", "mean", "query.w")):
+            name = prefix
+    return name
+
+
+def create_parameter(
+    shape: Sequence[int],
+    dtype: Any = "float32",
+    name: str | None = None,
+    attr: Attr = None,
+    is_bias: bool = False,
+    default_initializer: Initializer | None = None,
+) -> Variable:
+    """A weight of no layer's, which by default starts Xavier-uniform or, as a bias, at zero."""
+    with layer("create_parameter"):
+        sizes = tuple(integer("a size", size, least=0) for size in shape)
+        initializer = default_initializer or (ZEROS if is_bias else Xavier())
+        name = f"{state_prefix('parameter', None)}.w" if name is None else name
+        return weight(attr, name, sizes, as_dtype(dtype), initializer)
+
+
+def _shared(variable: Variable, expected: TensorType, trainable: bool | None) -> Variable:
+    if variable.type != expected:
+        error = DTypeError if variable.shape == expected.shape else ShapeError
+        raise error(f"expected a weight of {expected}, got {variable!r} from {variable.location}")
+    if trainable not in (None, variable.kind == "parameter"):
+        raise ValueError(
+            f"{variable.name!r} is shared with {variable.location}, where it has "
+            f"trainable={not trainable}"
+        )
+    return variable
+
+
+def _fans(shape: tuple[int, ...]) -> Fans:
+    """A matrix is [inputs, outputs], and a convolution's weight [outputs, inputs, *window]."""
+    if len(shape) < 2:
+        return Fans(math.prod(shape), math.prod(shape))
+    if len(shape) == 2:
+        return Fans(*shape)
+    return Fans(math.prod(shape[1:]), shape[0] * math.prod(shape[2:]))

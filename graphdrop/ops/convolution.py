@@ -1,0 +1,73 @@
+"""Convolution, as the matrix product of an image's patches and the filters.
+
+The work is done with channels last, where a patch is a few long runs of memory. The patches and
+the result are views, so the compiler is free to read and write them in place.
+"""
+
+from __future__ import annotations
+
+from graphdrop.errors import ShapeError
+from graphdrop.ir.definition import OpDef, require_equal
+from graphdrop.ir.sizes import product
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import FLOATS, common_dtype, integer, same_shape
+from graphdrop.ops.linear import dot
+from graphdrop.ops.reductions import reduce_sum
+from graphdrop.ops.shaping import moved_axis, reshaped, transpose
+from graphdrop.ops.sliding import FORMATS, Padding, PerAxis, channel_axis, slides, windowed
+
+
+def _convolution(rank: int) -> OpDef:
+    def formula(
+        x: Variable,
+        weight: Variable,
+        bias: Variable | None = None,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        data_format: str = FORMATS[rank][0],
+    ) -> Variable:
+        """`x` correlated with `weight`, which is [filters, channels / groups, *window]."""
+        channels = channel_axis(x, data_format, rank)
+        image = moved_axis(x, channels, -1)
+        _check_weights(image, weight, bias, integer("groups", groups, 1))
+        paths = slides(image, range(1, rank + 1), weight.shape[2:], stride, dilation, padding)
+        patches = moved_axis(windowed(image, paths), rank + 1, -1)
+        taps = transpose(weight, perm=(*range(2, rank + 2), 1, 0))
+        result = _filtered(patches, taps, groups)
+        return moved_axis(result if bias is None else result + bias, -1, channels)
+
+    return OpDef(f"conv{rank}d", formula)
+
+
+def _check_weights(image: Variable, weight: Variable, bias: Variable | None, groups: int) -> None:
+    common_dtype(FLOATS, image, weight, weight if bias is None else bias)
+    if weight.ndim != image.ndim:
+        raise ShapeError(f"expected a weight of {image.ndim} axes, got {weight.ndim}")
+    filters, depth = weight.shape[:2]
+    require_equal(image.shape[-1], depth * groups, "the channels do not match the weight's")
+    require_equal(filters // groups * groups, filters, "the groups do not divide the filters")
+    if bias is not None:
+        same_shape(bias.shape, (filters,), "the bias does not match the filters")
+
+
+def _filtered(patches: Variable, taps: Variable, groups: int) -> Variable:
+    """[*places, *window, channels] and [*window, depth, filters] give [*places, filters]."""
+    *window, depth, filters = taps.shape
+    places = patches.shape[: len(window) + 1]
+    rows, columns = product(places), product(window) * depth
+    if groups == 1:
+        result = dot(reshaped(patches, (rows, columns)), reshaped(taps, (columns, filters)))
+    elif depth == 1 and filters == groups:  # Each product would have a single column.
+        products = patches * reshaped(taps, (*window, filters))
+        return reduce_sum(products, dim=range(len(places), patches.ndim - 1))
+    else:
+        patches = moved_axis(reshaped(patches, (*places, *window, groups, depth)), -2, 0)
+        taps = moved_axis(reshaped(taps, (columns, groups, filters // groups)), 1, 0)
+        result = moved_axis(dot(reshaped(patches, (groups, rows, columns)), taps), 0, 1)
+    return reshaped(result, (*places, filters))
+
+
+conv1d, conv2d, conv3d = CONVOLUTIONS = _convolution(1), _convolution(2), _convolution(3)

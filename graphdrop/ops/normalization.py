@@ -1,0 +1,181 @@
+"""Rescaling by statistics of a row, of the batch, or of neighbouring channels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphdrop.ir.definition import as_variable, op
+from graphdrop.ir.sizes import product
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import (
+    FLOATS,
+    axis_of,
+    broadcast,
+    common_dtype,
+    flag,
+    integer,
+    number,
+    same_shape,
+)
+from graphdrop.ops.creation import fill_constant
+from graphdrop.ops.elementwise import sqrt, where
+from graphdrop.ops.reductions import Axes, reduce_mean, reduce_sum
+from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.sliding import Slide, channel_axis, windowed
+from graphdrop.ops.updates import assign
+
+
+def _moments(x: Variable, dim: Axes | list[int]) -> tuple[Variable, Variable]:
+    """The mean and the biased variance. Two passes, so that a large mean costs no accuracy."""
+    mean = reduce_mean(x, dim=dim, keep_dim=True)
+    centred = x - mean
+    return mean, reduce_mean(centred * centred, dim=dim, keep_dim=True)
+
+
+def _inverse_deviation(variance: Variable, epsilon: float) -> Variable:
+    if not number("epsilon", epsilon) >= 0:
+        raise ValueError(f"epsilon must be at least 0, got {epsilon}")
+    return 1 / sqrt(variance + epsilon)
+
+
+def _standardize_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, epsilon: float) -> Any:
+    drift, stretch = (reduce_mean(term, dim=dim, keep_dim=True) for term in (g, g * y))
+    return [(g - drift - y * stretch) * _inverse_deviation(_moments(x, dim)[1], epsilon)]
+
+
+@op(_standardize_gradient)
+def standardize(x: Variable, *, dim: Axes = -1, epsilon: float = 1e-5) -> Variable:
+    """`(x - mean) / sqrt(variance + epsilon)`, with both taken over the axes `dim`."""
+    common_dtype(FLOATS, x)
+    mean, variance = _moments(x, dim)
+    return (x - mean) * _inverse_deviation(variance, epsilon)
+
+
+@op()
+def layer_norm(
+    x: Variable,
+    scale: Variable | None = None,
+    bias: Variable | None = None,
+    *,
+    begin_norm_axis: int = 1,
+    epsilon: float = 1e-5,
+) -> Variable:
+    """`x` standardized over the axes from `begin_norm_axis` on, times `scale`, plus `bias`."""
+    y = standardize(x, dim=range(axis_of(begin_norm_axis, x.ndim), x.ndim), epsilon=epsilon)
+    y = y if scale is None else y * _stretchable(scale, x)
+    return y if bias is None else y + _stretchable(bias, x)
+
+
+def _stretchable(weight: Variable, x: Variable) -> Variable:
+    common_dtype(FLOATS, weight)
+    same_shape(broadcast(x.shape, weight.shape), x.shape, "a weight is larger than the input")
+    return weight.astype(x.dtype)
+
+
+def uses_running_statistics(is_test: bool | None, use_global_stats: bool, **_: Any) -> bool:
+    return flag("is_test", is_test) | flag("use_global_stats", use_global_stats)
+
+
+class _Channels:
+    """Moves between vectors with an entry per channel and the shape of `x`."""
+
+    def __init__(self, x: Variable, data_layout: str) -> None:
+        self.x, self.axis = x, channel_axis(x, data_layout)
+        self.others = [axis for axis in range(x.ndim) if axis != self.axis]
+        self.count = product(x.shape[axis] for axis in self.others)
+
+    def spread(self, vector: Variable) -> Variable:
+        common_dtype(FLOATS, vector)
+        same_shape(vector.shape, (self.x.shape[self.axis],), "expected one value per channel")
+        shape = vector.shape + (1,) * (self.x.ndim - 1 - self.axis)
+        return reshaped(vector.astype(self.x.dtype), shape)
+
+    def total(self, x: Variable) -> Variable:
+        return reduce_sum(x, dim=self.others, keep_dim=True)
+
+
+def _batch_norm_gradient(g: Variable, y: Variable, *inputs: Variable, **attrs: Any) -> Any:
+    x, scale, _, mean, variance = inputs
+    del attrs["momentum"]
+    return batch_norm_gradient.apply(g, x, scale, mean, variance, name=None, **attrs)
+
+
+@op(_batch_norm_gradient)
+def batch_norm(
+    x: Variable,
+    scale: Variable,
+    bias: Variable,
+    mean: Variable,
+    variance: Variable,
+    *,
+    is_test: bool | None = None,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+    use_global_stats: bool = False,
+) -> Variable:
+    """Each channel standardized, times `scale`, plus `bias`.
+
+    Test mode uses `mean` and `variance`. Training uses the batch's own, and moves those two
+    toward them; with a `momentum` of 1 they stay as they are, and need not be state.
+    """
+    common_dtype(FLOATS, x)
+    if not 0 <= number("momentum", momentum) <= 1:
+        raise ValueError(f"momentum must be from 0 to 1, got {momentum}")
+    channels = _Channels(x, data_layout)
+    centre, spread = channels.spread(mean), channels.spread(variance)
+    if not uses_running_statistics(is_test, use_global_stats):
+        centre, spread = _moments(x, channels.others)
+        for running, current in ((mean, centre), (variance, spread)) if momentum < 1 else ():
+            current = reshaped(current, running.shape).astype(running.dtype)
+            blend = momentum * running + (1 - momentum) * current
+            assign.apply(running, where(as_variable(channels.count) > 0, blend, running))
+    gain = channels.spread(scale) * _inverse_deviation(spread, epsilon)
+    return (x - centre) * gain + channels.spread(bias)
+
+
+@op()
+def batch_norm_gradient(
+    g: Variable,
+    x: Variable,
+    scale: Variable,
+    mean: Variable,
+    variance: Variable,
+    *,
+    is_test: bool | None = None,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+    use_global_stats: bool = False,
+) -> list[Variable]:
+    """The gradients of `batch_norm`'s five inputs. It is one op so that it can change mode."""
+    channels = _Channels(x, data_layout)
+    is_fixed = uses_running_statistics(is_test, use_global_stats)
+    fixed = channels.spread(mean), channels.spread(variance)
+    centre, spread = fixed if is_fixed else _moments(x, channels.others)
+    inverse = _inverse_deviation(spread, epsilon)
+    gain = channels.spread(scale) * inverse
+    for_bias, for_scale = channels.total(g), channels.total(g * (x - centre)) * inverse
+    if is_fixed:
+        for_statistics = [-gain * for_bias, -0.5 * gain * inverse * for_scale]
+    else:
+        g = g - for_bias / channels.count - (x - centre) * (for_scale * inverse / channels.count)
+        for_statistics = [fill_constant(shape=mean.shape, dtype=x.dtype.name, value=0)] * 2
+    vectors = [for_scale, for_bias, *for_statistics]
+    return [g * gain, *(reshaped(vector, scale.shape).astype(scale.dtype) for vector in vectors)]
+
+
+@op()
+def lrn(
+    x: Variable,
+    *,
+    n: int = 5,
+    k: float = 1.0,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    data_format: str = "NCHW",
+) -> Variable:
+    """`x / (k + alpha * s)**beta`, where s is the sum of squares over the `n` nearest channels."""
+    common_dtype(FLOATS, x)
+    path = Slide(channel_axis(x, data_format), integer("n", n, 1), 1, 1, (n - 1) // 2, n // 2)
+    energy = reduce_sum(windowed(x * x, [path]), dim=-1)
+    return x * (number("k", k) + number("alpha", alpha) * energy) ** -number("beta", beta)
