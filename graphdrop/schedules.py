@@ -127,15 +127,7 @@ class Ramp(Schedule):
 
 
 class Curve(Schedule):
-    """A function of one counter. To define your own, give it fields and `at`.
-
-    >>> class Wave(Curve):
-    ...     height: float
-    ...     def at(self, i):
-    ...         return self.height * (i % 2)
-    >>> Wave("iteration", 0.5).value_at(3)
-    0.5
-    """
+    """A function of one counter. To define your own, give a subclass fields and `at`."""
 
     schedule_type: str
 

@@ -1,12 +1,26 @@
-"""Dropout."""
+"""The dropout family. A rate is a number, a schedule or a fed scalar, and is that of dropping."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from graphdrop import ops
+from graphdrop.errors import ShapeError, unknown_name
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.scope import current_origin
 from graphdrop.ir.variable import Variable
+from graphdrop.layers.building import one_layer, variable
+from graphdrop.ops import noise
+from graphdrop.ops.random import DOWNGRADE, UPSCALE
 from graphdrop.ops.rates import Rate
+
+Axis: TypeAlias = int | Sequence[int] | None
+
+_CHANNEL_AXES = {
+    **dict.fromkeys(["NCL", "NCHW", "NCDHW"], 1),
+    **dict.fromkeys(["NLC", "NHWC", "NDHWC"], -1),
+}
 
 
 def dropout(
@@ -15,24 +29,140 @@ def dropout(
     is_test: bool | None = None,
     seed: int | None = None,
     name: str | None = None,
-    dropout_implementation: str = "downgrade_in_infer",
+    dropout_implementation: str = DOWNGRADE,
     *,
-    axis: int | Sequence[int] | None = None,
+    axis: Axis = None,
 ) -> Variable:
-    """Zero each element of `x` with probability p = `dropout_prob`, a number or a fed scalar.
+    """Zero each element of `x` with probability p = `dropout_prob`.
 
     With m the mask, "downgrade_in_infer" gives x * m in training and x * (1 - p) in test mode;
     "upscale_in_train" gives x * m / (1 - p) and x. `is_test=None` takes the program's mode.
     `axis` lists the axes along which the mask varies; by default, all. A `seed` here freezes
     the mask, so for repeatable training give the seed to the Program instead.
     """
-    is_fed = isinstance(dropout_prob, Variable)
-    return ops.dropout(
-        *((x, dropout_prob) if is_fed else (x,)),
-        dropout_prob=None if is_fed else dropout_prob,
-        is_test=is_test,
-        seed=seed,
-        dropout_implementation=dropout_implementation,
-        axis=axis,
-        name=name,
-    )
+    kind = DOWNGRADE if dropout_implementation == "downscale_in_infer" else dropout_implementation
+    attrs = {"is_test": is_test, "seed": seed, "dropout_implementation": kind, "axis": axis}
+    return _with_rate(ops.dropout, x, dropout_prob, "dropout_prob", name=name, **attrs)
+
+
+def spatial_dropout(
+    x: Variable,
+    dropout_prob: Rate,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+    *,
+    data_format: str = "NCHW",
+) -> Variable:
+    """Drop whole channels of each sample, and scale up the rest. `x` has 3 to 5 axes.
+
+    `data_format` says whether the channels come second, as in "NCHW", or last, as in "NHWC".
+    """
+    if data_format not in _CHANNEL_AXES:
+        raise unknown_name("data_format", data_format, _CHANNEL_AXES)
+    if not 3 <= variable(x, "spatial_dropout").ndim <= 5:
+        raise ShapeError(
+            f"spatial_dropout expects samples, channels and 1 to 3 spatial axes, got {x!r}\n"
+            f"  built at {current_origin().location}"
+        )
+    axes = (0, _CHANNEL_AXES[data_format] % x.ndim)
+    return dropout(x, dropout_prob, is_test, seed, name, UPSCALE, axis=axes)
+
+
+def drop_path(
+    x: Variable,
+    dropout_prob: Rate,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Variable:
+    """Drop whole samples, and scale up the rest: stochastic depth, on a residual branch."""
+    return dropout(x, dropout_prob, is_test, seed, name, UPSCALE, axis=0)
+
+
+def drop_connect(
+    weight: Variable,
+    dropout_prob: Rate,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+    dropout_implementation: str = UPSCALE,
+) -> Variable:
+    """Drop single weights, with one mask for the whole batch: `x @ drop_connect(w, 0.5)`."""
+    return dropout(weight, dropout_prob, is_test, seed, name, dropout_implementation)
+
+
+def alpha_dropout(
+    x: Variable,
+    dropout_prob: Rate,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+    *,
+    axis: Axis = None,
+) -> Variable:
+    """Dropout for SELU networks, which keeps a mean of 0 and a variance of 1."""
+    attrs = {"is_test": is_test, "seed": seed, "axis": axis}
+    return _with_rate(noise.alpha_dropout, x, dropout_prob, "dropout_prob", name=name, **attrs)
+
+
+def gaussian_dropout(
+    x: Variable,
+    dropout_prob: Rate,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+    *,
+    axis: Axis = None,
+) -> Variable:
+    """Multiply by normal noise of mean 1 and variance p / (1 - p). p must be below 1."""
+    attrs = {"is_test": is_test, "seed": seed, "axis": axis}
+    return _with_rate(noise.gaussian_dropout, x, dropout_prob, "dropout_prob", name=name, **attrs)
+
+
+def gaussian_noise(
+    x: Variable,
+    stddev: Rate,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+    *,
+    axis: Axis = None,
+) -> Variable:
+    """Add normal noise of mean 0."""
+    attrs = {"is_test": is_test, "seed": seed, "axis": axis}
+    return _with_rate(noise.gaussian_noise, x, stddev, "stddev", name=name, **attrs)
+
+
+def dropout_mask(dropped: Variable, name: str | None = None) -> Variable:
+    """Where the dropout whose result is `dropped` kept its input. In test mode that is everywhere.
+
+    >>> import graphdrop as gd
+    >>> with gd.program_guard(gd.Program(seed=1)) as program:
+    ...     y = dropout(gd.data("x", [4]), 0.5)
+    ...     kept = dropout_mask(y)
+    >>> values, mask = gd.Executor().run(program, {"x": [1, 2, 3, 4]}, [y, kept])
+    >>> mask.tolist() == [value != 0 for value in values]
+    True
+    """
+    op = variable(dropped, "dropout_mask").producer
+    if op is None or op.definition not in (ops.dropout, noise.alpha_dropout):
+        source = f"the result of {op.type}" if op else f"a declared {dropped.kind}"
+        raise ValueError(
+            f"dropout_mask takes the result of a dropout that draws a mask, but {dropped!r} is "
+            f"{source}\n  built at {current_origin().location}"
+        )
+    # The same stream draws the same bits, and the compiler draws them once.
+    attrs = {key: value for key, value in op.attrs.items() if key in ops.dropout.defaults}
+    attrs["dropout_implementation"] = UPSCALE
+    with one_layer(dropped):
+        ones = ops.fill_constant(shape=dropped.shape, dtype="float32", value=1.0)
+        return ops.not_equal(ops.dropout(ones, *op.inputs[1:], **attrs), 0, name=name)
+
+
+def _with_rate(definition: OpDef, x: Variable, rate: Rate, key: str, /, **attrs: Any) -> Variable:
+    """A fed rate is the op's second input, and any other its attribute `key`."""
+    if isinstance(rate, Variable):
+        return definition(x, rate, **attrs)
+    attrs[key] = rate
+    return definition(x, **attrs)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphdrop import philox
-from graphdrop.ir.definition import as_variable, op, primitive, require_at_least
+from graphdrop.ir.definition import Gradient, OpDef, as_variable, op, primitive, require_at_least
+from graphdrop.ir.op import REGISTRY
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.state import checked_integer
@@ -14,6 +15,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, axes_of, common_dtype, flag, integer, shape_of
 from graphdrop.ops.elementwise import scale, where
 from graphdrop.ops.rates import checked_rate
+from graphdrop.ops.reductions import Axes
 from graphdrop.schedules import Schedule
 
 DOWNGRADE, UPSCALE = IMPLEMENTATIONS = ("downgrade_in_infer", "upscale_in_train")
@@ -58,31 +60,57 @@ def _drawn(dtype: DType, position: Variable, shape: Shape, offset: Dim) -> Tenso
     return TensorType(dtype, (*position.shape, *shape_of(shape)))
 
 
-def draw_mask(
-    shape: Shape, rate: float | Variable, seed: int | None, stream: int, offset: Dim = 0
-) -> Variable:
-    """Which elements to keep: afresh on each run or, given a `seed`, the same on all."""
-    if seed is None:
-        key, position = run_seed(), run_position()
-    else:
-        key = as_variable(philox.signed(seed), INT64)
-        position, stream = as_variable(philox.signed(philox.FROZEN), INT64), 0
-    rate = as_variable(rate, FLOAT64)
-    return keep_mask(rate, key, position, shape=shape, stream=stream, offset=offset)
+def mask_shape(shape: Shape, axis: Axes) -> Shape:
+    """The shape of a mask that varies along `axis` of `shape`, and is shared along the rest."""
+    varies = axes_of(axis, len(shape))
+    return tuple(size if i in varies else 1 for i, size in enumerate(shape))
 
 
-def _same_dropout(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
-    return [dropout(g, *rate, **attrs), *[None] * len(rate)]
+class Draws(NamedTuple):
+    """Where an op's randomness comes from: afresh on each run or, given a `seed`, the same."""
+
+    shape: Shape
+    seed: int | None
+    stream: int
+    offset: Dim
+
+    @classmethod
+    def of(cls, x: Variable, seed: Any, axis: Axes, stream: Any, offset: Dim) -> Draws:
+        """The draws for `x`, from the attributes that the whole family has."""
+        common_dtype(FLOATS, x)
+        seed = None if seed is None else checked_integer("seed", seed, 64)
+        stream = checked_integer("stream", stream, philox.STREAM_BITS)
+        return cls(mask_shape(x.shape, axis), seed, stream, offset)
+
+    def mask(self, rate: float | Variable) -> Variable:
+        """Which elements to keep."""
+        return self._through(keep_mask, as_variable(rate, FLOAT64))
+
+    def integers(self) -> Variable:
+        return self._through(random_draws)
+
+    def _through(self, generator: OpDef, *rate: Variable) -> Variable:
+        if self.seed is None:
+            key, position, stream = run_seed(), run_position(), self.stream
+        else:
+            key = as_variable(philox.signed(self.seed), INT64)
+            position, stream = as_variable(philox.signed(philox.FROZEN), INT64), 0
+        return generator(*rate, key, position, shape=self.shape, stream=stream, offset=self.offset)
+
+
+def same_op_on_gradient(type: str) -> Gradient:
+    """The gradient of an op that is linear in its first input: itself, with the same draws."""
+    return lambda g, y, x, *rate, **attrs: [REGISTRY[type](g, *rate, **attrs), *[None] * len(rate)]
 
 
 @op()
 def uniform_draws(*, shape: Shape, stream: int | None = None, offset: Dim = 0) -> Variable:
     """An int32 per element, uniform over all its values, and new on each run."""
     stream = checked_integer("stream", stream, philox.STREAM_BITS)
-    return random_draws(run_seed(), run_position(), shape=shape, stream=stream, offset=offset)
+    return Draws(shape, None, stream, offset).integers()
 
 
-@op(_same_dropout)
+@op(same_op_on_gradient("dropout"))
 def dropout(
     x: Variable,
     rate: Variable | None = None,
@@ -91,25 +119,20 @@ def dropout(
     is_test: bool | None = None,
     seed: int | None = None,
     dropout_implementation: str = DOWNGRADE,
-    axis: int | tuple[int, ...] | None = None,
+    axis: Axes = None,
     stream: int | None = None,
     offset: Dim = 0,
 ) -> Variable:
     """Zero each element with a probability given as `dropout_prob` or as the input `rate`."""
-    common_dtype(FLOATS, x)
     if dropout_implementation not in IMPLEMENTATIONS:
         raise ValueError(
             f"dropout_implementation must be {DOWNGRADE!r} or {UPSCALE!r}, "
             f"got {dropout_implementation!r}"
         )
-    p = checked_rate(rate, dropout_prob)
-    varies = axes_of(axis, x.ndim)
-    checked_integer("seed", 0 if seed is None else seed, 64)
-    checked_integer("stream", stream, philox.STREAM_BITS)
+    draws, p = Draws.of(x, seed, axis, stream, offset), checked_rate(rate, dropout_prob)
     if flag("is_test", is_test):
         return x if dropout_implementation == UPSCALE else downscaled(x, p)
-    shape = tuple(size if i in varies else 1 for i, size in enumerate(x.shape))
-    keep = draw_mask(shape, p, seed, integer("stream", stream), offset)
+    keep = draws.mask(p)
     if dropout_implementation == DOWNGRADE:
         return where(keep, x, 0)
     if isinstance(p, Variable):  # At p = 1 the factor is infinite, and nothing is kept.

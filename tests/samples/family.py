@@ -1,13 +1,48 @@
 import numpy as np
+from scipy import special
+from support import reference_draw, reference_mask
 
+import graphdrop as gd
 from graphdrop import schedules
+from graphdrop.layers import dropouts
 from graphdrop.ops.rates import scheduled
-from samples.sample import Sample
+from samples.arithmetic import X
+from samples.sample import SEED, Sample
+
+SATURATION = -1.6732632423543772 * 1.0507009873554805
+
+
+def normals(shape):
+    draws = np.array([reference_draw(i, SEED) for i in range(np.prod(shape))]).reshape(shape)
+    return special.ndtri((draws + 0.5) / 2**32)
+
+
+def alpha(x, p=0.3):
+    m = reference_mask(x.shape, p, SEED)
+    a = ((1 - p) * (1 + p * SATURATION**2)) ** -0.5
+    return a * (x * m + SATURATION * (1 - m)) - a * SATURATION * p
+
+
+def live(layer, rate, formula, label="", **options):
+    def build(x):
+        return layer(x, gd.constant(0.3, "float64") if rate is None else rate, **options)
+
+    return Sample(layer.__name__, build, formula, X, label=label, is_random=True)
+
 
 SAMPLES = [
     Sample(
         "scheduled",
         lambda: scheduled(schedule=schedules.Ramp(schedules.Map("iteration", {0: 0.3}), 4)),
         lambda: np.float64(0.075),
+    ),
+    live(dropouts.alpha_dropout, 0.3, alpha),
+    live(dropouts.alpha_dropout, None, alpha, label="rate-as-input"),
+    live(dropouts.gaussian_dropout, 0.2, lambda x: x * (1 + 0.5 * normals(x.shape))),
+    live(
+        dropouts.gaussian_noise,
+        schedules.Fixed(0.4),
+        lambda x: x + 0.4 * normals(x.shape[1:]),
+        axis=1,
     ),
 ]

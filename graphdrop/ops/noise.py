@@ -1,0 +1,106 @@
+"""Dropout's relatives. They draw as it does, and in test mode each is the identity."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphdrop.ir.definition import as_variable, op
+from graphdrop.ir.sizes import Dim
+from graphdrop.ir.types import FLOAT32
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import flag, number
+from graphdrop.ops.elementwise import where
+from graphdrop.ops.normals import standard_normal
+from graphdrop.ops.random import Draws, dropout, same_op_on_gradient
+from graphdrop.ops.rates import BELOW_ONE, FINITE, checked_rate
+from graphdrop.ops.reductions import Axes
+from graphdrop.schedules import Schedule
+
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _unshifted(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
+    return same_op_on_gradient("alpha_dropout")(g, y, x, *rate, **{**attrs, "shift": False})
+
+
+@op(_unshifted)
+def alpha_dropout(
+    x: Variable,
+    rate: Variable | None = None,
+    *,
+    dropout_prob: float | Schedule | None = None,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    axis: Axes = None,
+    stream: int | None = None,
+    offset: Dim = 0,
+    saturation: float = -SELU_ALPHA * SELU_SCALE,
+    shift: bool = True,
+) -> Variable:
+    """Drop to `saturation`, then restore a mean of 0 and a variance of 1.
+
+    Without `shift` only the part that is linear in `x` is left, which is the gradient.
+    """
+    draws, p = Draws.of(x, seed, axis, stream, offset), checked_rate(rate, dropout_prob)
+    floor, shift = number("saturation", saturation), flag("shift", shift)
+    if flag("is_test", is_test):
+        return x
+    keep, variance = draws.mask(p), (1 - p) * (1 + p * floor**2)
+    if isinstance(variance, Variable):  # At p = 1 nothing is kept, and the result is 0.
+        a: float | Variable = where(variance > 0, 1 / variance**0.5, 0)
+    else:
+        a = 1 / variance**0.5 if variance else 0.0
+    scaled = x * as_variable(a, x.dtype)
+    if not shift:
+        return where(keep, scaled, 0)
+    b, dropped = (as_variable(a * floor * share, x.dtype) for share in (-p, 1 - p))
+    return where(keep, scaled + b, dropped)
+
+
+@op(same_op_on_gradient("gaussian_dropout"))
+def gaussian_dropout(
+    x: Variable,
+    rate: Variable | None = None,
+    *,
+    dropout_prob: float | Schedule | None = None,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    axis: Axes = None,
+    stream: int | None = None,
+    offset: Dim = 0,
+) -> Variable:
+    """Multiply by normal noise with inverted dropout's mean, 1, and variance, p / (1 - p)."""
+    draws = Draws.of(x, seed, axis, stream, offset)
+    p = checked_rate(rate, dropout_prob, high=BELOW_ONE)
+    if flag("is_test", is_test):
+        return x
+    return x * (1 + _noise(draws, (p / (1 - p)) ** 0.5, x))
+
+
+@op(lambda g, y, x, *fed, **attrs: [g, *[None] * len(fed)])
+def gaussian_noise(
+    x: Variable,
+    fed_stddev: Variable | None = None,
+    *,
+    stddev: float | Schedule | None = None,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    axis: Axes = None,
+    stream: int | None = None,
+    offset: Dim = 0,
+) -> Variable:
+    """Add normal noise with mean 0."""
+    draws = Draws.of(x, seed, axis, stream, offset)
+    spread = checked_rate(fed_stddev, stddev, "stddev", FINITE)
+    return x if flag("is_test", is_test) else x + _noise(draws, spread, x)
+
+
+def _noise(draws: Draws, stddev: float | Variable, like: Variable) -> Variable:
+    # A formula sees float16 only when it is traced for its type. It runs in float32.
+    dtype = max(like.dtype, FLOAT32)
+    return (standard_normal(draws.integers(), dtype) * as_variable(stddev, dtype)).astype(
+        like.dtype
+    )
+
+
+FAMILY = (dropout, alpha_dropout, gaussian_dropout, gaussian_noise)
