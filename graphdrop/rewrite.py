@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
@@ -14,7 +16,12 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
 from graphdrop.ir.variable import Variable
 
+# A rule is given up on after this many sweeps that leave the program no shorter,
 MAX_SWEEPS = 100
+# or once its own results call for this many more rewrites than the program did.
+MAX_EXTRA_REWRITES = 5000
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,21 @@ class Skip:
     reason: str
 
 
+# A backward op is the only sign that the op it serves has a gradient, so tidying leaves it.
+IN_A_GRADIENT = Skip("it is part of a gradient")
+
+
+class Skipped(NamedTuple):
+    """An op that a rule looked at and left alone."""
+
+    rule: str
+    op: Op
+    reason: str
+
+
 RuleFunction: TypeAlias = Callable[[Op], Variable | Sequence[Variable] | Skip]
+
+_skipped: ContextVar[list[Skipped] | None] = ContextVar("skipped", default=None)
 
 
 def rule(
@@ -32,9 +53,9 @@ def rule(
 ) -> Callable[[RuleFunction], Rule]:
     """Make a pass of a function that builds the replacement for one op of `kinds`.
 
-    Unless it `preserves_values`, the rule is refused on an op that has been differentiated,
-    whose gradient would go stale. One that `reads_weights` may declare parameters computed from
-    them, and its pass returns a snapshot of the state.
+    With no `kinds` it sees every op. Unless it `preserves_values`, the rule is refused on an op
+    that has been differentiated, whose gradient would go stale. One that `reads_weights` may
+    declare parameters computed from them, and its pass returns a snapshot of the state.
 
     >>> from graphdrop import layers, parse
     >>> @rule(ops.relu)
@@ -47,6 +68,42 @@ def rule(
         if not isinstance(kind, OpDef):
             raise TypeError(f"a rule applies to definitions such as ops.dropout, got {kind!r}")
     return lambda function: Rule(function, frozenset(kinds), preserves_values, reads_weights)
+
+
+def program_of(value: Variable) -> Program:
+    """The program that a rule is looking at, given any of its values."""
+    assert isinstance(value.program, Program)
+    return value.program
+
+
+def is_private(value: Variable) -> bool:
+    """Whether `value` goes away with its reader: it has only one, and is not an output."""
+    program = program_of(value)
+    return len(program.readers(value)) == 1 and not program.is_output(value)
+
+
+def analysis(function: Callable[[Program], T]) -> Callable[[Program], T]:
+    """Compute `function` once per program, for a rule that needs more than one op's neighbours."""
+
+    @functools.wraps(function)
+    def cached(program: Program) -> T:
+        if function not in program.cache:
+            program.cache[function] = function(program)
+        result: T = program.cache[function]
+        return result
+
+    return cached
+
+
+@contextmanager
+def recording_skips() -> Iterator[list[Skipped]]:
+    """A list of what the rules that run in the block leave alone, once they have settled."""
+    skipped: list[Skipped] = []
+    token = _skipped.set(skipped)
+    try:
+        yield skipped
+    finally:
+        _skipped.reset(token)
 
 
 class Rule:
@@ -72,12 +129,23 @@ class Rule:
             raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
         if self.reads_weights:
             program = program.extract(program.ops, program.declarations, program.outputs, True)
-        for _ in range(MAX_SWEEPS):
+        stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
+        while True:
             sweep = _Sweep(self, program)
             program = sweep.run()
-            if not sweep.has_changed:
+            if not sweep.rewrites:
+                if (skipped := _skipped.get()) is not None:
+                    skipped += sweep.skipped
                 return program
-        raise ValueError(f"{self.name} never settles: it keeps rewriting its own results")
+            stalls += len(program.ops) >= len(sweep.old.ops)
+            if stalls >= MAX_SWEEPS or sweep.rewrites > most_rewrites:
+                raise ValueError(f"{self.name} never settles: it keeps rewriting its own results")
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name}>"
+
+    def applies_to(self, op: Op) -> bool:
+        return bool(op.outputs) and (op.definition in self.kinds or not self.kinds)
 
 
 class _Sweep:
@@ -86,21 +154,21 @@ class _Sweep:
     def __init__(self, rule: Rule, old: Program) -> None:
         self.rule, self.old = rule, old
         self.new = old.blank(old.declarations)
-        self.has_changed = False
-        self.differentiated = {op.origin.serves for op in old.ops if op.role == "backward"}
+        self.rewrites = 0
+        self.skipped: list[Skipped] = []
+        self.differentiated = old.differentiated()
         # Identities that keep an old name alive until the end of the sweep.
         self.bridges: set[Op | None] = set()
 
     def run(self) -> Program:
         for op in self.old.ops:
-            is_candidate = op.outputs and op.definition in self.rule.kinds
-            if is_candidate and (replacements := self._replacements(op)):
-                self.has_changed = True
+            if self.rule.applies_to(op) and (replacements := self._replacements(op)):
+                self.rewrites += 1
                 for result, replacement in zip(op.outputs, replacements, strict=True):
                     self._stand_in(op, result, replacement)
             else:
                 self.new.adopt(op)
-        if self.has_changed:
+        if self.rewrites:
             return self._tidied()
         self.new.keep_outputs(self.old.outputs, like=self.old)
         return self.new
@@ -112,7 +180,9 @@ class _Sweep:
             outcome = self.rule.function(op)
             if len(self.new.state) > stored and not self.rule.reads_weights:
                 raise ValueError(f"{self.rule.name} declares state, so it needs reads_weights=True")
-            if not isinstance(outcome, Skip):
+            if isinstance(outcome, Skip):
+                self.skipped.append(Skipped(self.rule.name, op, outcome.reason))
+            else:
                 wanted += self._checked(op, outcome)
         return wanted
 
@@ -123,7 +193,7 @@ class _Sweep:
             raise TypeError(
                 f"{self.rule.name} must return Variables or Skip, not {outcome!r}{about}"
             )
-        if not self.rule.preserves_values and op.outputs[0].name in self.differentiated:
+        if not self.rule.preserves_values and op in self.differentiated:
             raise ValueError(
                 f"{self.rule.name} would change an op whose gradient is already built; run it "
                 f"before minimize, or declare preserves_values=True if it does{about}"

@@ -1,6 +1,14 @@
 """Graph passes. Each maps a Program to a new one, and leaves its input as it was."""
 
+from graphdrop.passes.fold_constants import fold_constants as fold_constants
+from graphdrop.passes.fold_constants import fold_weights as fold_weights
 from graphdrop.passes.fold_scale import fold_scale as fold_scale
 from graphdrop.passes.inference import optimize_for_inference as optimize_for_inference
+from graphdrop.passes.inference import trace_inference as trace_inference
+from graphdrop.passes.merge_chains import merge_reshapes as merge_reshapes
+from graphdrop.passes.merge_chains import merge_scales as merge_scales
+from graphdrop.passes.merge_chains import merge_transposes as merge_transposes
+from graphdrop.passes.merge_duplicates import merge_duplicates as merge_duplicates
 from graphdrop.passes.prune import prune as prune
+from graphdrop.passes.remove_identities import remove_identities as remove_identities
 from graphdrop.passes.simplify_dropout import simplify_dropout as simplify_dropout

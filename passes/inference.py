@@ -2,11 +2,34 @@
 
 from __future__ import annotations
 
+import warnings
+
 from graphdrop.ir.program import FetchList, Program
-from graphdrop.ir.verify import verify
+from graphdrop.passes.fold_constants import fold_constants, fold_weights
 from graphdrop.passes.fold_scale import fold_scale
+from graphdrop.passes.merge_chains import merge_reshapes, merge_scales, merge_transposes
+from graphdrop.passes.merge_duplicates import merge_duplicates
 from graphdrop.passes.prune import prune
+from graphdrop.passes.remove_identities import remove_identities
 from graphdrop.passes.simplify_dropout import simplify_dropout
+from graphdrop.pipeline import Pipeline, Trace
+
+# What follows the switch to test mode. The passes that read weights come last, when there are
+# fewest to copy; they are what makes the result a snapshot.
+SIMPLIFICATIONS = Pipeline(
+    [
+        simplify_dropout,
+        fold_constants,
+        remove_identities,
+        merge_duplicates,
+        merge_scales,
+        merge_reshapes,
+        merge_transposes,
+        prune,
+        fold_weights,
+        fold_scale,
+    ]
+)
 
 
 def optimize_for_inference(
@@ -17,12 +40,37 @@ def optimize_for_inference(
     It has its own copy of the weights, and only the inputs it still needs. With `keep_dropout`
     every dropout stays live instead, for Monte Carlo prediction.
     """
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a Program, got {type(program).__name__}")
-    outputs = program.fetches(fetch_list)
-    model = prune(program.clone(for_test=True, keep_dropout=keep_dropout), outputs)
-    model.outputs = outputs
-    for step in (simplify_dropout, prune, fold_scale):
-        model = step(model)
-        verify(model)
+    model = _pipeline(fetch_list, keep_dropout)(program)
+    if not keep_dropout:
+        _warn_if_random(model)
     return model
+
+
+def trace_inference(
+    program: Program, fetch_list: FetchList = None, keep_dropout: bool = False
+) -> Trace:
+    """`optimize_for_inference`, pass by pass. The model is the trace's `.after`."""
+    trace = _pipeline(fetch_list, keep_dropout).trace(program)
+    if not keep_dropout:
+        _warn_if_random(trace.after)
+    return trace
+
+
+def _pipeline(fetch_list: FetchList, keep_dropout: bool) -> Pipeline:
+    def clone_for_test(program: Program) -> Program:
+        outputs = program.fetches(fetch_list)
+        model = prune(program.clone(for_test=True, keep_dropout=keep_dropout), outputs)
+        model.outputs = outputs
+        return model
+
+    return Pipeline([clone_for_test, SIMPLIFICATIONS])
+
+
+def _warn_if_random(model: Program) -> None:
+    for op in model.ops:
+        if op.is_random:
+            warnings.warn(
+                f"the inference model is still random: its {op.type} op has no test mode that "
+                f"stops it drawing\n  {op!r}\n  built at {op.location}",
+                stacklevel=3,
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -40,18 +41,22 @@ def format_program(
 def format_op(
     op: Op, arrays: dict[str, Array] | None = None, names: Mapping[str, str] | None = None
 ) -> str:
-    arguments = [format_name(variable.name, names) for variable in op.inputs]
-    for key, value in op.attrs.items():
-        # A string picks a variant, which is worth seeing even when it is the default.
-        default = op.definition.defaults[key]
-        if isinstance(value, str | np.ndarray) or repr(value) != repr(default):
-            arguments.append(f"{key}={format_value(value, arrays)}")
+    arguments = [format_name(x.name, names) for x in op.inputs] + format_attrs(op, arrays)
     results = ", ".join(f"{format_name(y.name, names)}: {y.type}" for y in op.outputs)
     text = f"{results}{' = ' if results else ''}{op.type}({', '.join(arguments)})"
     if op.role == "forward":
         return text
     served = op.origin.serves
     return f"{text} {op.role}" + ("" if served is None else f" for {format_name(served, names)}")
+
+
+def format_attrs(op: Op, arrays: dict[str, Array] | None = None) -> list[str]:
+    """The attributes that are not at their defaults, and the strings, which pick a variant."""
+    return [
+        f"{key}={format_value(value, arrays)}"
+        for key, value in op.attrs.items()
+        if isinstance(value, str | np.ndarray) or repr(value) != repr(op.definition.defaults[key])
+    ]
 
 
 def format_name(name: str, names: Mapping[str, str] | None = None) -> str:
@@ -68,7 +73,9 @@ def format_value(value: Any, arrays: dict[str, Array] | None = None) -> str:
         return repr(value)
     if arrays is None or value.size <= LARGEST_INLINE_ARRAY:
         return f"array({_quoted(str(type_of(value)))}, [{', '.join(map(str, value.ravel()))}])"
-    key = f"#constant{len(arrays)}"
+    # Named by content, so that two constants print alike only if they are alike.
+    digest = hashlib.sha256(str(type_of(value)).encode() + value.tobytes())
+    key = f"#constant:{digest.hexdigest()[:16]}"
     arrays[key] = value
     return f"stored({_quoted(key)})"
 

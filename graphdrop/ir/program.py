@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import secrets
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from graphdrop.files import PathLike
 from graphdrop.ir import printing
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, Origin, Signature, needed_ops
@@ -43,7 +45,17 @@ class Program(Graph):
     [False, True]
     """
 
-    __slots__ = ("_draws", "_is_test", "_outputs", "_seed", "_sizes", "_state", "_writers", "cache")
+    __slots__ = (
+        "_draws",
+        "_is_test",
+        "_outputs",
+        "_seed",
+        "_sizes",
+        "_state",
+        "_writers",
+        "cache",
+        "metadata",
+    )
 
     def __init__(self, seed: int | None = None, is_test: bool = False) -> None:
         super().__init__()
@@ -56,6 +68,8 @@ class Program(Graph):
         self._outputs: list[Variable] | None = None
         self._sizes: dict[str, Variable] = {}
         self._writers: dict[str, Op] = {}
+        # Notes about the model, such as an ONNX file's. Clones and passes copy them.
+        self.metadata: dict[str, str] = {}
         # What has been worked out from the program as it now stands, such as compiled plans.
         self.cache: dict[Hashable, Any] = {}
 
@@ -144,6 +158,21 @@ class Program(Graph):
             graph.add_edges_from((op, variable.name) for variable in op.outputs)
         return graph
 
+    def draw(self, path: PathLike) -> None:
+        """Write a picture of the graph, as .svg, .png or .pdf. It needs the extra `draw`."""
+        from graphdrop import drawing  # It builds on this module.
+
+        drawing.save(drawing.of_program(self), path)
+
+    def _repr_html_(self) -> str:
+        from graphdrop import drawing
+
+        picture, text = drawing.for_notebook(self), printing.format_program(self, arrays={})
+        return (
+            f"{picture}<details{'' if picture else ' open'}><summary>{html.escape(repr(self))}"
+            f"</summary><pre>{html.escape(text)}</pre></details>"
+        )
+
     def __str__(self) -> str:
         return printing.format_program(self)
 
@@ -186,6 +215,11 @@ class Program(Graph):
         if "outputs" not in self.cache:
             self.cache["outputs"] = set(self.outputs)
         return variable in self.cache["outputs"]
+
+    def differentiated(self) -> set[Op]:
+        """The ops that have backward ops."""
+        served = {op.origin.serves for op in self._ops if op.role == "backward"}
+        return {op for op in self._ops if op.outputs and op.outputs[0].name in served}
 
     def writer(self, variable: Variable) -> Op | None:
         """The op that updates a stored value, if any does."""
@@ -230,14 +264,14 @@ class Program(Graph):
         It shares this one's state or, with `snapshot`, has its own copy of what it declares.
         """
         copy = Program(self._seed, self._is_test if is_test is None else is_test)
-        copy.lineage, copy._draws = self.lineage, self._draws
+        copy.lineage, copy._draws, copy.metadata = self.lineage, self._draws, dict(self.metadata)
         for old in declarations:
             copy.declare(old.name, old.type, old.kind, old.location).identity = old.identity
         if not snapshot:
             copy._state = self._state
             return copy
         with self._state.lock:
-            copy.state.iteration, copy.state.epoch = self._state.iteration, self._state.epoch
+            copy.state.counters = self._state.counters
             for variable in copy.declarations:
                 if variable.is_stored:
                     copy.state.create(variable.name, self._state[variable.name], variable.location)

@@ -1,0 +1,142 @@
+"""Computes ahead of time what no run can change.
+
+Left alone: an op that is random, writes state, or depends on a run-time size or on the step; one
+that would fail; and one whose result would make the program larger by over `MAX_GROWTH` bytes,
+so that a broadcast stays a broadcast and a shared table is not stored twice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from graphdrop import ops
+from graphdrop.compiler.lowering import lower
+from graphdrop.executor import Executor
+from graphdrop.ir.op import Op
+from graphdrop.ir.program import Program
+from graphdrop.ir.scope import target_program
+from graphdrop.ir.sizes import symbols_in
+from graphdrop.ir.types import Array
+from graphdrop.ir.variable import Variable
+from graphdrop.layers.declarations import constant, parameter
+from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program_of, rule
+
+MAX_GROWTH = 4096
+# What the values inside an op's formula may take, beyond the size of its own inputs and results.
+MAX_WORKSPACE = 1 << 26
+
+_VARIES = Skip("its inputs are not all constant")
+
+
+@rule(preserves_values=True)
+def fold_constants(op: Op) -> Sequence[Variable] | Skip:
+    """Replace an op on constants by its result. Weights are not constants: they can be assigned."""
+    return _of_constants(program_of(op.outputs[0])).replacements(op)
+
+
+@rule(preserves_values=True, reads_weights=True)
+def fold_weights(op: Op) -> Sequence[Variable] | Skip:
+    """Replace an op on weights that stay fixed by a new weight. Returns a snapshot."""
+    return _of_weights(program_of(op.outputs[0])).replacements(op)
+
+
+class _Folding:
+    """Evaluates all that it can in one walk, so that a long chain folds in one sweep."""
+
+    def __init__(self, program: Program, weights: Sequence[Variable]) -> None:
+        self.program = program
+        # For each value that is known ahead of time, the first weight behind it, if any is.
+        self.known: dict[Variable, Variable | None] = {weight: weight for weight in weights}
+        self.values: dict[Variable, Array] = {}
+        self.obstacles: dict[Op, Skip] = {}
+        for op in program.ops:
+            if obstacle := self._obstacle(op) or self._fold(op):
+                self.obstacles[op] = obstacle
+
+    def replacements(self, op: Op) -> Sequence[Variable] | Skip:
+        if op in self.obstacles:
+            return self.obstacles[op]
+        if not op.inputs:
+            return Skip("it is a constant already")
+        if not all(y in self.values for y in op.outputs):
+            return Skip("it is folded along with its reader")
+        return [self._declared(y) for y in op.outputs]
+
+    def _obstacle(self, op: Op) -> Skip | None:
+        if not all(x in self.known for x in op.inputs):
+            return _VARIES
+        if op.is_random or op.writes:
+            return Skip("it makes new draws on each run" if op.is_random else "it updates state")
+        if op.symbols or symbols_in(tuple(y.shape for y in op.outputs)):
+            return Skip("it depends on a run-time size")
+        if op.role == "backward":
+            return IN_A_GRADIENT
+        if op.definition is ops.identity and not op.inputs[0].is_temporary:
+            return Skip("it only gives a constant another name")
+        freed = sum(_bytes(x) for x in set(op.inputs) if is_private(x))
+        growth = sum(map(_bytes, op.outputs)) - freed
+        if growth > MAX_GROWTH and op.definition is not ops.constant:
+            return Skip(f"storing its result would take {growth:,} more bytes")
+        return None
+
+    def _fold(self, op: Op) -> Skip | None:
+        if op.definition not in (ops.constant, ops.fill_constant):  # These wait until needed.
+            results = _evaluated(op, [self._value(x) for x in op.inputs])
+            if isinstance(results, Skip):
+                return results
+            self.values.update(zip(op.outputs, results, strict=True))
+        weights = [weight for x in op.inputs if (weight := self.known[x]) is not None]
+        self.known.update(dict.fromkeys(op.outputs, weights[0] if weights else None))
+        for x in op.inputs:
+            if is_private(x) and (x.producer is None or len(x.producer.outputs) == 1):
+                self.values.pop(x, None)
+        return None
+
+    def _value(self, x: Variable) -> Array:
+        if x in self.values:
+            return self.values[x]
+        if x.producer is None:
+            return self.program.state[x.name]
+        return cast(list[Array], _evaluated(x.producer, []))[0]
+
+    def _declared(self, y: Variable) -> Variable:
+        if (weight := self.known[y]) is None:
+            return constant(self.values[y])
+        program, name = target_program(), f"{weight.name}.folded"
+        is_taken = name in program.state or name in self.program.variables
+        trainable = weight.kind == "parameter" and y.dtype.kind == "f"
+        return parameter(program.fresh_name(name) if is_taken else name, self.values[y], trainable)
+
+
+@analysis
+def _of_constants(program: Program) -> _Folding:
+    return _Folding(program, [])
+
+
+@analysis
+def _of_weights(program: Program) -> _Folding:
+    stored = [value for value in program.declarations if value.is_stored]
+    return _Folding(program, [value for value in stored if not program.writer(value)])
+
+
+def _bytes(value: Variable) -> int:
+    return math.prod(cast(tuple[int, ...], value.shape)) * value.dtype.itemsize
+
+
+def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
+    """The results of `op` alone, by the reference executor."""
+    alone = Program(seed=0, is_test=True)
+    inputs = [alone.declare(f"x{i}", x.type, "input", x.location) for i, x in enumerate(op.inputs)]
+    results = alone.append(op.definition, inputs, op.attrs, op.origin)
+    primitives = lower(alone, results).ops
+    if any(primitive.definition.host for primitive in primitives):
+        return Skip("it depends on the step or the seed")
+    largest = max([_bytes(y) for primitive in primitives for y in primitive.outputs], default=0)
+    if largest > MAX_WORKSPACE + 2 * sum(map(_bytes, [*inputs, *results])):
+        return Skip(f"computing it would take {largest:,} bytes")
+    try:
+        return Executor(jit=False).run(alone, dict(zip(inputs, arrays, strict=True)), results)
+    except ValueError as error:
+        return Skip(f"it would fail: {str(error).splitlines()[0]}")

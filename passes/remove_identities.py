@@ -1,0 +1,66 @@
+"""Removes the ops that return their input: x * 1, x + 0, a reshape to the same shape, and so on.
+
+x + 0 turns -0.0 into 0.0; that is the one difference it makes.
+Left alone: an `identity` that gives an output its name, and `stop_gradient`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphdrop import ops
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.op import Op
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import axes_of
+from graphdrop.rewrite import IN_A_GRADIENT, Skip, program_of, rule
+
+# When an op whose result has the type of its first input also has its value.
+_IS_IDLE: dict[OpDef, Callable[[Op], bool]] = {
+    ops.identity: lambda op: True,
+    ops.cast: lambda op: True,
+    ops.reshape: lambda op: True,
+    ops.broadcast_to: lambda op: True,
+    ops.concat: lambda op: len(op.inputs) == 1,
+    ops.scale: lambda op: (op.attrs["scale"], op.attrs["bias"]) == (1, 0),
+    ops.slice: lambda op: all(stride > 0 for stride in op.attrs["strides"] or ()),
+    ops.transpose: lambda op: keeps_order(op.attrs["perm"]),
+}
+# The operand that changes nothing, and the sides on which it may stand.
+_NEUTRAL: dict[OpDef, tuple[int, tuple[int, ...]]] = {
+    ops.add: (0, (1, 0)),
+    ops.subtract: (0, (1,)),
+    ops.multiply: (1, (1, 0)),
+    ops.divide: (1, (1,)),
+}
+
+
+@rule(*_IS_IDLE, *_NEUTRAL, preserves_values=True)
+def remove_identities(op: Op) -> Variable | Skip:
+    """Replace an op that changes nothing by its input."""
+    x, (y,) = _passed_on(op), op.outputs
+    if x is None or x.type != y.type:
+        return Skip("it changes its input")
+    if op.role == "backward":
+        return IN_A_GRADIENT
+    program = program_of(y)
+    can_take_the_name = x.is_temporary and not program.is_output(x)
+    if op.definition is ops.identity and program.is_output(y) and not can_take_the_name:
+        return Skip("it gives an output its name")
+    return x
+
+
+def keeps_order(perm: tuple[int, ...]) -> bool:
+    return axes_of(perm, len(perm)) == tuple(range(len(perm)))
+
+
+def _passed_on(op: Op) -> Variable | None:
+    if op.definition in _IS_IDLE:
+        return op.inputs[0] if _IS_IDLE[op.definition](op) else None
+    neutral, sides = _NEUTRAL[op.definition]
+    return next((op.inputs[1 - i] for i in sides if _is_filled_with(op.inputs[i], neutral)), None)
+
+
+def _is_filled_with(value: Variable, number: int) -> bool:
+    op = value.producer
+    return op is not None and op.definition is ops.fill_constant and op.attrs["value"] == number
