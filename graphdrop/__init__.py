@@ -24,6 +24,8 @@ from graphdrop.layers.declarations import constant as constant
 from graphdrop.layers.declarations import data as data
 from graphdrop.layers.declarations import parameter as parameter
 from graphdrop.passes import optimize_for_inference as optimize_for_inference
+from graphdrop.profiling import explain as explain
+from graphdrop.profiling import profile as profile
 from graphdrop.rewrite import Skip as Skip
 from graphdrop.rewrite import rule as rule
 from graphdrop.storage import load as load

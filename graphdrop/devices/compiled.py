@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import numpy as np
 
 from graphdrop.compiler.lowering import Lowered
 from graphdrop.compiler.plan import make_plan
+from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.arrays import Interpreter
 from graphdrop.ir.op import needed_ops
@@ -76,8 +78,15 @@ class CompiledPlan(ABC):
         self._workspace = _Workspace(self._hosts, memory)
 
     @abstractmethod
-    def _prepare(self, sizes: Sizes, addresses: Addresses) -> Launch:
+    def source(self, step: Step, sizes: Sizes) -> str:
+        """The code generated for a step, or "" if it needs none."""
+
+    @abstractmethod
+    def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
         """Do all that can fail, such as compiling, and return what runs the steps."""
+
+    def _wait(self) -> None:  # noqa: B027 (a device that runs ahead of the host overrides it)
+        """Return once all that was launched has finished."""
 
     def __call__(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> list[Array]:
         workspace, state = self._workspace, run.program.state
@@ -98,6 +107,23 @@ class CompiledPlan(ABC):
         if not binding.launch():
             self._explain_failure(feeds, sizes, run)
         return results
+
+    def time_steps(self, feeds: Sequence[Array], sizes: Sizes, run: Run, runs: int) -> Array:
+        """The seconds that each step takes, a row per run. The steps do update the state."""
+        results = self(feeds, sizes, run)  # The addresses point into these.
+        addresses = self._workspace.bindings[sizes].addresses
+        launches = [self._prepare([step], sizes, addresses) for step in self.plan.steps]
+        seconds = np.zeros((runs, len(launches)))
+        for row in seconds:
+            for i, launch in enumerate(launches):
+                start = time.perf_counter()
+                passed = launch()
+                self._wait()
+                row[i] = time.perf_counter() - start
+                if not passed:
+                    self._explain_failure(feeds, sizes, run)
+        del results
+        return seconds
 
     def _bind(self, sizes: Sizes) -> _Binding:
         workspace, memory = self._workspace, self._memory
@@ -123,7 +149,7 @@ class CompiledPlan(ABC):
             (self.places[view.buffer], self._allocator(i, sizes.of(view.shape), view.buffer.dtype))
             for i, view in enumerate(self.plan.results)
         ]
-        binding = _Binding(addresses, self._prepare(sizes, addresses), results)
+        binding = _Binding(addresses, self._prepare(self.plan.steps, sizes, addresses), results)
         workspace.bindings[sizes] = binding
         return binding
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from graphdrop.compiler.lowering import Lowered
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
@@ -67,9 +68,12 @@ class CpuPlan(CompiledPlan):
             return mask_call(step, self._device.target, sizes)
         return self._fused[step].call(sizes)
 
-    def _prepare(self, sizes: Sizes, addresses: Addresses) -> Launch:
+    def source(self, step: Step, sizes: Sizes) -> str:
+        return "" if isinstance(step, Guard) else self.call(step, sizes).source
+
+    def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
         threads, rows, arguments, shared_work = self._device.threads, [], list[int](), 0
-        for step in self.plan.steps:
+        for step in steps:
             if isinstance(step, Guard):
                 rows.append([0, self.places[step.is_valid], 0, 1])
                 continue
