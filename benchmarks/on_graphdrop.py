@@ -15,22 +15,22 @@ def _runner(program, fetch_list, inputs):
     return lambda i: executor.run(program, feeds[i % INPUTS], fetch_list)
 
 
-def dropout(work):
+def dropout(work, runner=_runner):
     with gd.program_guard(gd.Program(seed=0)) as program:
         x, g = gd.data("x", [None]), gd.data("g", [None])
         y = _dropout(x, work.rate)
         fetches = [y, *gd.gradients(y, x, g)]
-    return _runner(program, fetches, work.arrays(work.sizes, work.sizes))
+    return runner(program, fetches, work.arrays(work.sizes, work.sizes))
 
 
-def block(work):
+def block(work, runner=_runner):
     shape = work.sizes
     with gd.program_guard(gd.Program(seed=0)) as program:
         x, r, g = (gd.data(name, [None, shape[1]]) for name in "xrg")
         b = gd.data("b", shape[1:])
         y = _dropout(layers.gelu(x + b), work.rate) + r
         fetches = [y, *gd.gradients(y, [x, b], g)]
-    return _runner(program, fetches, work.arrays(shape, shape, shape, shape[1:]))
+    return runner(program, fetches, work.arrays(shape, shape, shape, shape[1:]))
 
 
 def _logits(work):
@@ -41,12 +41,12 @@ def _logits(work):
     return h
 
 
-def mlp(work):
+def mlp(work, runner=_runner):
     with gd.program_guard(gd.Program(seed=0)) as program:
         logits = _logits(work)
         loss = layers.mean(layers.softmax_with_cross_entropy(logits, gd.data("y", [None], "int64")))
         gd.optimizer.Adam(LEARNING_RATE).minimize(loss)
-    return _runner(program, [loss], work.batches())
+    return runner(program, [loss], work.batches())
 
 
 def inference_model(work):

@@ -7,7 +7,7 @@ from benchmarks.workloads import INPUTS, LEARNING_RATE
 
 
 def _tensors(inputs):
-    return [[torch.from_numpy(array) for array in arrays] for arrays in inputs]
+    return [[torch.as_tensor(array) for array in arrays] for arrays in inputs]
 
 
 def dropout(work, prepare=lambda function: function):

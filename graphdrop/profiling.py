@@ -120,8 +120,8 @@ class _Planned:
         self.feeds, self.sizes = compiled.feeder.convert(compiled.feeder.arrange(feed or {}))
         self._ops: dict[Origin, list[str]] = defaultdict(list)
         for op in program.ops:
-            served = op.role == "backward" and program.variables.get(op.origin.serves or "")
-            forward = served.producer if served else None
+            served = program.variables.get(op.origin.serves or "")
+            forward = served.producer if served is not None and op.role == "backward" else None
             self._ops[op.origin].append(f"{forward.type}'" if forward else op.type)
 
     def sources(self, origins: tuple[Origin, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
