@@ -1,8 +1,17 @@
 """Everything that programs are built from. Each layer takes `name=`, which names its result."""
 
+from graphdrop.layers.activations import elu as elu
 from graphdrop.layers.activations import gelu as gelu
+from graphdrop.layers.activations import hard_sigmoid as hard_sigmoid
+from graphdrop.layers.activations import hard_swish as hard_swish
+from graphdrop.layers.activations import leaky_relu as leaky_relu
 from graphdrop.layers.activations import log_softmax as log_softmax
+from graphdrop.layers.activations import prelu as prelu
+from graphdrop.layers.activations import relu6 as relu6
+from graphdrop.layers.activations import selu as selu
+from graphdrop.layers.activations import silu as silu
 from graphdrop.layers.activations import softmax as softmax
+from graphdrop.layers.activations import swish as swish
 from graphdrop.layers.arithmetic import argmax as argmax
 from graphdrop.layers.arithmetic import argmin as argmin
 from graphdrop.layers.arithmetic import cast as cast
@@ -29,7 +38,13 @@ from graphdrop.layers.dropouts import dropout as dropout
 from graphdrop.layers.images import conv2d as conv2d
 from graphdrop.layers.images import pool2d as pool2d
 from graphdrop.layers.losses import accuracy as accuracy
+from graphdrop.layers.losses import binary_cross_entropy as binary_cross_entropy
 from graphdrop.layers.losses import cross_entropy as cross_entropy
+from graphdrop.layers.losses import label_smooth as label_smooth
+from graphdrop.layers.losses import one_hot as one_hot
+from graphdrop.layers.losses import (
+    sigmoid_cross_entropy_with_logits as sigmoid_cross_entropy_with_logits,
+)
 from graphdrop.layers.losses import softmax_with_cross_entropy as softmax_with_cross_entropy
 from graphdrop.layers.losses import square_error_cost as square_error_cost
 from graphdrop.layers.networks import embedding as embedding
@@ -79,9 +94,11 @@ from graphdrop.ops import logical_and as logical_and
 from graphdrop.ops import logical_not as logical_not
 from graphdrop.ops import logical_or as logical_or
 from graphdrop.ops import logical_xor as logical_xor
+from graphdrop.ops import logsigmoid as logsigmoid
 from graphdrop.ops import maximum as maximum
 from graphdrop.ops import mean as mean
 from graphdrop.ops import minimum as minimum
+from graphdrop.ops import mish as mish
 from graphdrop.ops import multiply as multiply
 from graphdrop.ops import negative as negative
 from graphdrop.ops import not_equal as not_equal
@@ -91,6 +108,8 @@ from graphdrop.ops import remainder as remainder
 from graphdrop.ops import sigmoid as sigmoid
 from graphdrop.ops import sign as sign
 from graphdrop.ops import sin as sin
+from graphdrop.ops import softplus as softplus
+from graphdrop.ops import softsign as softsign
 from graphdrop.ops import sqrt as sqrt
 from graphdrop.ops import square as square
 from graphdrop.ops import stop_gradient as stop_gradient

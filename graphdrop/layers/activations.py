@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from graphdrop import ops
+from graphdrop.initializer import Constant
 from graphdrop.ir.variable import Variable
+from graphdrop.layers.building import fixed_size, layer
+from graphdrop.layers.weights import Attr, state_prefix, weight
+from graphdrop.ops.checks import FLOATS, choice, common_dtype
+from graphdrop.ops.rectifiers import SELU_ALPHA, SELU_SCALE
+from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.sliding import channel_axis
 
 
 def gelu(x: Variable, approximate: bool = False, name: str | None = None) -> Variable:
@@ -23,3 +30,72 @@ def softmax(
 def log_softmax(input: Variable, axis: int = -1, name: str | None = None) -> Variable:
     """The logarithm of softmax along `axis`."""
     return ops.log_softmax(input, axis=axis, name=name)
+
+
+def leaky_relu(x: Variable, alpha: float = 0.02, name: str | None = None) -> Variable:
+    """`x` where it is positive, and `alpha * x` elsewhere."""
+    return ops.leaky_relu(x, alpha=alpha, name=name)
+
+
+def prelu(
+    x: Variable,
+    mode: str,
+    param_attr: Attr = None,
+    data_format: str = "NCHW",
+    name: str | None = None,
+) -> Variable:
+    """`leaky_relu` with learned slopes NAME.w: one for "all", each "channel" or each "element"."""
+    with layer("prelu", x):
+        sizes, trailing = x.shape[1:] if mode == "element" else (1,), 0
+        if choice("mode", mode, ("all", "channel", "element")) == "channel":
+            axis = channel_axis(x, data_format)
+            sizes, trailing = (x.shape[axis],), x.ndim - 1 - axis
+        shape = tuple(fixed_size(size, f"{mode}s", x) for size in sizes)
+        slope_name = f"{state_prefix('prelu', name)}.w"
+        slope = weight(param_attr, slope_name, shape, common_dtype(FLOATS, x), Constant(0.25))
+        return ops.prelu(x, reshaped(slope, shape + (1,) * trailing), name=name)
+
+
+def relu6(x: Variable, threshold: float = 6.0, name: str | None = None) -> Variable:
+    """`relu(x)`, but at most `threshold`."""
+    return ops.relu6(x, threshold=threshold, name=name)
+
+
+def elu(x: Variable, alpha: float = 1.0, name: str | None = None) -> Variable:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return ops.elu(x, alpha=alpha, name=name)
+
+
+def selu(
+    x: Variable, scale: float = SELU_SCALE, alpha: float = SELU_ALPHA, name: str | None = None
+) -> Variable:
+    """`scale * elu(x, alpha)`, by default with the values that make a network self-normalizing."""
+    return ops.selu(x, scale=scale, alpha=alpha, name=name)
+
+
+def swish(x: Variable, beta: float = 1.0, name: str | None = None) -> Variable:
+    """`x * sigmoid(beta * x)`."""
+    return ops.swish(x, beta=beta, name=name)
+
+
+def silu(x: Variable, name: str | None = None) -> Variable:
+    """`x * sigmoid(x)`."""
+    return ops.swish(x, name=name)
+
+
+def hard_sigmoid(
+    x: Variable, slope: float = 0.2, offset: float = 0.5, name: str | None = None
+) -> Variable:
+    """`slope * x + offset`, held between 0 and 1."""
+    return ops.hard_sigmoid(x, slope=slope, offset=offset, name=name)
+
+
+def hard_swish(
+    x: Variable,
+    threshold: float = 6.0,
+    scale: float = 6.0,
+    offset: float = 3.0,
+    name: str | None = None,
+) -> Variable:
+    """`x * relu6(x + offset, threshold) / scale`."""
+    return ops.hard_swish(x, threshold=threshold, scale=scale, offset=offset, name=name)

@@ -11,10 +11,16 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.shaping import reshaped
 
-ACTIVATIONS: dict[str, OpDef] = {
+ACTIVATIONS: dict[str, OpDef] = {"silu": ops.swish} | {
     definition.name: definition
-    for definition in (ops.relu, ops.gelu, ops.sigmoid, ops.tanh, ops.softmax, ops.log_softmax)
+    for definition in (
+        *(ops.relu, ops.relu6, ops.leaky_relu, ops.elu, ops.selu, ops.softplus),
+        *(ops.gelu, ops.swish, ops.hard_swish, ops.mish),
+        *(ops.sigmoid, ops.hard_sigmoid, ops.logsigmoid, ops.tanh, ops.softsign),
+        *(ops.softmax, ops.log_softmax),
+    )
 }
 
 
@@ -64,3 +70,8 @@ def fixed_size(size: Dim, what: str, x: Variable) -> int:
     if not isinstance(size, int):
         raise ShapeError(f"expected a fixed number of {what}, but {x!r} has {size}")
     return size
+
+
+def without_unit_axis(ids: Variable) -> Variable:
+    """Paddle's scripts give ids and labels a last axis of size 1, which a new axis replaces."""
+    return reshaped(ids, ids.shape[:-1]) if ids.ndim > 1 and ids.shape[-1] == 1 else ids

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
+from graphdrop.layers.building import layer, without_unit_axis
 
 
 def softmax_with_cross_entropy(
@@ -17,14 +19,23 @@ def softmax_with_cross_entropy(
     return_softmax: bool = False,
     axis: int = -1,
     name: str | None = None,
+    *,
+    label_smoothing: float = 0.0,
 ) -> Any:
     """Each row's loss, with size 1 on `axis`; with `return_softmax`, also the probabilities.
 
     `label` holds class numbers, as [N] or [N, 1], or with `soft_label` a distribution per row.
-    Rows labelled `ignore_index` get a loss of 0. The stable formula is always used.
+    Rows labelled `ignore_index` get a loss of 0. `label_smoothing` is the share of each label
+    that is spread evenly over all classes. The stable formula is always used.
     """
     loss = ops.softmax_with_cross_entropy(
-        logits, label, soft_label=soft_label, ignore_index=ignore_index, axis=axis, name=name
+        logits,
+        label,
+        soft_label=soft_label,
+        ignore_index=ignore_index,
+        axis=axis,
+        label_smoothing=label_smoothing,
+        name=name,
     )
     return (loss, ops.softmax(logits, axis=axis)) if return_softmax else loss
 
@@ -40,6 +51,44 @@ def cross_entropy(
     return ops.cross_entropy(
         input, label, soft_label=soft_label, ignore_index=ignore_index, name=name
     )
+
+
+def sigmoid_cross_entropy_with_logits(
+    x: Variable,
+    label: Variable,
+    ignore_index: int = -100,
+    name: str | None = None,
+    normalize: bool = False,
+) -> Variable:
+    """Binary cross entropy of each logit, against a label from 0 to 1.
+
+    Those labelled `ignore_index` get a loss of 0. `normalize` divides by the number of the others.
+    """
+    return ops.sigmoid_cross_entropy_with_logits(
+        x, label, ignore_index=ignore_index, normalize=normalize, name=name
+    )
+
+
+def binary_cross_entropy(input: Variable, label: Variable, name: str | None = None) -> Variable:
+    """Binary cross entropy of each element, where `input` holds probabilities, not logits."""
+    return ops.binary_cross_entropy(input, label, name=name)
+
+
+def one_hot(input: Variable, depth: Dim, name: str | None = None) -> Variable:
+    """Each label as a float32 row of `depth`, which takes the place of a last axis of size 1."""
+    with layer("one_hot", input):
+        return ops.one_hot(without_unit_axis(input), depth=depth, name=name)
+
+
+def label_smooth(
+    label: Variable,
+    prior_dist: Variable | None = None,
+    epsilon: float = 0.1,
+    name: str | None = None,
+) -> Variable:
+    """One-hot rows with the share `epsilon` spread evenly over the classes, or by `prior_dist`."""
+    prior = () if prior_dist is None else (prior_dist,)
+    return ops.label_smooth(label, *prior, epsilon=epsilon, name=name)
 
 
 def square_error_cost(input: Variable, label: Variable, name: str | None = None) -> Variable:

@@ -11,10 +11,9 @@ from graphdrop.initializer import Xavier
 from graphdrop.ir.sizes import product
 from graphdrop.ir.types import as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import activated, fixed_size, layer
+from graphdrop.layers.building import activated, fixed_size, layer, without_unit_axis
 from graphdrop.layers.weights import Attr, optional_bias, state_prefix, weight
 from graphdrop.ops.checks import FLOATS, common_dtype, integer
-from graphdrop.ops.shaping import reshaped
 
 
 def fc(
@@ -70,6 +69,4 @@ def embedding(
             padding_idx %= rows
         table_name = f"{state_prefix('embedding', name)}.w"
         table = weight(param_attr, table_name, (rows, width), as_dtype(dtype), Xavier())
-        if input.ndim > 1 and input.shape[-1] == 1:
-            input = reshaped(input, input.shape[:-1])
-        return ops.embedding(table, input, padding_idx=padding_idx, name=name)
+        return ops.embedding(table, without_unit_axis(input), padding_idx=padding_idx, name=name)

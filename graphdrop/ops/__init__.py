@@ -68,9 +68,16 @@ from graphdrop.ops.linear import dot as dot
 from graphdrop.ops.linear import fc as fc
 from graphdrop.ops.linear import matmul as matmul
 from graphdrop.ops.losses import accuracy as accuracy
+from graphdrop.ops.losses import binary_cross_entropy as binary_cross_entropy
 from graphdrop.ops.losses import cross_entropy as cross_entropy
+from graphdrop.ops.losses import label_smooth as label_smooth
+from graphdrop.ops.losses import one_hot as one_hot
+from graphdrop.ops.losses import (
+    sigmoid_cross_entropy_with_logits as sigmoid_cross_entropy_with_logits,
+)
 from graphdrop.ops.losses import softmax_with_cross_entropy as softmax_with_cross_entropy
 from graphdrop.ops.losses import square_error_cost as square_error_cost
+from graphdrop.ops.modes import switched_rate as switched_rate
 from graphdrop.ops.normalization import batch_norm as batch_norm
 from graphdrop.ops.normalization import batch_norm_gradient as batch_norm_gradient
 from graphdrop.ops.normalization import layer_norm as layer_norm
@@ -86,6 +93,18 @@ from graphdrop.ops.random import random_draws as random_draws
 from graphdrop.ops.random import run_position as run_position
 from graphdrop.ops.random import run_seed as run_seed
 from graphdrop.ops.random import uniform_draws as uniform_draws
+from graphdrop.ops.rectifiers import elu as elu
+from graphdrop.ops.rectifiers import hard_sigmoid as hard_sigmoid
+from graphdrop.ops.rectifiers import hard_swish as hard_swish
+from graphdrop.ops.rectifiers import leaky_relu as leaky_relu
+from graphdrop.ops.rectifiers import logsigmoid as logsigmoid
+from graphdrop.ops.rectifiers import mish as mish
+from graphdrop.ops.rectifiers import prelu as prelu
+from graphdrop.ops.rectifiers import relu6 as relu6
+from graphdrop.ops.rectifiers import selu as selu
+from graphdrop.ops.rectifiers import softplus as softplus
+from graphdrop.ops.rectifiers import softsign as softsign
+from graphdrop.ops.rectifiers import swish as swish
 from graphdrop.ops.reductions import argmax as argmax
 from graphdrop.ops.reductions import argmin as argmin
 from graphdrop.ops.reductions import mean as mean

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
-from graphdrop.ir.definition import op
-from graphdrop.ir.sizes import Shape
+import numpy as np
+
+from graphdrop.ir.definition import as_variable, op
+from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT32, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.activations import below_peak, log_softmax
@@ -13,16 +15,19 @@ from graphdrop.ops.checks import (
     FLOATS,
     INTEGERS,
     axis_of,
+    broadcast,
     common_dtype,
     flag,
+    fraction,
     integer,
     same_shape,
     spliced,
 )
 from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import exp, log, square, where
+from graphdrop.ops.elementwise import exp, log, maximum, square, where
 from graphdrop.ops.indexing import check_range
-from graphdrop.ops.reductions import mean, reduce_sum
+from graphdrop.ops.rectifiers import softplus
+from graphdrop.ops.reductions import mean, reduce_mean, reduce_sum
 from graphdrop.ops.shaping import reshaped
 
 _MISMATCH = "the labels do not match the predictions"
@@ -62,6 +67,26 @@ def _weighted(log_probabilities: Variable, label: Variable, axis: int) -> Variab
 
 
 @op()
+def one_hot(label: Variable, *, depth: Dim) -> Variable:
+    """A new last axis of size `depth`, with a float32 1 at each label and 0 elsewhere."""
+    common_dtype(INTEGERS, label)
+    label = check_range(label, low=0, high=depth - 1, what="label")
+    return (label[..., None] == iota(shape=(depth,))).astype(FLOAT32)
+
+
+@op()
+def label_smooth(
+    label: Variable, prior: Variable | None = None, *, epsilon: float = 0.1, axis: int = -1
+) -> Variable:
+    """The distributions along `axis`, with the share `epsilon` spread evenly, or by `prior`."""
+    dtype, share = common_dtype(FLOATS, label), fraction("epsilon", epsilon)
+    if prior is None:
+        prior = 1 / as_variable(label.shape[axis_of(axis, label.ndim)], dtype)
+    same_shape(broadcast(label.shape, prior.shape), label.shape, "the prior is larger than a label")
+    return label * (1 - share) + prior.astype(dtype) * share
+
+
+@op()
 def softmax_with_cross_entropy(
     logits: Variable,
     label: Variable,
@@ -69,15 +94,20 @@ def softmax_with_cross_entropy(
     soft_label: bool = False,
     ignore_index: int = -100,
     axis: int = -1,
+    label_smoothing: float = 0.0,
 ) -> Variable:
     """Each row's negative log-likelihood under `softmax(logits)`, with size 1 on `axis`."""
-    axis = axis_of(axis, logits.ndim)
+    axis, share = axis_of(axis, logits.ndim), fraction("label_smoothing", label_smoothing)
     if flag("soft_label", soft_label):
+        label = label_smooth(label, epsilon=share, axis=axis) if share else label
         return _weighted(log_softmax(logits, axis=axis), label, axis)
     classes = _classes(label, logits, axis, integer("ignore_index", ignore_index))
     shifted = below_peak(logits, axis)
     normaliser = log(reduce_sum(exp(shifted), dim=axis, keep_dim=True))
-    return where(classes == ignore_index, 0, normaliser - _picked(shifted, classes, axis))
+    score = _picked(shifted, classes, axis)
+    if share:
+        score = score * (1 - share) + reduce_mean(shifted, dim=axis, keep_dim=True) * share
+    return where(classes == ignore_index, 0, normaliser - score)
 
 
 @op()
@@ -92,6 +122,47 @@ def cross_entropy(
         return _weighted(log(where((label == 0) & (input == 0), 1, input)), label, axis)
     classes = _classes(label, input, axis, integer("ignore_index", ignore_index))
     return -log(where(classes == ignore_index, 1, _picked(input, classes, axis)))
+
+
+def _chances(label: Variable, like: Variable, exempt: int | None = None) -> Variable:
+    """Yes-or-no labels, or the chances of yes, checked and with the type of `like`."""
+    label = label.astype(common_dtype(FLOATS, like))
+    return matched(check_range(label, low=0, high=1, what="label", exempt=exempt), like.shape)
+
+
+@op()
+def sigmoid_cross_entropy_with_logits(
+    x: Variable, label: Variable, *, ignore_index: int = -100, normalize: bool = False
+) -> Variable:
+    """Each element's negative log-likelihood under `sigmoid(x)`."""
+    label = _chances(label, x, integer("ignore_index", ignore_index))
+    is_counted, is_negative = label != ignore_index, x < 0
+    # With relu and abs in place of these choices, the slope at exactly 0 would be wrong.
+    loss = x * where(is_negative, -label, 1 - label) + softplus(where(is_negative, x, -x))
+    loss = where(is_counted, loss, 0)
+    if flag("normalize", normalize):
+        return loss / maximum(reduce_sum(is_counted.astype(x.dtype)), 1)
+    return loss
+
+
+def _bounded_log(p: Variable) -> Variable:
+    return maximum(log(p), -100)
+
+
+def _binary_gradient(g: Variable, y: Variable, input: Variable, label: Variable) -> list[Variable]:
+    p = input.astype(np.promote_types(input.dtype, FLOAT32))
+    for_input = g * (p - _chances(label, p)) / maximum(p * (1 - p), 1e-12)
+    return [for_input, reshaped(g * (_bounded_log(1 - p) - _bounded_log(p)), label.shape)]
+
+
+@op(_binary_gradient)
+def binary_cross_entropy(input: Variable, label: Variable) -> Variable:
+    """Each element's negative log-likelihood under the probability `input`.
+
+    As in PyTorch, a logarithm stops at -100, so that a certain miss leaves the step finite.
+    """
+    label, p = _chances(label, input), check_range(input, low=0, high=1, what="probability")
+    return -(label * _bounded_log(p) + (1 - label) * _bounded_log(1 - p))
 
 
 @op()

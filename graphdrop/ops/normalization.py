@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop.ir.definition import as_variable, op
-from graphdrop.ir.sizes import product
+from graphdrop.ir.sizes import Dim, product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import (
     FLOATS,
@@ -13,6 +13,7 @@ from graphdrop.ops.checks import (
     broadcast,
     common_dtype,
     flag,
+    fraction,
     integer,
     number,
     same_shape,
@@ -94,6 +95,13 @@ class _Channels:
         return reduce_sum(x, dim=self.others, keep_dim=True)
 
 
+def _track(running: Variable, current: Variable, momentum: float, count: Dim) -> None:
+    current = reshaped(current, running.shape).astype(running.dtype)
+    blend = momentum * running + (1 - momentum) * current
+    # An empty batch has NaN for statistics.
+    assign.apply(running, where(as_variable(count) > 0, blend, running))
+
+
 def _batch_norm_gradient(g: Variable, y: Variable, *inputs: Variable, **attrs: Any) -> Any:
     x, scale, _, mean, variance = inputs
     del attrs["momentum"]
@@ -120,16 +128,13 @@ def batch_norm(
     toward them; with a `momentum` of 1 they stay as they are, and need not be state.
     """
     common_dtype(FLOATS, x)
-    if not 0 <= number("momentum", momentum) <= 1:
-        raise ValueError(f"momentum must be from 0 to 1, got {momentum}")
-    channels = _Channels(x, data_layout)
+    channels, is_tracking = _Channels(x, data_layout), fraction("momentum", momentum) < 1
     centre, spread = channels.spread(mean), channels.spread(variance)
     if not uses_running_statistics(is_test, use_global_stats):
         centre, spread = _moments(x, channels.others)
-        for running, current in ((mean, centre), (variance, spread)) if momentum < 1 else ():
-            current = reshaped(current, running.shape).astype(running.dtype)
-            blend = momentum * running + (1 - momentum) * current
-            assign.apply(running, where(as_variable(channels.count) > 0, blend, running))
+        if is_tracking:
+            _track(mean, centre, momentum, channels.count)
+            _track(variance, spread, momentum, channels.count)
     gain = channels.spread(scale) * _inverse_deviation(spread, epsilon)
     return (x - centre) * gain + channels.spread(bias)
 

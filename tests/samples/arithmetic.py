@@ -24,6 +24,10 @@ def gelu_by_tanh(x):
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
+def elu(x, alpha):
+    return x.clip(min=0) + alpha * np.expm1(x.clip(max=0))
+
+
 SAMPLES = [
     on_both("add", operator.add, X, ROW),
     on_both("add", operator.add, INTS, whole(0, 5, "m", dtype="int32"), label="integers"),
@@ -89,6 +93,18 @@ SAMPLES = [
     unary("sigmoid", special.expit),
     unary("gelu", lambda x: x * special.ndtr(x)),
     Sample("gelu", lambda x: layers.gelu(x, approximate=True), gelu_by_tanh, X, label="tanh"),
+    unary("leaky_relu", lambda x: np.maximum(x, 0.02 * x)),
+    Sample("prelu", ops.prelu, lambda x, a: x.clip(min=0) + a * x.clip(max=0), X, ROW),
+    Sample("relu6", lambda x: layers.relu6(x, 2), lambda x: x.clip(0, 2), X),
+    Sample("elu", lambda x: layers.elu(x, 0.7), lambda x: elu(x, 0.7), X),
+    unary("selu", lambda x: 1.0507009873554804934 * elu(x, 1.6732632423543772848)),
+    unary("softplus", lambda x: np.logaddexp(0, x)),
+    unary("logsigmoid", special.log_expit),
+    unary("softsign", lambda x: x / (1 + abs(x))),
+    Sample("swish", lambda x: layers.swish(x, 1.7), lambda x: x * special.expit(1.7 * x), X),
+    unary("mish", lambda x: x * np.tanh(np.logaddexp(0, x))),
+    unary("hard_sigmoid", lambda x: np.interp(x, [-2.5, 2.5], [0, 1])),
+    unary("hard_swish", lambda x: x * np.interp(x, [-3, 3], [0, 1])),
     unary("softmax", lambda x: special.softmax(x, -1) if x.size else x),
     Sample(
         "softmax",
