@@ -2,7 +2,8 @@
 
     (s * x) @ W + b  =  x @ (s * W) + b          s * (x @ W + b)  =  x @ (s * W) + s * b
 
-On its way the factor may cross any op for which f(s * x) = s * f(x), such as relu or reshape.
+A convolution is such a product too, and a normalization ends in one. On its way the factor may
+cross any op for which f(s * x) = s * f(x), such as relu, pooling or reshape.
 Left alone: a scale with a bias, a negative factor that would have to cross an op, a weight that
 the program updates, and anything that would have to be computed twice because others read it.
 A scaled weight gets a new name, so a shared one stays as it was for its other readers.
@@ -10,22 +11,22 @@ A scaled weight gets a new name, so a shared one stays as it was for its other r
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Mapping, Sequence
 
 from graphdrop import ops
-from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
-from graphdrop.ir.scope import target_program
 from graphdrop.ir.types import FLOAT16
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.declarations import parameter
+from graphdrop.ops.convolution import CONVOLUTIONS
+from graphdrop.ops.normalization import uses_running_statistics
+from graphdrop.passes.weights import derived, exact, is_fixed, is_private
 from graphdrop.rewrite import Skip, rule
 
 # Ops that multiply their first two inputs, and add the third if there is one.
-LINEAR: tuple[OpDef, ...] = (ops.fc, ops.matmul)
+LINEAR = (ops.fc, ops.matmul, *CONVOLUTIONS)
+# Ops that end by multiplying with their second input and adding their third.
+NORMS = (ops.batch_norm, ops.layer_norm)
 MAX_FACTOR = 1e6
 
 
@@ -34,9 +35,9 @@ def fold_scale(program: Program) -> Program:
     return fold_scale_backward(fold_scale_forward(program))
 
 
-@rule(*LINEAR, preserves_values=True, reads_weights=True)
+@rule(*LINEAR, ops.batch_norm, preserves_values=True, reads_weights=True)
 def fold_scale_forward(op: Op) -> Variable | Skip:
-    """Take the scale on a linear op's data into its weight."""
+    """Take the scale on an op's data into its weights."""
     side = _weight_side(op)
     if side is None:
         return Skip("it has no weight that stays fixed")
@@ -44,39 +45,44 @@ def fold_scale_forward(op: Op) -> Variable | Skip:
     factor = _factor(source, crossed)
     if source is None or factor is None:
         return Skip("no plain scale leads to it")
-    inputs = list(op.inputs)
+    factors = {side: factor}
+    if op.definition is ops.batch_norm:  # scale * (s * x - mean) = (s * scale) * (x - mean / s)
+        is_constant = uses_running_statistics(**op.attrs) and is_fixed(op.inputs[3])
+        if not is_constant or op.inputs[3].dtype == FLOAT16 or abs(factor) < 1 / MAX_FACTOR:
+            return Skip("its mean cannot be divided by the factor")
+        factors[3] = 1 / factor
+    inputs = _scaled(op.inputs, factors)
     inputs[1 - side] = _rebuilt(crossed, source.inputs[0])
-    inputs[side] = _scaled(inputs[side], factor)
     return op.definition(*inputs, name=None, **op.attrs)
 
 
 @rule(ops.scale, preserves_values=True, reads_weights=True)
 def fold_scale_backward(op: Op) -> Variable | Skip:
-    """Take a scale into the weight and bias of the linear op before it."""
+    """Take a scale into the weight and bias of the op before it."""
     source, crossed = _upstream(op.inputs[0], shared_ok=False)
     factor = _factor(op, crossed)
     if factor is None:
         return Skip("it has a bias, or a factor that cannot be moved")
-    if source is None or source.definition not in LINEAR:
-        return Skip("no linear op leads to it and to nothing else")
-    side = _weight_side(source)
-    if side is None or not all(map(_is_fixed_weight, source.inputs[2:])):
+    if source is None or source.definition not in LINEAR + NORMS:
+        return Skip("no op with weights leads to it and to nothing else")
+    side, bias = _weight_side(source), source.inputs[2:3]
+    if side is None or source.writes or not all(map(is_fixed, bias)):
         return Skip("the op before it has no weights that stay fixed")
-    inputs = [x if i == 1 - side else _scaled(x, factor) for i, x in enumerate(source.inputs)]
+    inputs = _scaled(source.inputs, {side: factor, 2: factor})
     return _rebuilt(crossed, source.definition(*inputs, name=None, **source.attrs))
 
 
-def _program_of(value: Variable) -> Program:
-    assert isinstance(value.program, Program)
-    return value.program
-
-
-def _is_fixed_weight(value: Variable) -> bool:
-    return value.is_stored and value.dtype.kind == "f" and not _program_of(value).writer(value)
-
-
 def _weight_side(op: Op) -> int | None:
-    return next((side for side in (1, 0) if _is_fixed_weight(op.inputs[side])), None)
+    sides = (1, 0) if op.definition in LINEAR else range(1, min(len(op.inputs), 2))
+    return next((side for side in sides if is_fixed(op.inputs[side])), None)
+
+
+def _lets_factor_through(op: Op) -> bool:
+    if op.definition is ops.pad:
+        return bool(op.attrs["pad_value"] == 0)
+    if op.definition is ops.matmul:  # As in attention. In float16 the product could overflow.
+        return _weight_side(op) is None and op.inputs[0].dtype != FLOAT16
+    return op.definition.is_homogeneous
 
 
 def _upstream(value: Variable, shared_ok: bool) -> tuple[Op | None, list[Op]]:
@@ -84,12 +90,11 @@ def _upstream(value: Variable, shared_ok: bool) -> tuple[Op | None, list[Op]]:
 
     With `shared_ok`, others may read that op's result too.
     """
-    program, crossed = _program_of(value), list[Op]()
+    crossed: list[Op] = []
     while op := value.producer:
-        is_private = len(program.readers(value)) == 1 and not program.is_output(value)
-        if not op.definition.is_homogeneous:
-            return op if is_private or shared_ok else None, crossed[::-1]
-        if not is_private:
+        if not _lets_factor_through(op):
+            return op if shared_ok or is_private(value) else None, crossed[::-1]
+        if not is_private(value):
             break
         crossed.append(op)
         value = op.inputs[0]
@@ -111,8 +116,9 @@ def _rebuilt(crossed: Sequence[Op], value: Variable) -> Variable:
     return value
 
 
-def _scaled(weight: Variable, factor: float) -> Variable:
-    program, name = target_program(), f"{weight.name}.scaled"
-    value = (program.state[weight.name] * np.float64(factor)).astype(weight.dtype)
-    name = program.fresh_name(name) if name in program.state else name
-    return parameter(name, value, trainable=weight.kind == "parameter")
+def _scaled(inputs: Sequence[Variable], factors: Mapping[int, float]) -> list[Variable]:
+    """`inputs`, with a multiple in place of each weight whose position is in `factors`."""
+    return [
+        derived(f"{x.name}.scaled", exact(x) * factors[i], x) if i in factors else x
+        for i, x in enumerate(inputs)
+    ]
