@@ -34,7 +34,14 @@ from graphdrop.layers.arithmetic import reduce_sum as reduce_sum
 from graphdrop.layers.arithmetic import scale as scale
 from graphdrop.layers.attention import multi_head_attention as multi_head_attention
 from graphdrop.layers.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from graphdrop.layers.dropouts import alpha_dropout as alpha_dropout
+from graphdrop.layers.dropouts import drop_connect as drop_connect
+from graphdrop.layers.dropouts import drop_path as drop_path
 from graphdrop.layers.dropouts import dropout as dropout
+from graphdrop.layers.dropouts import dropout_mask as dropout_mask
+from graphdrop.layers.dropouts import gaussian_dropout as gaussian_dropout
+from graphdrop.layers.dropouts import gaussian_noise as gaussian_noise
+from graphdrop.layers.dropouts import spatial_dropout as spatial_dropout
 from graphdrop.layers.images import conv2d as conv2d
 from graphdrop.layers.images import pool2d as pool2d
 from graphdrop.layers.losses import accuracy as accuracy

@@ -14,6 +14,7 @@ from graphdrop.layers.networks import fc
 from graphdrop.layers.weights import Attr, as_param_attr, state_prefix
 from graphdrop.ops.checks import integer
 from graphdrop.ops.random import UPSCALE
+from graphdrop.ops.rates import Rate
 
 
 def multi_head_attention(
@@ -21,7 +22,7 @@ def multi_head_attention(
     keys: Variable | None = None,
     values: Variable | None = None,
     num_heads: int = 1,
-    dropout_prob: float | Variable = 0.0,
+    dropout_prob: Rate = 0.0,
     *,
     causal: bool = False,
     key_padding_mask: Variable | None = None,
@@ -68,7 +69,7 @@ def scaled_dot_product_attention(
     keys: Variable,
     values: Variable,
     num_heads: int = 1,
-    dropout_prob: float | Variable = 0.0,
+    dropout_prob: Rate = 0.0,
     *,
     causal: bool = False,
     key_padding_mask: Variable | None = None,

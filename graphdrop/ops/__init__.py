@@ -78,6 +78,9 @@ from graphdrop.ops.losses import (
 from graphdrop.ops.losses import softmax_with_cross_entropy as softmax_with_cross_entropy
 from graphdrop.ops.losses import square_error_cost as square_error_cost
 from graphdrop.ops.modes import switched_rate as switched_rate
+from graphdrop.ops.noise import alpha_dropout as alpha_dropout
+from graphdrop.ops.noise import gaussian_dropout as gaussian_dropout
+from graphdrop.ops.noise import gaussian_noise as gaussian_noise
 from graphdrop.ops.normalization import batch_norm as batch_norm
 from graphdrop.ops.normalization import batch_norm_gradient as batch_norm_gradient
 from graphdrop.ops.normalization import layer_norm as layer_norm
@@ -93,6 +96,7 @@ from graphdrop.ops.random import random_draws as random_draws
 from graphdrop.ops.random import run_position as run_position
 from graphdrop.ops.random import run_seed as run_seed
 from graphdrop.ops.random import uniform_draws as uniform_draws
+from graphdrop.ops.rates import scheduled as scheduled
 from graphdrop.ops.rectifiers import elu as elu
 from graphdrop.ops.rectifiers import hard_sigmoid as hard_sigmoid
 from graphdrop.ops.rectifiers import hard_swish as hard_swish
