@@ -32,7 +32,7 @@ class Interpreter:
     def __init__(self, lowered: Lowered, memory: Memory) -> None:
         self._lowered = lowered
         self._memory = memory
-        self._primitives = _Primitives(memory)
+        self._primitives = Primitives(memory)
 
     def __call__(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> list[Array]:
         lowered, memory = self._lowered, self._memory
@@ -78,7 +78,7 @@ class Interpreter:
         return values
 
 
-class _Primitives:
+class Primitives:
     """A method for each primitive that is not simply the array library's function."""
 
     def __init__(self, memory: Memory) -> None:
@@ -113,8 +113,14 @@ class _Primitives:
         inside = xp.where(xp.abs(x) < -float(limits.min), x, 0).astype(dtype)
         return xp.where(x >= limits.max, limits.max, xp.where(x <= limits.min, limits.min, inside))
 
+    def fmod(self, a: Array, b: Array) -> Array:
+        if a.dtype.kind == "f":
+            return self.xp.fmod(a, b)
+        rest = self.xp.remainder(a, b)  # CuPy's fmod takes integers through float64.
+        return self.xp.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
+
     def truncate_divide(self, a: Array, b: Array) -> Array:
-        return self.xp.floor_divide(a - self.xp.fmod(a, b), b)
+        return self.xp.floor_divide(a - self.fmod(a, b), b)
 
     def reduce(self, function: str, x: Array, dim: Any, keep_dim: bool) -> Array:
         axes = axes_of(dim, x.ndim)
@@ -159,9 +165,21 @@ class _Primitives:
         return x[(builtins.slice(None),) * axis + (index,)]
 
     def put_add(self, x: Array, index: Array, axis: int, length: int) -> Array:
-        out = self.xp.zeros((*x.shape[:axis], length, *x.shape[axis + index.ndim :]), x.dtype)
-        self.xp.add.at(out, (builtins.slice(None),) * axis + (index,), x)
-        return out
+        """Sorts by index and sums each run, since CuPy's `add.at` adds in no fixed order."""
+        xp, before, after = self.xp, x.shape[:axis], x.shape[axis + index.ndim :]
+        order = xp.argsort(index.ravel(), kind="stable")
+        places = index.ravel()[order]
+        sums = x.reshape((math.prod(before), index.size, math.prod(after)))[:, order]
+        reach = 1  # Each entry holds the sum of up to this many, ending with itself.
+        while (in_run := places[reach:] == places[:-reach]).any():
+            sums[:, reach:] += xp.where(in_run[:, None], sums[:, :-reach], 0)
+            reach *= 2
+        is_last = xp.ones(index.size, bool)
+        is_last[:-1] = places[1:] != places[:-1]
+        (ends,) = xp.nonzero(is_last)
+        out = xp.zeros((sums.shape[0], length, sums.shape[2]), x.dtype)
+        out[:, places[ends]] += sums[:, ends]
+        return out.reshape((*before, length, *after))
 
     def dot(self, a: Array, b: Array) -> Array:
         return self.xp.matmul(a, b)
@@ -213,6 +231,9 @@ class _Primitives:
     ) -> Array:
         """`from_blocks(block numbers, what gives their 16-bit pieces)`, over a stream's blocks."""
         xp, count, per_block = self.xp, math.prod(shape), philox.DRAWS_PER_BLOCK
+        if position.ndim:  # A row for each of several runs.
+            where = (shape, stream, offset)
+            return xp.stack([self._drawn(from_blocks, dtype, key, p, *where) for p in position])
         key = key.reshape(1).astype(np.uint64)
         position = position.reshape(1).astype(np.uint64) + (stream << philox.STEP_BITS)
 
