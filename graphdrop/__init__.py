@@ -1,5 +1,6 @@
 """Static computation graphs with dropout: build, train, simplify for inference, and run."""
 
+from graphdrop import initializer as initializer
 from graphdrop import layers as layers
 from graphdrop import onnx as onnx
 from graphdrop import ops as ops
@@ -23,6 +24,7 @@ from graphdrop.ir.verify import verify as verify
 from graphdrop.layers.declarations import constant as constant
 from graphdrop.layers.declarations import data as data
 from graphdrop.layers.declarations import parameter as parameter
+from graphdrop.layers.weights import ParamAttr as ParamAttr
 from graphdrop.passes import optimize_for_inference as optimize_for_inference
 from graphdrop.profiling import explain as explain
 from graphdrop.profiling import profile as profile

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphdrop.compiler.lowering import lower
+from graphdrop.compiler.lowering import Lowered, lower
 from graphdrop.devices.arrays import Interpreter
-from graphdrop.devices.device import Device, find_device
+from graphdrop.devices.device import Device, Executable, find_device
 from graphdrop.feeds import Feeder
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.scope import default_main_program
@@ -41,6 +41,19 @@ class Executor:
         self._device = find_device(device, threads) if isinstance(device, str) else device
         self._jit = flag("jit", jit)
 
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def jit(self) -> bool:
+        return self._jit
+
+    def build(self, lowered: Lowered) -> Executable:
+        """What runs a lowered program here. It is for tools that transform the primitives."""
+        device = self._device
+        return device.compile(lowered) if self._jit else Interpreter(lowered, device.memory)
+
     def run(
         self,
         program: Program | None = None,
@@ -70,7 +83,7 @@ class Executor:
         compiled: CompiledProgram | None = program.cache.get(key)
         if compiled is None:
             fetches = program.outputs if fetches is None else fetches
-            compiled = CompiledProgram(program, fetches, self._device, self._jit, return_numpy)
+            compiled = CompiledProgram(program, fetches, self, return_numpy)
             for oldest in list(program.cache)[: 1 - _PLANS_KEPT]:
                 program.cache.pop(oldest, None)
             program.cache[key] = compiled
@@ -84,13 +97,12 @@ class CompiledProgram:
         self,
         program: Program,
         fetches: Sequence[Variable],
-        device: Device,
-        jit: bool,
+        executor: Executor,
         return_numpy: bool,
     ) -> None:
-        lowered = lower(program, fetches)
+        lowered, device = lower(program, fetches), executor.device
         self.feeder = Feeder(program, lowered, device.memory)
-        self.executable = device.compile(lowered) if jit else Interpreter(lowered, device.memory)
+        self.executable = executor.build(lowered)
         self._program = program
         self._is_random = any(op.is_random for op in lowered.ops)
         self._only_run = Run(program, 0)

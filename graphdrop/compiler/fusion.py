@@ -77,7 +77,7 @@ def fuse(work: Sequence[Node | MatMul | Mask | Guard]) -> list[Group | MatMul | 
             fused.append(item)
             for buffer in item.reads:
                 uses[buffer].append(_Use(len(fused) - 1, None))
-        elif 0 not in item.target.shape:
+        elif 0 not in item.target.shape and (uses[item.buffer] or _escapes(item)):
             position = _place(item, uses[item.buffer], fused)
             for view in item.arguments:
                 uses[view.buffer].append(_Use(position, view))

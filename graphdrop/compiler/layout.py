@@ -28,7 +28,8 @@ CHUNK_ROWS = 32
 class Layout:
     """`work` holds what computes the values added so far. There is a method per primitive."""
 
-    def __init__(self) -> None:
+    def __init__(self, axes_per_span: int) -> None:
+        self._axes_per_span = axes_per_span
         self.work: list[Node | MatMul | Mask | Guard] = []
         self.views: dict[Variable, View] = {}
         self._producers: dict[Buffer, Node] = {}
@@ -146,26 +147,34 @@ class Layout:
         self.work.append(Guard(self._scalar(every), (self._origin,)))
         return x
 
-    def _lay_keep_mask(self, y: Variable, rate: View, *counter: View, **attrs: Any) -> View:
-        return self._lay_random_draws(y, *counter, rate=self._scalar(rate), **attrs)
+    def _lay_keep_mask(
+        self, y: Variable, rate: View, key: View, position: View, **attrs: Any
+    ) -> View:
+        return self._lay_random_draws(y, key, position, rate=self._scalar(rate), **attrs)
 
     def _lay_random_draws(
         self,
         y: Variable,
-        *counter: View,
+        key: View,
+        position: View,
         shape: Shape,
         stream: int,
         offset: Dim,
         rate: Buffer | None = None,
     ) -> View:
-        key, position = map(self._scalar, counter)
+        runs = product(position.shape)
+        counter = (
+            self._scalar(key),
+            self._scalar(position) if runs == 1 else self._copy(position).buffer,
+        )
         first, skipped = offset // DRAWS_PER_BLOCK, offset % DRAWS_PER_BLOCK
         size = ceil_divide(product(shape) + skipped, BIT_GROUP) * BIT_GROUP
-        out = Buffer("temporary", y.dtype, size, is_packed=rate is not None)
+        out = Buffer("temporary", y.dtype, runs * size, is_packed=rate is not None)
         self.work.append(
-            Mask(rate, key, position, stream << STEP_BITS, first, out, (self._origin,))
+            Mask(rate, *counter, stream << STEP_BITS, first, out, (self._origin,), runs)
         )
-        return View.of(out, shape, skipped)
+        row = View.of(out, shape, skipped)
+        return row.with_axes([(count, size) for count in position.shape] + row.axes)
 
     def _lay_dot(self, y: Variable, a: View, b: View) -> View:
         *stack, rows, columns = y.shape
@@ -184,8 +193,16 @@ class Layout:
         return out
 
     def _matrices(self, x: View) -> View:
+        """`x` as a MatMul reads it. If it is a copy, its source will do where the device allows."""
+        count, source = self._axes_per_span, self._producers.get(x.buffer)
+        if source and source.function == "copy" and _is_in_memory(source.arguments[0]):
+            spanned = x.through(source.arguments[0], [1, 1, count, count])
+            if spanned and count > 1:
+                return spanned
         has_unit_stride = any(size == 1 or stride == 1 for size, stride in x.axes[-2:])
-        return self._in_memory(x) if has_unit_stride else self._copy(x)
+        x = self._in_memory(x) if has_unit_stride else self._copy(x)
+        spare: list[tuple[Dim, Dim]] = [(1, 0)] * (count - 1)
+        return x.with_axes([*x.axes[:2], *spare, x.axes[2], *spare, x.axes[3]])
 
     # Reductions.
 
@@ -248,7 +265,7 @@ class Layout:
         return x.reshaped(shape) or View.of(self._copy(x).buffer, shape)
 
     def _in_memory(self, x: View) -> View:
-        return self._copy(x) if x.buffer.is_virtual or x.buffer.is_packed else x
+        return x if _is_in_memory(x) else self._copy(x)
 
     def _scalar(self, x: View) -> Buffer:
         """A buffer whose first element is the one value in `x`."""
@@ -265,6 +282,10 @@ def _temporary(dtype: DType, shape: Shape) -> View:
 def _literal(value: Any, dtype: DType, shape: Shape) -> View:
     with np.errstate(over="ignore"):
         return View.of(Buffer("literal", dtype, 0, dtype.type(value).item()), ()).broadcast(shape)
+
+
+def _is_in_memory(view: View) -> bool:
+    return not view.buffer.is_virtual and not view.buffer.is_packed
 
 
 def _is_whole_buffer(view: View) -> bool:

@@ -29,8 +29,9 @@ class Plan:
         return list(dict.fromkeys([*self.feeds, *(view.buffer for view in self.results), *used]))
 
 
-def make_plan(lowered: Lowered) -> Plan:
-    layout = Layout()
+def make_plan(lowered: Lowered, axes_per_span: int) -> Plan:
+    """`axes_per_span` is how many axes the device lets a matrix's rows, or its columns, span."""
+    layout = Layout(axes_per_span)
     feeds = [layout.declare(variable, "feed") for variable in lowered.feeds]
     for variable in lowered.state:
         layout.declare(variable, "state")

@@ -19,7 +19,7 @@ def summary(step: Step, sizes: Sizes) -> str:
     if isinstance(step, MatMul):
         *stack, rows, columns = sizes.of(step.out.shape)
         count = f"{product(stack)} x " * (product(stack) != 1)
-        depth = sizes[step.a.shape[-1]]
+        depth = sizes[step.depth]
         return f"matmul {count}[{rows},{depth}] @ [{depth},{columns}]"
     if isinstance(step, Mask):
         return f"{'mask' if step.rate else 'draws'} [{sizes[step.out.size]}]"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.op import Origin
-from graphdrop.ir.sizes import Dim, Shape
+from graphdrop.ir.sizes import Dim, Shape, product
 from graphdrop.ir.types import DType
 
 # Each reduction, and the scalar function that folds it.
@@ -130,13 +130,18 @@ class Kernel:
 class MatMul:
     """`out = a @ b` in float32 or float64, as stacks of shape [outer, inner, rows, columns].
 
-    `out` is contiguous. `a` and `b` each have a last or next to last axis of stride 1 or size 1.
+    `out` is contiguous. In `a` and `b`, the rows span as many axes as the device allows, and so
+    do the columns. Where it allows one, the rows' or the columns' has stride 1 or size 1.
     """
 
     a: View
     b: View
     out: View
     origins: tuple[Origin, ...]
+
+    @property
+    def depth(self) -> Dim:
+        return product(self.a.shape[len(self.a.shape) // 2 + 1 :])
 
     @property
     def reads(self) -> list[Buffer]:
@@ -153,7 +158,8 @@ class Mask:
 
     The others hold one element each: float64, int64, and int64 to which `stream` is added.
     With no `rate`, `out` gets the draws themselves as int32, with their top bit flipped.
-    Either way `out` has room for a whole number of BIT_GROUPs of elements.
+    With several `runs`, `position` holds an element for each, and `out` a row for each.
+    A row is a whole number of BIT_GROUPs of elements.
     """
 
     rate: Buffer | None
@@ -163,6 +169,7 @@ class Mask:
     first_block: Dim
     out: Buffer
     origins: tuple[Origin, ...]
+    runs: Dim = 1
 
     @property
     def reads(self) -> list[Buffer]:

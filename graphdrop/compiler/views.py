@@ -65,6 +65,36 @@ class View(NamedTuple):
     def axes(self) -> list[tuple[Dim, Dim]]:
         return list(zip(self.shape, self.strides, strict=True))
 
+    @property
+    def runs(self) -> list[tuple[Dim, Dim]]:
+        """The axes, with each stretch of them that steps like one taken as one."""
+        runs: list[tuple[Dim, Dim]] = []
+        for size, stride in self.axes:
+            if runs and runs[-1][1] == size * stride:
+                runs[-1] = (runs[-1][0] * size, stride)
+            elif size != 1:
+                runs.append((size, stride))
+        return runs
+
+    def through(self, source: View, counts: Sequence[int]) -> View | None:
+        """This view of a row-major copy of `source`, as a view of `source`'s own buffer.
+
+        Each axis becomes `counts[axis]` axes. None if that is too few, or it splits one of them.
+        """
+        copied = list(zip(source.axes, row_major(source.shape), strict=True))
+        axes: list[tuple[Dim, Dim]] = []
+        for (size, stride), count in zip(self.axes, counts, strict=True):
+            spanned: list[tuple[Dim, Dim]] = [] if stride != 0 else [(size, 0)]
+            for axis, step in reversed(copied):
+                covered = product(length for length, _ in spanned)
+                if covered != size and step == stride * covered:
+                    spanned.insert(0, axis)
+            runs = source.with_axes(spanned).runs
+            if product(length for length, _ in runs) != size or len(runs) > count:
+                return None
+            axes += [(1, 0)] * (count - len(runs)) + runs
+        return source.with_axes(axes) if self.offset == 0 else None
+
     def transposed(self, perm: Sequence[int]) -> View:
         return self.with_axes([self.axes[axis] for axis in perm])
 
@@ -87,12 +117,7 @@ class View(NamedTuple):
         """The view under another shape, or None if no strides can describe that."""
         if self.is_contiguous:
             return View.of(self.buffer, shape, self.offset)
-        runs: list[tuple[Dim, Dim]] = []  # Stretches of axes that step like one.
-        for size, stride in self.axes:
-            if runs and runs[-1][1] == size * stride:
-                runs[-1] = (runs[-1][0] * size, stride)
-            elif size != 1:
-                runs.append((size, stride))
+        runs = self.runs
         axes: list[tuple[Dim, Dim]] = []
         covered: Dim = 1
         for size in reversed(shape):

@@ -64,8 +64,8 @@ class _Workspace(threading.local):
 class CompiledPlan(ABC):
     """A lowered program as native code. A device supplies `_prepare`."""
 
-    def __init__(self, lowered: Lowered, memory: Memory) -> None:
-        self.plan = make_plan(lowered)
+    def __init__(self, lowered: Lowered, memory: Memory, axes_per_span: int = 1) -> None:
+        self.plan = make_plan(lowered, axes_per_span)
         self.places = {buffer: place for place, buffer in enumerate(self.plan.buffers)}
         self._lowered = lowered
         self._memory = memory

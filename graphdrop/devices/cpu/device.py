@@ -15,10 +15,11 @@ from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
-from graphdrop.devices.cpu.calling import WORK_PER_TASK, Call
+from graphdrop.devices.cpu.calling import WORK_PER_TASK, Argument, Call
 from graphdrop.devices.cpu.fused import FusedKernel
 from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
+from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.ir.sizes import Sizes
 from graphdrop.memory import HOST, Memory
@@ -55,7 +56,8 @@ def _default_threads() -> int:
 
 class CpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Cpu) -> None:
-        super().__init__(lowered, device.memory)
+        super().__init__(lowered, device.memory, AXES_PER_SPAN)
+        self._finite = np.zeros(1, np.int64)
         self._device = device
         kernels = [step for step in self.plan.steps if isinstance(step, Kernel)]
         self._fused = {kernel: FusedKernel(kernel, device.target) for kernel in kernels}
@@ -63,13 +65,17 @@ class CpuPlan(CompiledPlan):
 
     def call(self, step: Kernel | MatMul | Mask, sizes: Sizes) -> Call:
         if isinstance(step, MatMul):
-            return matmul_call(step, self._device.target, self._device.threads, sizes)
+            is_finite = HOST.address(self._finite)
+            return matmul_call(step, self._device.target, self._device.threads, sizes, is_finite)
         if isinstance(step, Mask):
             return mask_call(step, self._device.target, sizes)
         return self._fused[step].call(sizes)
 
     def source(self, step: Step, sizes: Sizes) -> str:
-        return "" if isinstance(step, Guard) else self.call(step, sizes).source
+        if isinstance(step, Guard):
+            return ""
+        source, arguments, _, _ = self.call(step, sizes)
+        return "\n\n".join(dict.fromkeys([source, *(a for a in arguments if isinstance(a, str))]))
 
     def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
         threads, rows, arguments, shared_work = self._device.threads, [], list[int](), 0
@@ -78,15 +84,20 @@ class CpuPlan(CompiledPlan):
                 rows.append([0, self.places[step.is_valid], 0, 1])
                 continue
             source, values, items, work = self.call(step, sizes)
-            if source not in self._code:
-                self._code[source] = jit.load(source, self._device.target)
             per_task = max(-(-WORK_PER_TASK // work), items // (threads * _TASKS_PER_THREAD))
             per_task = per_task if items >= 2 * per_task else max(items, 1)
             shared_work += items * work * (items > per_task)
-            rows.append([self._code[source].address, len(arguments), items, per_task])
-            arguments += [self.places[v] if isinstance(v, Buffer) else v for v in values]
+            rows.append([self._number(source), len(arguments), items, per_task])
+            arguments += map(self._number, values)
         helped = threads > 1 and shared_work >= _WORK_WORTH_THREADS
         return _Table(rows, arguments, addresses, threads if helped else 1).run
+
+    def _number(self, argument: Argument) -> int:
+        if not isinstance(argument, str):
+            return self.places[argument] if isinstance(argument, Buffer) else argument
+        if argument not in self._code:
+            self._code[argument] = jit.load(argument, self._device.target)
+        return self._code[argument].address
 
 
 class _Table:

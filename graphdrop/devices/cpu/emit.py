@@ -161,6 +161,10 @@ class Pointer:
         name = self.code.assign(f"getelementptr {element_type(self.dtype)}, {self}, {index}")
         return Pointer(self.code, name, self.dtype, index.lanes)
 
+    def where(self, condition: Value, otherwise: Pointer) -> Pointer:
+        name = self.code.assign(f"select {condition}, {self}, {otherwise}")
+        return Pointer(self.code, name, self.dtype)
+
     def to(self, dtype: DType) -> Pointer:
         return Pointer(self.code, self.name, dtype, self.lanes)
 
@@ -181,7 +185,8 @@ class Pointer:
         self.code.call_void(self._masked("scatter" if self.lanes else "store", value), arguments)
 
     def prefetch(self) -> None:
-        self.code.call_void("llvm.prefetch.p0", [self, "i32 0", "i32 3", "i32 1"])
+        """Start bringing this line into the second-level cache."""
+        self.code.call_void("llvm.prefetch.p0", [self, "i32 0", "i32 2", "i32 1"])
 
     def _masked(self, action: str, value: Value) -> str:
         return f"llvm.masked.{action}.{mangled(value)}.{f'v{self.lanes}' if self.lanes else ''}p0"
@@ -202,6 +207,9 @@ class Cell:
 
     @value.setter
     def value(self, value: Value) -> None:
+        self.set(value)
+
+    def set(self, value: Value) -> None:
         value.code.write(f"store {value}, ptr {self._address}")
 
 
@@ -209,7 +217,7 @@ class Function:
     """One function under construction; `str()` gives a module that defines it as `entry`."""
 
     def __init__(self, parameters: str, returns: str = "void") -> None:
-        self._header = f"define {returns} @entry({parameters}) nounwind"
+        self._parameters, self._returns = [parameters] if parameters else [], returns
         self._ending = "ret void" if returns == "void" else "unreachable"
         self._declarations: dict[str, str] = {}
         self._allocations: list[str] = []
@@ -218,7 +226,8 @@ class Function:
 
     def __str__(self) -> str:
         body = "\n".join([*self._allocations, *self._lines, f"  {self._ending}"])
-        return "\n".join([*self._declarations.values(), f"{self._header} {{", body, "}"])
+        header = f"define {self._returns} @entry({', '.join(self._parameters)}) nounwind {{"
+        return "\n".join([*self._declarations.values(), header, body, "}"])
 
     def write(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
@@ -236,6 +245,10 @@ class Function:
         self._allocations.append(f"  {name} = alloca {type}, align 64")
         return name
 
+    def scratch(self, dtype: DType, count: int) -> Pointer:
+        """An array on the stack."""
+        return Pointer(self, self.allocate(f"[{count} x {element_type(dtype)}]"), dtype)
+
     def pointer(self, address: Value, dtype: DType) -> Pointer:
         return Pointer(self, self.assign(f"inttoptr {address} to ptr"), dtype)
 
@@ -250,6 +263,18 @@ class Function:
         items = ", ".join(f"{element_type(dtype)} {number}" for number in numbers)
         return Value(self, f"<{items}>", dtype, len(numbers))
 
+    def joined(self, scalars: Sequence[Value]) -> Value:
+        """The vector with these lanes."""
+        vector = scalars[0].repeated(len(scalars))
+        for lane, scalar in enumerate(scalars[1:], start=1):
+            inserted = f"insertelement {vector}, {scalar}, i64 {lane}"
+            vector = self.emit(inserted, vector.dtype, vector.lanes)
+        return vector
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A mask. `count` may be below 0 or above `lanes`."""
+        return self.vector(range(lanes), INT32) < count.at_most(lanes).resized(INT32)
+
     def matched(self, a: Operand, b: Operand, lanes: int = 0) -> tuple[Value, Value]:
         """Both as Values of one type. Two plain numbers are taken as int64."""
         known = [operand for operand in (a, b) if isinstance(operand, Value)]
@@ -263,6 +288,11 @@ class Function:
 
     def call_void(self, name: str, arguments: Sequence[object] = ()) -> None:
         self.write(self._call("void", name, arguments))
+
+    def invoke(self, routine: Value, *arguments: Pointer | Value | int) -> Value:
+        """Call the function at an address. It takes pointers and integers, and gives an integer."""
+        listed = ", ".join(f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments)
+        return self.emit(f"call i64 {self.pointer(routine, INT64).name}({listed})", INT64)
 
     def give_back(self, value: Value | None = None) -> None:
         """Return from the function."""
@@ -295,6 +325,18 @@ class Function:
             index = counter.value
             yield index
             counter.value = self.emit(f"add nsw {index}, {step}", INT64)
+
+    def vectors(
+        self, start: Value | int, stop: Value, lanes: int, whole: bool = True, part: bool = True
+    ) -> Iterator[tuple[Value, Value | None]]:
+        """A (position, mask) for each copy of a loop body: `whole` vectors, and a last `part`."""
+        end = stop & -lanes
+        if whole:
+            with self.loop(start, end, lanes) as position:
+                yield position, None
+        if part:
+            with self.when(end < stop):
+                yield end, self.first_lanes(stop - end, lanes)
 
     def _jump(self, label: str, land: str) -> None:
         self._lines += [f"  br label %{label}", f"{land}:"]

@@ -13,7 +13,7 @@ from graphdrop.devices.cpu.emit import UINT8, UINT64, Cell, Pointer, Value
 from graphdrop.devices.cpu.scalars import FUNCTIONS, cast
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Dim, Size, Sizes, ceil_divide, product
-from graphdrop.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from graphdrop.ir.types import BOOL, FLOAT32, FLOAT64, INT64
 
 # How much of an independent vector axis makes one item: with and without serial axes under it.
 _SHORT_RUN, _LONG_RUN = 256, 2048
@@ -113,18 +113,14 @@ class _Renderer:
 
     def vector_loop(self, axis: int, start: Value, stop: Value, body: Callable[[], None]) -> None:
         """Whole vectors, then a masked one. A size known in advance may need only one kind."""
-        code, size = self.code, self.kernel.shape[axis]
+        size = self.kernel.shape[axis]
         is_cut = axis == 1 and self.kernel.limit is not None
-        whole = stop & -self.lanes
-        if not isinstance(size, int) or size >= self.lanes:
-            with code.loop(start, whole, self.lanes) as self.position[axis]:
-                body()
-        if not isinstance(size, int) or size % self.lanes or is_cut:
-            with code.when(whole < stop):
-                self.position[axis] = whole
-                self.mask = code.vector(range(self.lanes), INT32) < (stop - whole).resized(INT32)
-                body()
-                self.mask = None
+        whole = not isinstance(size, int) or size >= self.lanes
+        part = not isinstance(size, int) or size % self.lanes != 0 or is_cut
+        for position, mask in self.code.vectors(start, stop, self.lanes, whole, part):
+            self.position[axis], self.mask = position, mask
+            body()
+        self.mask = None
 
     def instructions(self, numbers: Sequence[int], totals: dict[int, Cell]) -> None:
         for i in numbers:

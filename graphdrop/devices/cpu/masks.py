@@ -16,8 +16,9 @@ from graphdrop.ir.types import FLOAT64
 
 
 def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
-    arguments: list[Buffer | int] = [*step.reads, step.out, step.stream, sizes[step.first_block]]
     items = sizes[step.out.size] // (_blocks_in_flight(target) * philox.DRAWS_PER_BLOCK)
+    arguments: list[Buffer | int] = [*step.reads, step.out, step.stream, sizes[step.first_block]]
+    arguments.append(items // max(sizes[step.runs], 1))
     return Call(mask_source(target, has_rate=step.rate is not None), arguments, items, 200)
 
 
@@ -30,10 +31,9 @@ def _blocks_in_flight(target: Target) -> int:
 def mask_source(target: Target, has_rate: bool = True) -> str:
     code, count = KernelFunction(), _blocks_in_flight(target)
     rate = code.next_buffer(FLOAT64).load() if has_rate else None
-    key, position = code.next_buffer(UINT64).load(), code.next_buffer(UINT64).load()
+    key, positions = code.next_buffer(UINT64).load(), code.next_buffer(UINT64)
     out = code.next_buffer(UINT8 if has_rate else UINT32)
-    position += code.next_integer()
-    first_block = code.next_integer()
+    stream, first_block, items_per_run = code.next_integers(3)
     threshold = rate and philox.split_threshold((rate * 2.0**32 + 0.5).converted("fptosi", UINT64))
 
     def pieces(blocks: Value) -> Value:
@@ -43,7 +43,8 @@ def mask_source(target: Target, has_rate: bool = True) -> str:
         return words.bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
 
     with code.loop(code.begin, code.end) as item:
-        blocks = code.vector(range(count), UINT64) + (first_block + item * count)
+        position = (positions + item // items_per_run).load() + stream
+        blocks = code.vector(range(count), UINT64) + (first_block + item % items_per_run * count)
         upper = pieces(blocks)
 
         def lower() -> Value:

@@ -1,0 +1,161 @@
+"""How a matrix product reads its operands: tables of offsets, and packing into panels.
+
+The rows of an operand may span several axes of its buffer, and so may its columns. Element
+(i, j) is then at `rows[i] + columns[j]` for two small tables, so that a convolution's patches
+are read where they lie.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from graphdrop.devices.cpu.calling import Routine
+from graphdrop.devices.cpu.emit import Cell, Pointer, Value
+from graphdrop.devices.cpu.target import Target
+from graphdrop.ir.types import INT64, DType
+
+# The (size, stride) of each axis that the rows, or the columns, span.
+Span: TypeAlias = Sequence[tuple[int, int]]
+# Which way whole vectors can be loaded from a matrix.
+Order: TypeAlias = Literal["rows", "columns", "neither"]
+
+AXES_PER_SPAN = 3
+# A table is filled a vector at a time, and so needs this many entries to spare.
+TABLE_SLACK = 8
+
+
+def strip_vectors(target: Target) -> int:
+    """The width of a strip of packed columns, which is also that of a tile of sums."""
+    return target.registers // 8
+
+
+def order_of(rows: Span, columns: Span, lanes: int) -> Order:
+    def has_runs(span: Span) -> bool:
+        size, stride = span[-1]
+        is_alone = size == math.prod(size for size, _ in span)
+        return (stride == 1 or size == 1) and (is_alone or size % lanes == 0)
+
+    if has_runs(columns) and not (columns[-1][0] == 1 and has_runs(rows)):
+        return "rows"
+    return "columns" if has_runs(rows) else "neither"
+
+
+@functools.cache
+def offsets_source() -> str:
+    """`(table, span, first, count)` lists the offsets of `count` positions from `first` on."""
+    code = Routine()
+    table, span = code.next_pointer(INT64), code.next_pointer(INT64)
+    first, count = code.next_integer(), code.next_integer()
+    _, outer, middle_size, middle, inner_size, inner = ((span + i).load() for i in range(6))
+    ramp, done = code.vector(range(TABLE_SLACK), INT64) * inner, Cell(code.value(0, INT64))
+    with code.repeat(lambda: done.value < count):
+        position = first + done.value
+        run, skipped = position // inner_size, position % inner_size
+        start = run // middle_size * outer + run % middle_size * middle + skipped * inner
+        length = (inner_size - skipped).at_most(count - done.value)
+        with code.loop(0, length, TABLE_SLACK) as i:
+            (table + (done.value + i)).store(ramp + (start + i * inner))
+        done.value += length
+    code.give_back(count)
+    return str(code)
+
+
+@functools.cache
+def pack_source(target: Target, dtype: DType, order: Order) -> str:
+    """`(out, stride, matrix, rows, height, columns, width)` copies one strip of a matrix.
+
+    Its rows land `stride` apart, and there must be room for a whole number of vectors of them.
+    Columns past `width` are filled with zeros or repeats. Gives 1 if all elements are finite.
+    """
+    return _Packer(target, dtype).render(order)
+
+
+class _Packer:
+    def __init__(self, target: Target, dtype: DType) -> None:
+        self.code = code = Routine()
+        self.lanes = target.lanes(dtype)
+        self.starts = range(0, strip_vectors(target) * self.lanes, self.lanes)
+        self.out, self.stride = code.next_pointer(dtype), code.next_integer()
+        self.matrix = code.next_pointer(dtype)
+        self.rows, self.height = code.next_pointer(INT64), code.next_integer()
+        self.columns, self.width = code.next_pointer(INT64), code.next_integer()
+        # x - x has no bits set, unless x is infinite or NaN.
+        self.faults = Cell(code.value(0, INT64, target.lanes(INT64)))
+
+    def render(self, order: Order) -> str:
+        {"rows": self.by_rows, "columns": self.by_columns, "neither": self.one_by_one}[order]()
+        self.code.give_back(self.faults.value.folded(operator.or_).equals(0).resized(INT64))
+        return str(self.code)
+
+    def by_rows(self) -> None:
+        parts = [
+            (at, self.column(at), self.code.first_lanes(self.width - at, self.lanes))
+            for at in self.starts
+        ]
+        with self.code.loop(0, self.height) as row:
+            offset = (self.rows + row).load()
+            for start, column, mask in parts:
+                self.store(row, start, (column + offset).load(self.lanes, mask))
+
+    def by_columns(self) -> None:
+        code, lanes = self.code, self.lanes
+        with code.loop(0, self.starts.stop, lanes) as start:
+            columns = [self.column(start + j) for j in range(lanes)]
+            with code.loop(0, self.height, lanes) as row:
+                offset, mask = (self.rows + row).load(), code.first_lanes(self.height - row, lanes)
+                square = [(column + offset).load(lanes, mask) for column in columns]
+                for i, vector in enumerate(transposed(square)):
+                    self.store(row + i, start, vector)
+
+    def one_by_one(self) -> None:
+        code = self.code
+        with code.loop(0, self.starts.stop, self.lanes) as start:
+            columns = [self.column(start + j) for j in range(self.lanes)]
+            with code.loop(0, self.height) as row:
+                offset = (self.rows + row).load()
+                self.store(row, start, code.joined([(c + offset).load() for c in columns]))
+
+    def column(self, number: Value | int) -> Pointer:
+        return self.matrix + (self.columns + (self.width - 1).at_most(number)).load()
+
+    def store(self, row: Value, start: Value | int, vector: Value) -> None:
+        (self.out + (row * self.stride + start)).store(vector)
+        self.faults.value |= (vector - vector).bits_as(INT64, self.faults.value.lanes)
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """The columns of the matrix with these rows.
+
+    All but the last rounds stay within 16-byte parts of a vector, where shuffles are cheapest.
+    """
+    count = len(square)
+    part = min(16 // square[0].dtype.itemsize, count)
+    for unit, reach in [(1, part)] * (part.bit_length() - 1):
+        square = [
+            v for i in range(0, count, part) for v in _zipped(square[i : i + part], unit, reach)
+        ]
+    for _ in range((count // part).bit_length() - 1):
+        lines = [_zipped(square[i::part], part, count) for i in range(part)]
+        square = [line[j] for j in range(count // part) for line in lines]
+    return square
+
+
+def _zipped(vectors: list[Value], unit: int, reach: int) -> list[Value]:
+    """The first half interleaved with the second, `unit` lanes at a time, in each `reach` lanes."""
+    count, half = vectors[0].lanes, len(vectors) // 2
+
+    def picks(upper: int) -> list[int]:
+        starts = (
+            at + side * count
+            for base in range(upper * reach // 2, count, reach)
+            for at in range(base, base + reach // 2, unit)
+            for side in (0, 1)
+        )
+        return [start + lane for start in starts for lane in range(unit)]
+
+    pairs = zip(vectors[:half], vectors[half:], strict=True)
+    return [a.shuffled(picks(upper), b) for a, b in pairs for upper in (0, 1)]
