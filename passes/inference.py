@@ -5,8 +5,10 @@ from __future__ import annotations
 import warnings
 
 from graphdrop.ir.program import FetchList, Program
+from graphdrop.passes.fold_batch_norm import fold_batch_norm
 from graphdrop.passes.fold_constants import fold_constants, fold_weights
 from graphdrop.passes.fold_scale import fold_scale
+from graphdrop.passes.freeze_schedules import freeze_schedules
 from graphdrop.passes.merge_chains import merge_reshapes, merge_scales, merge_transposes
 from graphdrop.passes.merge_duplicates import merge_duplicates
 from graphdrop.passes.prune import prune
@@ -14,10 +16,10 @@ from graphdrop.passes.remove_identities import remove_identities
 from graphdrop.passes.simplify_dropout import simplify_dropout
 from graphdrop.pipeline import Pipeline, Trace
 
-# What follows the switch to test mode. The passes that read weights come last, when there are
-# fewest to copy; they are what makes the result a snapshot.
+# What follows the switch to test mode. The passes that read weights make the result a snapshot.
 SIMPLIFICATIONS = Pipeline(
     [
+        freeze_schedules,
         simplify_dropout,
         fold_constants,
         remove_identities,
@@ -28,6 +30,7 @@ SIMPLIFICATIONS = Pipeline(
         prune,
         fold_weights,
         fold_scale,
+        fold_batch_norm,
     ]
 )
 

@@ -15,6 +15,7 @@ from graphdrop.ir.types import Array, type_of
 if TYPE_CHECKING:
     from graphdrop.ir.op import Op
     from graphdrop.ir.program import Program
+    from graphdrop.ir.variable import Variable
 
 PLAIN_NAME = r"[A-Za-z0-9_./]+"
 LARGEST_INLINE_ARRAY = 64
@@ -31,11 +32,14 @@ def format_program(
     `names` gives other names to print some values under.
     """
     lines = [f"program(seed={program.seed}, is_test={program.is_test})"]
-    for variable in program.declarations:
-        lines.append(f"{variable.kind} {format_name(variable.name, names)}: {variable.type}")
+    lines += [format_declaration(variable, names) for variable in program.declarations]
     lines += [format_op(op, arrays, names) for op in program.ops]
     outputs = ", ".join(format_name(variable.name, names) for variable in program.outputs)
     return "\n".join([*lines, f"output {outputs}".rstrip()])
+
+
+def format_declaration(variable: Variable, names: Mapping[str, str] | None = None) -> str:
+    return f"{variable.kind} {format_name(variable.name, names)}: {variable.type}"
 
 
 def format_op(
