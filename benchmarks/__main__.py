@@ -12,7 +12,7 @@ from importlib.metadata import version
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import HEADLINE, WORKLOADS
 from graphdrop.devices.cpu.target import host_target
 
 TRAINING_PEERS, INFERENCE_PEERS = ["PyTorch", "torch.compile", "JAX"], ["ONNX Runtime"]
@@ -40,7 +40,9 @@ def summary(times):
 
 def row(name, rounds):
     work = WORKLOADS[name]
-    peers = INFERENCE_PEERS if work.kind == "inference" else TRAINING_PEERS
+    peers = (
+        INFERENCE_PEERS if work.kind in ("inference", "monte_carlo", "imported") else TRAINING_PEERS
+    )
     ours = measure("check", "graphdrop", name)
     for peer in peers:
         np.testing.assert_allclose(measure("check", peer, name), ours, rtol=1e-3, err_msg=peer)
@@ -73,7 +75,7 @@ def main():
     cores = len(os.sched_getaffinity(0))
     print(f"{cores} cores of {host_target().cpu}, Python {platform.python_version()}, {packages}\n")
     print("| Workload | graphdrop | Peers | Ratio | Target |\n|---|---|---|---|---|")
-    for name in tqdm(options.names or WORKLOADS, leave=False, disable=None):
+    for name in tqdm(options.names or HEADLINE, leave=False, disable=None):
         tqdm.write(row(name, options.rounds))
 
 

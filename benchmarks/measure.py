@@ -16,6 +16,7 @@ LIBRARIES = {
     "PyTorch": ("on_torch", None),
     "torch.compile": ("on_torch", "COMPILED"),
     "JAX": ("on_jax", None),
+    "Paddle": ("on_paddle", None),
     "ONNX Runtime": ("on_onnxruntime", None),
 }
 CHECKED_STEPS = 3

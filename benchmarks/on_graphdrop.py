@@ -1,59 +1,123 @@
 """The workloads as a user would write them: NumPy arrays in and out, default options."""
 
+import sys
+
 import graphdrop as gd
-from benchmarks.workloads import INPUTS, LEARNING_RATE
+from benchmarks.workloads import LEARNING_RATE
 from graphdrop import layers, ops
 
+relu, gelu, conv = layers.relu, layers.gelu, ops.conv2d
 
-def _dropout(x, rate):
+
+def drop(x, rate):
     return layers.dropout(x, rate, dropout_implementation="upscale_in_train")
+
+
+def linear(x, w, b):
+    return ops.fc(x, w, b, num_flatten_dims=x.ndim - 1)
+
+
+def embed(ids, table):
+    return ops.embedding(table, ids)
+
+
+def attend(q, k, v, heads, rate):
+    return layers.scaled_dot_product_attention(q, k, v, heads, rate)
+
+
+def layer_norm(x, scale, bias):
+    return ops.layer_norm(x, scale, bias, begin_norm_axis=-1)
+
+
+def images(x):
+    return x
+
+
+def pool(x):
+    return layers.pool2d(x, 2, "max", 2)
+
+
+def flatten(x):
+    return layers.flatten(x, 1)
 
 
 def _runner(program, fetch_list, inputs):
     executor, names = gd.Executor(), [x.name for x in program.inputs]
     feeds = [dict(zip(names, arrays, strict=True)) for arrays in inputs]
-    return lambda i: executor.run(program, feeds[i % INPUTS], fetch_list)
+    return lambda i: executor.run(program, feeds[i % len(feeds)], fetch_list)
 
 
 def dropout(work, runner=_runner):
+    inputs = work.arrays(work.shape, work.shape)
+    if work.variant == "DL4J":
+        layer = gd.dl4j.Dropout(1 - work.rate)
+        steps = layer.apply_dropout, layer.backprop
+        return lambda i: [f(x) for f, x in zip(steps, inputs[i % work.inputs], strict=True)]
+    members = {
+        "spatial": "spatial_dropout",
+        "alpha": "alpha_dropout",
+        "Gaussian": "gaussian_dropout",
+    }
+    member = getattr(layers, members[work.variant]) if work.variant in members else drop
     with gd.program_guard(gd.Program(seed=0)) as program:
-        x, g = gd.data("x", [None]), gd.data("g", [None])
-        y = _dropout(x, work.rate)
+        x, g = (gd.data(name, [None, *work.shape[1:]], work.dtype) for name in "xg")
+        y = member(x, work.rate)
         fetches = [y, *gd.gradients(y, x, g)]
-    return runner(program, fetches, work.arrays(work.sizes, work.sizes))
+    return runner(program, fetches, inputs)
 
 
 def block(work, runner=_runner):
-    shape = work.sizes
+    shape = work.shape
     with gd.program_guard(gd.Program(seed=0)) as program:
         x, r, g = (gd.data(name, [None, shape[1]]) for name in "xrg")
         b = gd.data("b", shape[1:])
-        y = _dropout(layers.gelu(x + b), work.rate) + r
+        y = drop(gelu(x + b), work.rate) + r
         fetches = [y, *gd.gradients(y, [x, b], g)]
     return runner(program, fetches, work.arrays(shape, shape, shape, shape[1:]))
 
 
 def _logits(work):
-    h = gd.data("x", [None, work.sizes[0]])
-    for i, (w, b) in enumerate(work.weights()):
-        h = _dropout(layers.relu(h), work.rate) if i else h
-        h = ops.fc(h, gd.parameter(f"w{i}", w), gd.parameter(f"b{i}", b))
-    return h
+    x, _ = work.batches()[0]
+    shape = [None] * x.ndim if x.dtype.kind == "i" else [None, *x.shape[1:]]
+    weights = {
+        name: [gd.parameter(f"{name}.{i}", array) for i, array in enumerate(arrays)]
+        for name, arrays in work.weights().items()
+    }
+    return work.model.logits(
+        sys.modules[__name__], weights, gd.data("x", shape, x.dtype), work.rate
+    )
 
 
-def mlp(work, runner=_runner):
+def training_program(work):
     with gd.program_guard(gd.Program(seed=0)) as program:
         logits = _logits(work)
-        loss = layers.mean(layers.softmax_with_cross_entropy(logits, gd.data("y", [None], "int64")))
+        labels = gd.data("y", [None] * (logits.ndim - 1), "int64")
+        loss = layers.mean(layers.softmax_with_cross_entropy(logits, labels), name="loss")
         gd.optimizer.Adam(LEARNING_RATE).minimize(loss)
-    return runner(program, [loss], work.batches())
+    return program
 
 
-def inference_model(work):
+def training(work, runner=_runner):
+    return runner(training_program(work), ["loss"], work.batches())
+
+
+def inference_model(work, keep_dropout=False):
     with gd.program_guard(gd.Program(seed=0)) as program:
-        return gd.optimize_for_inference(program, [_logits(work)])
+        return gd.optimize_for_inference(program, [_logits(work)], keep_dropout)
 
 
 def inference(work):
     predict, batches = gd.Executor().compile(inference_model(work)), work.batches()
-    return lambda i: predict(batches[i % INPUTS][0])
+    return lambda i: predict(batches[i % work.inputs][0])
+
+
+def monte_carlo(work):
+    with gd.program_guard(gd.Program(seed=0)) as program:
+        logits = _logits(work)
+    executor, feeds = gd.Executor(), [{"x": x[:1]} for x, _ in work.batches()]
+
+    def step(i):
+        found = gd.mc_predict(executor, program, feeds[i % work.inputs], logits, *work.shape)
+        return [found.mean]
+
+    return step

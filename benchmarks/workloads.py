@@ -4,11 +4,13 @@ A library's module has a function per `kind`, which takes a workload and returns
 does the work on the i-th input, waits for it, and returns the results as a list.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-INPUTS = 4  # Steps rotate among this many, so that none is timed on a fixed pattern.
+from benchmarks.models import Cnn, Mlp, Transformer
+
 LEARNING_RATE = 1e-3
 
 
@@ -16,10 +18,16 @@ LEARNING_RATE = 1e-3
 class Workload:
     title: str
     kind: str
-    sizes: tuple[int, ...]
-    rate: float
     target: float
-    batch: int = 0
+    rate: float = 0.0
+    # The shape of the arrays or, for a model, of the batch.
+    shape: tuple[int, ...] = ()
+    model: Mlp | Transformer | Cnn | str | None = None
+    dtype: str = "float32"
+    # For the kind "dropout": which member of the family, and how its input is laid out.
+    variant: str = "plain"
+    # Steps rotate among this many inputs, so that none is timed on a fixed pattern.
+    inputs: int = 4
 
     def without_dropout(self):
         """The same at p = 0, where libraries with different masks must give the same results."""
@@ -28,36 +36,81 @@ class Workload:
     def arrays(self, *shapes):
         """For each input, one random array per shape."""
         rng = np.random.default_rng(0)
-        return [[rng.standard_normal(s, "float32") for s in shapes] for _ in range(INPUTS)]
+
+        def array(shape):
+            if self.variant == "strided":
+                return rng.standard_normal((*shape[:-1], 2 * shape[-1]), self.dtype)[..., ::2]
+            return rng.standard_normal(shape, "float32").astype(self.dtype, copy=False)
+
+        return [[array(shape) for shape in shapes] for _ in range(self.inputs)]
 
     def weights(self):
-        """The (weight, bias) of each layer of an MLP."""
+        """Each layer's weight and then its bias, if it has one."""
         rng = np.random.default_rng(1)
-        shapes = zip(self.sizes, self.sizes[1:], strict=False)
-        return [
-            (rng.standard_normal((m, n), "float32") * (2 / m) ** 0.5, np.zeros(n, "float32"))
-            for m, n in shapes
-        ]
+
+        def weight(shape):
+            fan_in = math.prod(shape[1:]) if len(shape) == 4 else shape[0]
+            return rng.standard_normal(shape) * fan_in**-0.5 + (len(shape) == 1)
+
+        return {
+            name: [weight(first).astype(self.dtype), *(np.zeros(s, self.dtype) for s in bias)]
+            for name, (first, *bias) in self.model.shapes().items()
+        }
 
     def batches(self):
         rng = np.random.default_rng(2)
-        images = self.arrays((self.batch, self.sizes[0]))
-        return [(x, rng.integers(0, self.sizes[-1], self.batch)) for (x,) in images]
+        pairs = (self.model.batch(rng, *self.shape, turn) for turn in range(self.inputs))
+        return [(x.astype(self.dtype) if x.dtype.kind == "f" else x, y) for x, y in pairs]
 
 
-SMALL_MLP, LARGE_MLP = (64, 128, 128, 10), (784, 1024, 1024, 1024, 10)
+def _training(title, target, rate, batch, model, **options):
+    return Workload(f"Adam step, {title}", "training", target, rate, (batch,), model, **options)
 
-WORKLOADS = {
-    "dropout-small": Workload("dropout forward + backward, 2¹⁶", "dropout", (1 << 16,), 0.3, 10),
-    "dropout-large": Workload("dropout forward + backward, 2²²", "dropout", (1 << 22,), 0.3, 10),
+
+def _inference(title, target, batch, model):
+    return Workload(f"inference, {title}, batch {batch}", "inference", target, 0.5, (batch,), model)
+
+
+def _dropout(title, target, shape, **options):
+    return Workload(f"{title} forward + backward", "dropout", target, 0.3, shape, **options)
+
+
+SMALL, LARGE = Mlp((64, 128, 128, 10)), Mlp((784, 1024, 1024, 1024, 10))
+ODD = Mlp((333, 1000, 333, 7))
+
+HEADLINE = {
+    "dropout-small": _dropout("dropout of 2¹⁶,", 10, (1 << 16,)),
+    "dropout-large": _dropout("dropout of 2²²,", 10, (1 << 22,)),
     "block": Workload(
-        "dropout(gelu(x+b))+r forward + backward, 4096 x 1024", "block", (4096, 1024), 0.1, 4
+        "dropout(gelu(x+b))+r on 4096 x 1024, forward + backward", "block", 4, 0.1, (4096, 1024)
     ),
-    "mlp-small": Workload("Adam step, MLP 64-128-128-10, batch 32", "mlp", SMALL_MLP, 0.5, 4, 32),
-    "mlp-large": Workload(
-        "Adam step, MLP 784-1024-1024-1024-10, batch 100", "mlp", LARGE_MLP, 0.5, 2, 100
+    "mlp-small": _training("small MLP, batch 32", 4, 0.5, 32, SMALL),
+    "mlp-large": _training("large MLP, batch 100", 2, 0.5, 100, LARGE),
+    "transformer": _training("transformer, 16 x 128 tokens", 2.5, 0.1, 16, Transformer()),
+    "cnn": _training("CNN, batch 64", 2, 0.5, 64, Cnn()),
+    "monte-carlo": Workload(
+        "Monte Carlo, 100 samples of one row, large MLP", "monte_carlo", 2.5, 0.5, (100,), LARGE
     ),
-    "infer-small": Workload("inference, small MLP, batch 1", "inference", SMALL_MLP, 0.5, 1.5, 1),
-    "infer-large": Workload("inference, large MLP, batch 1", "inference", LARGE_MLP, 0.5, 1.5, 1),
-    "infer-batch": Workload("inference, large MLP, batch 100", "inference", LARGE_MLP, 0.5, 1, 100),
+    "infer-small": _inference("small MLP", 1.5, 1, SMALL),
+    "infer-large": _inference("large MLP", 1.5, 1, LARGE),
+    "infer-batch": _inference("large MLP", 2, 100, LARGE),
+    "minilm": Workload("all-MiniLM-L6-v2, 128 tokens", "imported", 1, 0, (1, 128), "minilm"),
+    "resnet": Workload("ResNet-50, one image", "imported", 1, 0, (1, 3, 224, 224), "resnet"),
 }
+# Sizes and dtypes that nothing was tuned to. None should be slower than a peer.
+_VARYING = Transformer(lengths=tuple(range(30, 130, 3)))
+_MEMBERS = (64, 50, 333)
+WIDE = {
+    **{f"odd-{n}": _training(f"odd MLP, batch {n}", 1, 0.3, n, ODD) for n in (1, 7, 4096)},
+    "odd-float64": _training("odd MLP, batch 50, float64", 1, 0.3, 50, ODD, dtype="float64"),
+    "lengths": _training("transformer, a new length each step", 1, 0.1, 7, _VARYING, inputs=34),
+    **{f"infer-odd-{n}": _inference("odd MLP", 1, n, ODD) for n in (7, 4096)},
+    "infer-cnn": _inference("CNN", 1, 50, Cnn()),
+    "infer-transformer": _inference("transformer of 77 tokens", 1, 5, Transformer((77,))),
+    **{d: _dropout(f"{d} dropout,", 1, _MEMBERS, dtype=d) for d in ("float16", "float64")},
+    **{
+        variant: _dropout(f"{variant} dropout,", 1, _MEMBERS, variant=variant)
+        for variant in ("strided", "spatial", "alpha", "Gaussian", "DL4J")
+    },
+}
+WORKLOADS = HEADLINE | WIDE
