@@ -6,6 +6,7 @@ from graphdrop import onnx as onnx
 from graphdrop import ops as ops
 from graphdrop import optimizer as optimizer
 from graphdrop import passes as passes
+from graphdrop import testing as testing
 from graphdrop.autodiff import gradients as gradients
 from graphdrop.errors import DTypeError as DTypeError
 from graphdrop.errors import FormatError as FormatError
@@ -26,6 +27,7 @@ from graphdrop.layers.declarations import data as data
 from graphdrop.layers.declarations import parameter as parameter
 from graphdrop.layers.weights import ParamAttr as ParamAttr
 from graphdrop.passes import optimize_for_inference as optimize_for_inference
+from graphdrop.pipeline import Pipeline as Pipeline
 from graphdrop.profiling import explain as explain
 from graphdrop.profiling import profile as profile
 from graphdrop.rewrite import Skip as Skip
