@@ -34,8 +34,9 @@ def multi_head_attention(
 ) -> Variable:
     """`scaled_dot_product_attention` between four fc layers of the width of `queries`.
 
-    They are NAME.query, NAME.key, NAME.value and NAME.output. `keys` default to `queries`, and
-    `values` to `keys`. A name in `param_attr` or `bias_attr` is the prefix of four shared ones.
+    They are NAME.query, NAME.key, NAME.value and NAME.output, and the softmax's result is
+    NAME.weights. `keys` default to `queries`, and `values` to `keys`. A name in `param_attr` or
+    `bias_attr` is the prefix of four shared ones.
     """
     keys = queries if keys is None else keys
     values = keys if values is None else values
@@ -58,7 +59,7 @@ def multi_head_attention(
             key_padding_mask=key_padding_mask,
             attn_mask=attn_mask,
             dropout_implementation=dropout_implementation,
-            name=f"{prefix}.context",
+            weights_name=f"{prefix}.weights",
         )
         output = projected(context, "output")
         return output if name is None else ops.identity(output, name=name)
@@ -75,6 +76,7 @@ def scaled_dot_product_attention(
     key_padding_mask: Variable | None = None,
     attn_mask: Variable | None = None,
     dropout_implementation: str = UPSCALE,
+    weights_name: str | None = None,
     name: str | None = None,
 ) -> Variable:
     """For each head, `dropout(softmax(q @ k.T / sqrt(depth))) @ v`, on [batch, length, width].
@@ -82,7 +84,7 @@ def scaled_dot_product_attention(
     `causal` hides from query i the keys after i. `key_padding_mask` is [batch, keys], and true at
     the padding. `attn_mask` broadcasts to [batch, heads, queries, keys]: booleans, true where a
     query may look, or floats to add to the scores. A query that sees no key gives zeros.
-    The softmax's result is named NAME.weights.
+    `weights_name` names the softmax's result, so that it can be fetched.
     """
     with layer("scaled_dot_product_attention", queries, keys, values):
         _check_sequences(queries, keys, values)
@@ -92,7 +94,7 @@ def scaled_dot_product_attention(
         weights = ops.masked_softmax(
             *_masked(scores, key_padding_mask, attn_mask),
             causal=causal,
-            name=name and f"{name}.weights",
+            name=weights_name,
         )
         if not isinstance(dropout_prob, int | float) or dropout_prob != 0:
             weights = dropout(weights, dropout_prob, dropout_implementation=dropout_implementation)

@@ -143,6 +143,8 @@ def split(
         axis = axis_of(dim, input.ndim)
         length = input.shape[axis]
         if isinstance(num_or_sections, Sequence):
+            if list(num_or_sections).count(-1) > 1:
+                raise ShapeError(f"only one size may be -1, got {list(num_or_sections)}")
             rest = length - sum(size for size in num_or_sections if size != -1)
             sizes = [rest if size == -1 else size for size in num_or_sections]
         else:
