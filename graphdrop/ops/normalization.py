@@ -159,11 +159,12 @@ def batch_norm_gradient(
     centre, spread = fixed if is_fixed else _moments(x, channels.others)
     inverse = _inverse_deviation(spread, epsilon)
     gain = channels.spread(scale) * inverse
-    for_bias, for_scale = channels.total(g), channels.total(g * (x - centre)) * inverse
+    standard = (x - centre) * inverse
+    for_bias, for_scale = channels.total(g), channels.total(g * standard)
     if is_fixed:
         for_statistics = [-gain * for_bias, -0.5 * gain * inverse * for_scale]
     else:
-        g = g - for_bias / channels.count - (x - centre) * (for_scale * inverse / channels.count)
+        g = g - for_bias / channels.count - standard * (for_scale / channels.count)
         for_statistics = [fill_constant(shape=mean.shape, dtype=x.dtype.name, value=0)] * 2
     vectors = [for_scale, for_bias, *for_statistics]
     return [g * gain, *(reshaped(vector, scale.shape).astype(scale.dtype) for vector in vectors)]
