@@ -19,8 +19,8 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.normalization import uses_running_statistics
 from graphdrop.ops.sliding import channel_axis
-from graphdrop.passes.weights import derived, exact, is_fixed, is_private
-from graphdrop.rewrite import Skip, rule
+from graphdrop.passes.weights import derived, exact, is_fixed
+from graphdrop.rewrite import Skip, is_private, rule
 
 
 @rule(ops.batch_norm, preserves_values=True, reads_weights=True)

@@ -11,7 +11,9 @@ A scaled weight gets a new name, so a shared one stays as it was for its other r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 
 from graphdrop import ops
 from graphdrop.ir.op import Op
@@ -20,8 +22,8 @@ from graphdrop.ir.types import FLOAT16
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.normalization import uses_running_statistics
-from graphdrop.passes.weights import derived, exact, is_fixed, is_private
-from graphdrop.rewrite import Skip, rule
+from graphdrop.passes.weights import derived, exact, is_fixed
+from graphdrop.rewrite import Skip, is_private, program_of, rule
 
 # Ops that multiply their first two inputs, and add the third if there is one.
 LINEAR = (ops.fc, ops.matmul, *CONVOLUTIONS)
@@ -41,10 +43,13 @@ def fold_scale_forward(op: Op) -> Variable | Skip:
     side = _weight_side(op)
     if side is None:
         return Skip("it has no weight that stays fixed")
-    source, crossed = _upstream(op.inputs[1 - side], shared_ok=True)
-    factor = _factor(source, crossed)
-    if source is None or factor is None:
+    source, crossed = _upstream(op.inputs[1 - side])
+    if source is not None and _can_move(source, crossed):
+        crossed.insert(0, source)
+    path = list(dropwhile(lambda step: step.definition is not ops.scale, crossed))
+    if not path:
         return Skip("no plain scale leads to it")
+    factor = _total_factor(path)
     factors = {side: factor}
     if op.definition is ops.batch_norm:  # scale * (s * x - mean) = (s * scale) * (x - mean / s)
         is_constant = uses_running_statistics(**op.attrs) and is_fixed(op.inputs[3])
@@ -52,24 +57,26 @@ def fold_scale_forward(op: Op) -> Variable | Skip:
             return Skip("its mean cannot be divided by the factor")
         factors[3] = 1 / factor
     inputs = _scaled(op.inputs, factors)
-    inputs[1 - side] = _rebuilt(crossed, source.inputs[0])
+    inputs[1 - side] = _without_scales(path, path[0].inputs[0])
     return op.definition(*inputs, name=None, **op.attrs)
 
 
 @rule(ops.scale, preserves_values=True, reads_weights=True)
 def fold_scale_backward(op: Op) -> Variable | Skip:
     """Take a scale into the weight and bias of the op before it."""
-    source, crossed = _upstream(op.inputs[0], shared_ok=False)
-    factor = _factor(op, crossed)
-    if factor is None:
+    if _is_carried_by_a_later_scale(op):
+        return Skip("it moves only together with the scale after it")
+    source, crossed = _upstream(op.inputs[0])
+    if not _can_move(op, crossed):
         return Skip("it has a bias, or a factor that cannot be moved")
-    if source is None or source.definition not in LINEAR + NORMS:
+    if not source or source.definition not in LINEAR + NORMS or not is_private(source.outputs[0]):
         return Skip("no op with weights leads to it and to nothing else")
     side, bias = _weight_side(source), source.inputs[2:3]
     if side is None or source.writes or not all(map(is_fixed, bias)):
         return Skip("the op before it has no weights that stay fixed")
+    factor = _total_factor([*crossed, op])
     inputs = _scaled(source.inputs, {side: factor, 2: factor})
-    return _rebuilt(crossed, source.definition(*inputs, name=None, **source.attrs))
+    return _without_scales(crossed, source.definition(*inputs, name=None, **source.attrs))
 
 
 def _weight_side(op: Op) -> int | None:
@@ -78,6 +85,8 @@ def _weight_side(op: Op) -> int | None:
 
 
 def _lets_factor_through(op: Op) -> bool:
+    if op.definition is ops.scale:  # A product of these stays within MAX_FACTOR.
+        return bool(op.attrs["bias"] == 0 and 0 <= op.attrs["scale"] <= 1)
     if op.definition is ops.pad:
         return bool(op.attrs["pad_value"] == 0)
     if op.definition is ops.matmul:  # As in attention. In float16 the product could overflow.
@@ -85,34 +94,42 @@ def _lets_factor_through(op: Op) -> bool:
     return op.definition.is_homogeneous
 
 
-def _upstream(value: Variable, shared_ok: bool) -> tuple[Op | None, list[Op]]:
-    """The first op above `value` that a factor cannot cross, and those on the way, top first.
-
-    With `shared_ok`, others may read that op's result too.
-    """
+def _upstream(value: Variable) -> tuple[Op | None, list[Op]]:
+    """The first op above `value` that a factor cannot cross, and those on the way, top first."""
     crossed: list[Op] = []
-    while op := value.producer:
-        if not _lets_factor_through(op):
-            return op if shared_ok or is_private(value) else None, crossed[::-1]
-        if not is_private(value):
-            break
+    while (op := value.producer) and _lets_factor_through(op) and is_private(value):
         crossed.append(op)
         value = op.inputs[0]
-    return None, []
+    return op, crossed[::-1]
 
 
-def _factor(op: Op | None, crossed: Sequence[Op]) -> float | None:
-    if op is None or op.definition is not ops.scale or op.attrs["bias"] != 0:
-        return None
-    factor = float(op.attrs["scale"])
+def _is_carried_by_a_later_scale(op: Op) -> bool:
+    """Only the last of a chain looks upstream, so that the chain is walked once."""
+    while _lets_factor_through(op) and is_private(value := op.outputs[0]):
+        (op,) = program_of(value).readers(value)
+        if op.inputs[0] is not value:
+            break
+        if op.definition is ops.scale:
+            return _lets_factor_through(op)
+    return False
+
+
+def _can_move(op: Op, crossed: Sequence[Op]) -> bool:
+    if op.definition is not ops.scale or op.attrs["bias"] != 0:
+        return False
     # float16 has so little range that a larger weight could overflow where the original did not.
     limit = 1 if op.inputs[0].dtype == FLOAT16 else MAX_FACTOR
-    return factor if (0 if crossed else -limit) <= factor <= limit else None
+    return bool((0 if crossed else -limit) <= op.attrs["scale"] <= limit)
 
 
-def _rebuilt(crossed: Sequence[Op], value: Variable) -> Variable:
-    for op in crossed:
-        value = op.definition(value, *op.inputs[1:], name=None, **op.attrs)
+def _total_factor(path: Sequence[Op]) -> float:
+    return math.prod(float(op.attrs["scale"]) for op in path if op.definition is ops.scale)
+
+
+def _without_scales(path: Sequence[Op], value: Variable) -> Variable:
+    for op in path:
+        if op.definition is not ops.scale:
+            value = op.definition(value, *op.inputs[1:], name=None, **op.attrs)
     return value
 
 
