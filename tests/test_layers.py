@@ -7,7 +7,7 @@ from scipy import special
 from support import assert_same_state, op_types
 
 import graphdrop as gd
-from graphdrop import initializer, layers, ops
+from graphdrop import initializer, layers
 from graphdrop.layers import ParamAttr
 
 
@@ -371,10 +371,19 @@ def test_each_activation_is_finite_far_out(name, exe, program):
     assert np.isfinite(exe.run(program, feed, [y, *gd.gradients(y, x)])).all()
 
 
-def test_softplus_keeps_small_values(exe):
-    x = np.linspace(-80, 20, 1001, dtype="float32")
-    y = evaluate(exe, ops.softplus(gd.data("x", [None])), x=x)
-    np.testing.assert_allclose(y, np.logaddexp(0, x.astype(float)), rtol=1e-6)
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (layers.softplus, lambda x: np.logaddexp(0, x)),
+        (layers.expm1, np.expm1),
+        (lambda x: layers.log1p(abs(x)), lambda x: np.log1p(abs(x))),
+        (lambda x: layers.log_softmax(layers.stack([x, x * 0]), 0)[0], special.log_expit),
+    ],
+)
+def test_small_results_keep_their_digits(ours, theirs, exe):
+    x = np.outer([-1, 1], np.geomspace(1e-30, 80, 2000)).astype("float32")
+    y = evaluate(exe, ours(gd.data("x", [2, None])), x=x)
+    np.testing.assert_allclose(y, theirs(x.astype(float)), rtol=1e-6)
 
 
 def test_binary_losses_at_their_extremes(exe, program):

@@ -88,6 +88,7 @@ from graphdrop.ops import divide as divide
 from graphdrop.ops import equal as equal
 from graphdrop.ops import erf as erf
 from graphdrop.ops import exp as exp
+from graphdrop.ops import expm1 as expm1
 from graphdrop.ops import floor as floor
 from graphdrop.ops import floor_divide as floor_divide
 from graphdrop.ops import greater_equal as greater_equal
@@ -97,6 +98,7 @@ from graphdrop.ops import isnan as isnan
 from graphdrop.ops import less_equal as less_equal
 from graphdrop.ops import less_than as less_than
 from graphdrop.ops import log as log
+from graphdrop.ops import log1p as log1p
 from graphdrop.ops import logical_and as logical_and
 from graphdrop.ops import logical_not as logical_not
 from graphdrop.ops import logical_or as logical_or

@@ -4,7 +4,9 @@ Calling one adds that op to the current program. `layers` wraps them in Paddle's
 """
 
 from graphdrop.ops.activations import erf as erf
+from graphdrop.ops.activations import expm1 as expm1
 from graphdrop.ops.activations import gelu as gelu
+from graphdrop.ops.activations import log1p as log1p
 from graphdrop.ops.activations import log_softmax as log_softmax
 from graphdrop.ops.activations import masked_softmax as masked_softmax
 from graphdrop.ops.activations import relu as relu

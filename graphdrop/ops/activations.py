@@ -65,6 +65,22 @@ def erf(x: Variable) -> Variable:
     return where(size < 1, x * _polynomial(squared, near), where(x < 0, -tail, tail))
 
 
+@op(lambda g, y, x: [g / (1 + x)], **ON_FLOATS)
+def log1p(x: Variable) -> Variable:
+    """`log(1 + x)`, accurate near 0."""
+    rounded = 1 + x
+    # Dividing by x as it was rounded cancels the error of that rounding.
+    return where((rounded == 1) | (x == math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+@op(lambda g, y, x: [g * exp(x)], **ON_FLOATS)
+def expm1(x: Variable) -> Variable:
+    """`exp(x) - 1`, accurate near 0."""
+    grown = exp(x)
+    near_zero = where(grown == 1, x, (grown - 1) * (x / log(grown)))
+    return where(abs(x) < 1, near_zero, grown - 1)
+
+
 # The gradient reads the result, so that the input need not be kept for it.
 @op(lambda g, y, x: [where(y > 0, g, 0)], is_homogeneous=True)
 def relu(x: Variable) -> Variable:
@@ -104,11 +120,15 @@ def softmax(x: Variable, *, axis: int = -1) -> Variable:
     return weights * (1 / reduce_sum(weights, dim=axis, keep_dim=True))
 
 
-@op(**ON_FLOATS)
+@op(lambda g, y, x, axis: [g - exp(y) * reduce_sum(g, dim=axis, keep_dim=True)], **ON_FLOATS)
 def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
     """The logarithm of `softmax`, without its underflow."""
     shifted = below_peak(x, axis)
-    return shifted - log(reduce_sum(exp(shifted), dim=axis, keep_dim=True))
+    # The peak's 1 stays out of the sum, where it would round small terms away.
+    is_peak = shifted == 0
+    rest = reduce_sum(where(is_peak, 0, exp(shifted)), dim=axis, keep_dim=True)
+    peaks = reduce_sum(is_peak.astype(x.dtype), dim=axis, keep_dim=True)
+    return shifted - log1p(rest + (peaks - 1))
 
 
 @op(_softmax_gradient)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from graphdrop.ir.definition import op
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.activations import relu, sigmoid
+from graphdrop.ops.activations import expm1, log1p, relu, sigmoid
 from graphdrop.ops.checks import number
-from graphdrop.ops.elementwise import ALL, ON_FLOATS, clip, exp, log, tanh, where
+from graphdrop.ops.elementwise import ALL, ON_FLOATS, clip, exp, tanh, where
 
 # The values that make a standard normal's mean and variance a fixed point of selu.
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -34,7 +34,7 @@ def relu6(x: Variable, *, threshold: float = 6.0) -> Variable:
 def elu(x: Variable, *, alpha: float = 1.0) -> Variable:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     # An overflow on the side that is not chosen would still turn the gradient into NaN.
-    return where(x > 0, x, (exp(where(x > 0, 0, x)) - 1) * number("alpha", alpha))
+    return where(x > 0, x, expm1(where(x > 0, 0, x)) * number("alpha", alpha))
 
 
 @op(**ON_FLOATS)
@@ -46,10 +46,7 @@ def selu(x: Variable, *, scale: float = SELU_SCALE, alpha: float = SELU_ALPHA) -
 @op(lambda g, y, x: [g * sigmoid(x)], **ON_FLOATS)
 def softplus(x: Variable) -> Variable:
     """`log(1 + exp(x))`, without its overflow or its loss of small values."""
-    tail = exp(-abs(x))
-    rounded = 1 + tail
-    # Dividing by the tail as it was rounded cancels the error of that rounding.
-    return relu(x) + where(rounded == 1, tail, log(rounded) * (tail / (rounded - 1)))
+    return relu(x) + log1p(exp(-abs(x)))
 
 
 @op(**ON_FLOATS)

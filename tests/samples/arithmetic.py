@@ -85,6 +85,8 @@ SAMPLES = [
     unary("sqrt", np.sqrt, positive("n", "m")),
     unary("exp", np.exp),
     unary("log", np.log, positive("n", "m")),
+    unary("log1p", np.log1p, between(-0.9, 3, "n", "m")),
+    unary("expm1", np.expm1),
     unary("tanh", np.tanh),
     unary("sin", np.sin),
     unary("cos", np.cos),
