@@ -94,7 +94,7 @@ def _described(variable: Variable) -> str:
 def _converted(variable: Variable, value: Any, memory: Memory) -> Array:
     try:
         array = memory.as_array(value)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise DTypeError(f"{_described(variable)}, but its feed is no array: {error}") from error
     wanted, fed = variable.dtype, array.dtype
     complaint = f"{_described(variable)}, but was fed {type_of(array)}"
@@ -102,7 +102,9 @@ def _converted(variable: Variable, value: Any, memory: Memory) -> Array:
     if array.size and fed.kind not in {"f": "biuf", "i": "biu", "b": "b"}[wanted.kind]:
         raise DTypeError(complaint)
     if array.size and wanted.kind == "i" and not np.can_cast(fed, wanted):
-        for extreme in (int(array.min()), int(array.max())):
+        with memory.active():
+            extremes = int(array.min()), int(array.max())
+        for extreme in extremes:
             if not np.iinfo(wanted).min <= extreme <= np.iinfo(wanted).max:
                 raise DTypeError(f"{complaint} that holds {extreme}, which does not fit")
     try:

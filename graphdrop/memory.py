@@ -41,7 +41,8 @@ class Memory:
 
     def as_array(self, value: Any) -> Any:
         """Whatever a user fed, as an array here or on the host; a copy only if need be."""
-        return np.asarray(value)
+        speaks_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        return np.from_dlpack(value) if speaks_only_dlpack else np.asarray(value)
 
     def adopt(self, array: Any, dtype: np.dtype[Any]) -> Any:
         """`array` here, contiguous, aligned and of `dtype`; a copy only if need be."""
@@ -59,6 +60,9 @@ class Memory:
 
     def upload(self, source: Any, adopted: Any) -> None:
         """Bring `adopted`, which `adopt` made from the host's `source`, up to date with it."""
+
+    def synchronize(self) -> None:
+        """Wait for the work queued so far, so that another library may read the arrays."""
 
     def address(self, array: Any) -> int:
         # The first field of NumPy's array struct; `array.ctypes.data` takes six times as long.

@@ -1,7 +1,10 @@
 import os
+import shutil
+import sys
 import tempfile
 
 import pytest
+from executors import ON_CPU, ON_GPU
 
 import graphdrop as gd
 
@@ -11,12 +14,50 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["GRAPHDROP_CACHE_DIR"] = _cache.name
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-gpu", action="store_true", help="run the tests marked gpu on the emulator"
+    )
+
+
 @pytest.fixture(autouse=True)
 def program():
     """The default program, fresh and seeded for each test."""
     return gd.reset_default_program(seed=1)
 
 
-@pytest.fixture(params=[True, False], ids=["jit", "nodes"])
+@pytest.fixture(params=ON_CPU + ON_GPU)
 def exe(request):
-    return gd.Executor(jit=request.param)
+    place, _, mode = request.param.rpartition("-")
+    if place:
+        request.getfixturevalue(place)
+    return gd.Executor("gpu" if place else "cpu", jit=mode == "jit")
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """The emulator's stand-in for CuPy, which `Executor("gpu")` then finds."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("emulating a GPU takes Linux and g++")
+    from emulation import cupy
+
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(cupy.machine, "is_backward", False)
+    return cupy
+
+
+@pytest.fixture
+def real(request):
+    """CuPy, on a real GPU."""
+    if request.config.getoption("--emulate-gpu"):
+        return request.getfixturevalue("emulated")
+    try:
+        gd.Executor("gpu")
+    except (ImportError, RuntimeError) as error:
+        pytest.skip(f"no GPU: {error}")
+    return sys.modules["cupy"]
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def cupy(request):
+    return request.getfixturevalue(request.param)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from executors import on_every_device
 from support import OLDER_TARGETS, reference_draw, reference_mask, reference_philox, run_python
 
 import graphdrop as gd
@@ -41,12 +42,14 @@ def test_philox_gives_the_known_answers(counter, key, answer):
         ({"seed": 2024, "step": 3, "stream": 5, "offset": 2**32 + 3}, "6bb2bef719b85dfe"),
     ],
 )
+@on_every_device
 def test_golden_masks(exe, options, bits):
     """Saved programs replay these. They may never change."""
     assert np.packbits(mask_of(exe, [64], 0.5, **options)).tobytes().hex() == bits
 
 
 @pytest.mark.parametrize("offset", [0, 5, 2**31 - 9, 2**32 - 9, 2**35 + 1])
+@on_every_device
 def test_masks_follow_the_definition_at_any_offset(exe, offset):
     mask = mask_of(exe, [3, 101], 0.3, seed=2**63 + 5, step=9, stream=4, offset=offset)
     expected = reference_mask((3, 101), 0.3, 2**63 + 5, offset, stream=4, step=9)
@@ -54,6 +57,7 @@ def test_masks_follow_the_definition_at_any_offset(exe, offset):
 
 
 @pytest.mark.parametrize("index", [0, 7, 300])
+@on_every_device
 def test_the_rate_is_exact_to_32_bits(exe, index):
     draw = reference_draw(index, seed=1)
     assert mask_of(exe, [301], draw / 2**32)[index]
@@ -68,7 +72,15 @@ def test_masks_are_the_same_everywhere(size):
         np.testing.assert_array_equal(mask_of(executor, [size], 0.3), expected)
 
 
+@pytest.mark.parametrize("size", [1, 7, 256, 1_000_000, 1_000_003])
+@pytest.mark.parametrize("jit", [True, False])
+def test_the_gpu_draws_the_cpus_masks(cupy, jit, size):
+    on_gpu = mask_of(gd.Executor("gpu", jit), [size], 0.3, step=5)
+    np.testing.assert_array_equal(on_gpu, mask_of(gd.Executor(), [size], 0.3, step=5))
+
+
 @pytest.mark.parametrize("p", [1e-4, 0.5, 0.9999])
+@on_every_device
 def test_masks_do_not_depend_on_dtype(exe, p):
     masks = [mask_of(exe, [100_000], p, dtype=d) for d in ("float16", "float32", "float64")]
     np.testing.assert_array_equal(masks[0], masks[1])
@@ -80,6 +92,7 @@ def test_a_tiny_rate_still_drops():
     assert abs(dropped - 40) < 5 * 40**0.5
 
 
+@on_every_device
 def test_masks_follow_the_logical_index_not_the_layout(exe, program):
     layers.dropout(gd.data("x", [None, None]).T, 0.5)
     (y,) = exe.run(program, {"x": np.ones((37, 19), order="F")})
@@ -102,6 +115,7 @@ for _ in range(5):
 
 
 @pytest.mark.parametrize("seed", [0, 9])
+@on_every_device
 def test_a_seed_on_the_op_freezes_its_mask(exe, seed):
     with gd.program_guard(gd.Program()) as program:
         x = gd.data("x", [200])
@@ -111,6 +125,7 @@ def test_a_seed_on_the_op_freezes_its_mask(exe, seed):
         np.testing.assert_array_equal(exe.run(program, {"x": np.ones(200)}), [expected] * 2)
 
 
+@on_every_device
 def test_monte_carlo_draws_have_their_own_counter_and_masks(exe, program):
     layers.dropout(gd.data("x", [200]), 0.5)
     sampler = program.clone(for_test=True, keep_dropout=True)

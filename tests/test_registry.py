@@ -2,66 +2,26 @@
 
 import numpy as np
 import pytest
+from executors import ON_GPU
 from samples import all_samples
-from samples.sample import widened
 from support import OLDER_TARGETS, onnx_runner, op_types
+from sweep import (
+    TOLERANCE,
+    assert_close,
+    assert_matches_formula,
+    assert_matches_node_by_node,
+    run_once,
+    with_gradients,
+)
 
 import graphdrop as gd
 from graphdrop.compiler.lowering import lower
 from graphdrop.devices.cpu.device import Cpu
 from graphdrop.ir.op import REGISTRY
-from graphdrop.ir.sizes import Sizes
 
 SAMPLES = all_samples()
-# Relative to the largest expected value: a few roundings in each format.
-TOLERANCE = {"float16": 2e-3, "float32": 3e-6, "float64": 1e-13}
 
 each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.id)
-
-
-def assert_close(actual, expected):
-    expected = np.asarray(expected)
-    assert actual.shape == expected.shape
-    if actual.dtype.kind != "f":
-        np.testing.assert_array_equal(actual, expected, strict=True)
-        return
-    assert expected.dtype.kind == "f"
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE[actual.dtype.name] * scale)
-
-
-def run_once(executor, program, feed, fetch_list=None):
-    """A run's results and the state after it. The state is then put back."""
-    before = program.state.snapshot()
-    results = executor.run(program, feed, fetch_list)
-    after = dict(program.state)
-    program.state.restore(before)
-    return results, after
-
-
-def assert_matches_formula(executor, sample, dtype):
-    program = sample.program(dtype)
-    for feed in sample.feeds(dtype):
-        (result,), state = run_once(executor, program, feed)
-        with np.errstate(all="ignore"):
-            assert_close(result, sample.formula(*widened(feed)))
-        for name, expected in (sample.updates(*widened(feed)) if sample.updates else {}).items():
-            assert_close(state[name], expected)
-        fed = zip(program.inputs, feed.values(), strict=True)
-        sizes = Sizes({str(s): n for x, a in fed for s, n in zip(x.shape, a.shape, strict=True)})
-        (output,) = program.outputs
-        assert (output.dtype, sizes.of(output.shape)) == (result.dtype, result.shape)
-
-
-def with_gradients(sample, dtype):
-    """The sample's program, whose outputs are its result and then the gradients of a loss."""
-    program = sample.program(dtype)
-    (output,) = program.outputs
-    inputs = [x for x in program.inputs if x.dtype.kind == "f"]
-    if inputs and output.dtype.kind == "f":
-        loss = output if sample.gradient else gd.layers.tanh(output * 0.3 + 0.2)
-        program.outputs = [output, *gd.gradients(loss, inputs)]
-    return program
 
 
 def test_every_op_has_a_sample():
@@ -77,24 +37,21 @@ def test_every_op_has_a_sample():
 @each_sample
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_values_and_types_match_the_formula(sample, dtype, exe):
-    assert sample.op in op_types(sample.program())
-    assert_matches_formula(exe, sample, dtype)
+    program = sample.program(dtype)
+    assert sample.op in op_types(program)
+    assert_matches_formula(exe, sample, program, dtype)
 
 
 @each_sample
 @pytest.mark.parametrize("target", OLDER_TARGETS, ids=lambda target: target.cpu)
 def test_code_for_older_processors_matches_the_formula(sample, target):
-    assert_matches_formula(gd.Executor(Cpu(target, threads=1)), sample, "float32")
+    assert_matches_formula(gd.Executor(Cpu(target, threads=1)), sample, sample.program(), "float32")
 
 
 @each_sample
-def test_compiled_gradients_match_node_by_node(sample):
-    program = with_gradients(sample, "float32")
-    for feed in sample.feeds("float32"):
-        compiled, _ = run_once(gd.Executor(), program, feed)
-        reference, _ = run_once(gd.Executor(jit=False), program, feed)
-        for actual, expected in zip(compiled, reference, strict=True):
-            assert_close(actual, expected)
+@pytest.mark.parametrize("exe", ["jit", *ON_GPU], indirect=True)
+def test_gradients_match_the_cpu_node_by_node(sample, exe):
+    assert_matches_node_by_node(exe, with_gradients(sample, "float32"), sample.feeds())
 
 
 @each_sample

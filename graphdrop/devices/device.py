@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
@@ -29,4 +30,8 @@ def find_device(name: str, threads: int | None) -> Device:
         from graphdrop.devices.cpu.device import Cpu
 
         return Cpu.of_this_machine(threads)
-    raise ValueError(f"the device must be 'cpu', got {name!r}")
+    if match := re.fullmatch(r"gpu(?::([0-9]+))?", name):
+        from graphdrop.devices.cuda.device import Gpu
+
+        return Gpu.numbered(int(match[1]) if match[1] else None)
+    raise ValueError(f"the device must be 'cpu', 'gpu' or a numbered 'gpu:1', got {name!r}")

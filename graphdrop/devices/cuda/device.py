@@ -1,0 +1,162 @@
+"""A GPU as a device: a plan's steps become kernel launches and calls of cuBLAS."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphdrop.compiler.lowering import Lowered
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
+from graphdrop.compiler.views import Buffer
+from graphdrop.devices import cache
+from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
+from graphdrop.devices.cuda.calling import Call, Code, module_source
+from graphdrop.devices.cuda.discovery import cupy_and_gpu_count
+from graphdrop.devices.cuda.fused import FusedKernel
+from graphdrop.devices.cuda.masks import mask_call
+from graphdrop.devices.cuda.matmul import Gemm, Product
+from graphdrop.devices.cuda.memory import GpuMemory
+from graphdrop.devices.cuda.prelude import BLOCK_THREADS, OPTIONS
+from graphdrop.ir.sizes import Sizes
+from graphdrop.ir.types import FLOAT32, FLOAT64
+from graphdrop.memory import HOST
+
+# Starts one step, given the address of each buffer. A guard that fails returns False.
+_Action: TypeAlias = Callable[[Sequence[int]], bool | None]
+
+# GEMM reads its two factors from the host: the product times 1, plus the old result times 0.
+_FACTORS = {dtype: np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)}
+
+
+class Gpu:
+    def __init__(self, cupy: ModuleType, index: int) -> None:
+        self.cuda = cupy.cuda
+        self.memory = GpuMemory(cupy, index)
+        self.functions: dict[Code, Any] = {}
+
+    @staticmethod
+    def numbered(index: int | None) -> Gpu:
+        """The GPU that CUDA numbers `index`, or else the first."""
+        cupy, count = cupy_and_gpu_count()
+        index = 0 if index is None else index
+        if index >= count:
+            raise ValueError(f"there is no 'gpu:{index}': CUDA sees {count}, numbered from 0")
+        return _one_gpu_per_index(cupy, index)
+
+    def compile(self, lowered: Lowered) -> GpuPlan:
+        return GpuPlan(lowered, self)
+
+    def load(self, codes: Iterable[Code]) -> None:
+        """Add to `functions` those that it lacks, with one call of the compiler."""
+        if not (missing := sorted({code for code in codes if code not in self.functions})):
+            return
+        cuda, source = self.cuda, module_source(missing)
+        with self.memory.active():
+            target = (self.memory.device.compute_capability, str(cuda.nvrtc.getVersion()))
+            # RawModule would add -ftz=true after any options that it is given.
+            build = functools.partial(cuda.compiler.compile_using_nvrtc, source, OPTIONS)
+            module = cuda.Module()
+            module.load(cache.cached(cache.key_of(source, *OPTIONS, *target), lambda: build()[0]))
+            self.functions.update({code: module.get_function(code.name) for code in missing})
+
+
+_one_gpu_per_index = functools.cache(Gpu)
+
+
+class GpuPlan(CompiledPlan):
+    def __init__(self, lowered: Lowered, device: Gpu) -> None:
+        super().__init__(lowered, device.memory)
+        self._device = device
+        self._fused = {s: FusedKernel(s) for s in self.plan.steps if isinstance(s, Kernel)}
+        self._products = {s: Product(s) for s in self.plan.steps if isinstance(s, MatMul)}
+
+    def calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call | Gemm | Guard]:
+        """What `steps` come to at these sizes, in order."""
+        calls: list[Call | Gemm | Guard] = []
+        for step in steps:
+            if isinstance(step, Kernel):
+                calls.append(self._fused[step].call(sizes))
+            elif isinstance(step, MatMul):
+                calls += self._products[step].calls(sizes)
+            else:
+                calls.append(mask_call(step, sizes) if isinstance(step, Mask) else step)
+        return [call for call in calls if not isinstance(call, Call) or call.threads]
+
+    def source(self, step: Step, sizes: Sizes) -> str:
+        return "".join(c.code.text for c in self.calls([step], sizes) if isinstance(c, Call))
+
+    def _wait(self) -> None:
+        self._device.memory.synchronize()
+
+    def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
+        device, calls = self._device, self.calls(steps, sizes)
+        launches = [call for call in calls if isinstance(call, Call)]
+        device.load(call.code for call in launches)
+        # Copies made for cuBLAS are not in the plan. Each run takes them from CuPy's pool.
+        used = dict.fromkeys(buffer for call in launches for buffer in call.buffers)
+        scratch = [buffer for buffer in used if buffer not in self.places]
+        places = self.places | {b: len(self.places) + i for i, b in enumerate(scratch)}
+        actions = [_action(call, places, device) for call in calls]
+        memory = device.memory
+
+        def launch() -> bool:
+            with memory.active():
+                arrays = [memory.empty((sizes[buffer.size],), buffer.dtype) for buffer in scratch]
+                table = [*addresses, *map(memory.address, arrays)]
+                return all(action(table) is not False for action in actions)
+
+        return launch
+
+
+def _action(call: Call | Gemm | Guard, places: dict[Buffer, int], device: Gpu) -> _Action:
+    if isinstance(call, Gemm):
+        return _multiplying(call, places, device)
+    if isinstance(call, Guard):
+        return _checking(places[call.is_valid], device)
+    return _launching(call, places, device)
+
+
+def _launching(call: Call, places: dict[Buffer, int], device: Gpu) -> _Action:
+    function, grid, integers = device.functions[call.code], (call.blocks,), list(call.integers)
+    pointers = [places[buffer] for buffer in call.buffers]
+
+    def start(table: Sequence[int]) -> None:
+        # CuPy passes a Python int as 64 bits, which suits addresses and sizes alike.
+        function(grid, (BLOCK_THREADS,), [table[place] for place in pointers] + integers)
+
+    return start
+
+
+def _multiplying(gemm: Gemm, places: dict[Buffer, int], device: Gpu) -> _Action:
+    cublas, dtype = device.cuda.cublas, gemm.out.buffer.dtype
+    function = cublas.sgemmStridedBatched if dtype == FLOAT32 else cublas.dgemmStridedBatched
+    handle = device.memory.device.cublas_handle  # The calling thread's, as this binding is.
+    one = HOST.address(_FACTORS[dtype])
+    zero = one + dtype.itemsize
+    # cuBLAS is column-major, so it sees each matrix transposed, and computes out.T = b.T @ a.T.
+    operands = (gemm.b, gemm.a, gemm.out)
+    flips = [cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in operands[:2]]
+    head = (handle, *flips, gemm.columns, gemm.rows, gemm.depth, one)
+    located = [(places[x.buffer], x.offset * dtype.itemsize, x.pitch, x.stride) for x in operands]
+
+    def multiply(table: Sequence[int]) -> None:
+        b, a, out = ((table[place] + offset, *steps) for place, offset, *steps in located)
+        function(*head, *b, *a, zero, *out, gemm.batch)
+
+    return multiply
+
+
+def _checking(place: int, device: Gpu) -> _Action:
+    runtime, stream, is_valid = device.cuda.runtime, device.memory.stream, np.zeros(1, bool)
+
+    def check(table: Sequence[int]) -> bool:
+        target = HOST.address(is_valid)
+        runtime.memcpyAsync(target, table[place], 1, runtime.memcpyDeviceToHost, stream.ptr)
+        stream.synchronize()
+        return bool(is_valid[0])
+
+    return check

@@ -1,0 +1,259 @@
+"""Renders a fused kernel as CUDA C, divided among threads as `threads.py` decides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from graphdrop.compiler.steps import REDUCTIONS, WRITES, Instruction, Kernel, identity_of
+from graphdrop.compiler.views import Buffer
+from graphdrop.devices.cuda import scalars
+from graphdrop.devices.cuda.calling import Call, Code, Writer
+from graphdrop.devices.cuda.threads import Division, access_of
+from graphdrop.ir.sizes import Dim, Size, Sizes
+from graphdrop.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType
+
+
+class FusedKernel:
+    """A kernel's two forms, with vectors and without. Each is written when first needed."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._wide = Division.widest(kernel)
+        self._narrow = replace(self._wide, lanes=1)
+        self._forms: dict[Division, tuple[Code, list[Buffer], list[Size]]] = {}
+
+    def call(self, sizes: Sizes) -> Call:
+        division = self._wide if self._wide.fits(sizes) else self._narrow
+        if division not in self._forms:
+            renderer = _Renderer(division)
+            self._forms[division] = renderer.render(), [*renderer.buffers], [*renderer.sizes]
+        code, buffers, dims = self._forms[division]
+        sharers, spacing = division.sharing(sizes)
+        integers = [*sizes.of(dims), sharers, spacing]
+        return Call(code, buffers, integers, sizes[division.items] * sharers)
+
+
+class _Renderer:
+    def __init__(self, division: Division) -> None:
+        self.division, self.kernel, self.lanes = division, division.kernel, division.lanes
+        self.code = Writer()
+        # The parameters' names, in the order of their first use.
+        self.buffers: dict[Buffer, str] = {}
+        self.sizes: dict[Size, str] = {}
+        # Each instruction's value, as an expression that may mention `lane`.
+        self.values: dict[int, str] = {}
+
+    def render(self) -> Code:
+        code, division = self.code, self.division
+        items = self.integer(division.items)
+        if division.has_teams:
+            code.line("const Team team(sharers, spacing);")
+            with code.block(f"EACH_ITEM(first, 0, {items}, BLOCK / team.size)"):
+                # A team past the end has no work, but must still meet the others at barriers.
+                code.line(f"const bool is_live = first + team.number < {items};")
+                self.item("is_live ? first + team.number : first", "is_live && team.member == 0")
+        elif division.owned_index is not None:
+            with code.block(f"EACH_ITEM(item, threadIdx.x, {items} * sharers, BLOCK)"):
+                code.line(f"const i64 owner = item / {items};")
+                self.item(f"item % {items}", "owner == 0")
+        else:
+            with code.block(f"EACH_ITEM(item, threadIdx.x, {items}, BLOCK)"):
+                self.item("item")
+        pointers = [self.pointer_parameter(buffer) for buffer in self.buffers]
+        integers = [f"i64 {name}" for name in (*self.sizes.values(), "sharers", "spacing")]
+        return code.finish("fused", pointers + integers)
+
+    def pointer_parameter(self, buffer: Buffer) -> str:
+        type, name = scalars.stored_type_name(buffer.dtype), self.buffers[buffer]
+        is_written = buffer in self.kernel.writes
+        return f"{type}* {name}" if is_written else f"const {type}* __restrict__ {name}"
+
+    # The loops.
+
+    def item(self, number: str, is_writer: str = "") -> None:
+        """All of one item's work. Of the threads that share it, `is_writer` picks out one."""
+        kernel, division = self.kernel, self.division
+        axes = division.axes(serial=False)
+        self.unravel("place", number, {axis: self.integer(division.steps(axis)) for axis in axes})
+        for before, loop in kernel.phases:
+            writes = [i for i in before if kernel.body[i].function in WRITES]
+            self.instructions([i for i in before if i not in writes])
+            if writes and division.has_teams and set(kernel.reads) & set(kernel.writes):
+                self.code.line("__syncthreads();")  # Every member has read the old value.
+            if writes and is_writer:
+                with self.code.block(f"if ({is_writer})"):
+                    self.instructions(writes)
+            else:
+                self.instructions(writes)
+            folds = [i for i in loop if kernel.body[i].function in REDUCTIONS]
+            for i in folds:
+                self.start_fold(i)
+            if loop:
+                self.serial_loop(loop)
+            for i in folds:
+                self.end_fold(i)
+
+    def serial_loop(self, loop: Sequence[int]) -> None:
+        kernel, division = self.kernel, self.division
+        extents = {axis: self.integer(division.steps(axis)) for axis in division.axes(serial=True)}
+        if kernel.limit is not None:
+            limit = kernel.limit // self.lanes if division.lane_axis == 1 else kernel.limit
+            extents[1] = f"min({extents[1]}, {self.integer(limit)} - i0 * {extents[1]})"
+        turns = " * ".join(extents.values()) or "1"
+        header = (
+            f"for (i64 turn = team.member; is_live && turn < {turns}; turn += team.size)"
+            if division.has_teams
+            else f"for (i64 turn = 0; turn < {turns}; ++turn)"
+        )
+        with self.code.block(header):
+            self.unravel("moment", "turn", extents)
+            if (index := division.owned_index) is not None:
+                early = self.needed_for(index, loop)
+                self.instructions(early)
+                self.code.line(f"if (({self.values[index]} & (sharers - 1)) != owner) continue;")
+                loop = [i for i in loop if i not in early]
+            self.instructions(loop)
+
+    def needed_for(self, result: int, loop: Sequence[int]) -> list[int]:
+        needed = {result}
+        for i in reversed(loop):
+            needed.update(self.kernel.body[i].arguments if i in needed else ())
+        return [i for i in loop if i in needed]
+
+    def unravel(self, name: str, number: str, extents: Mapping[int, str]) -> None:
+        """Define the position on each axis of `extents` from its row-major `number`."""
+        if extents:
+            self.code.line(f"i64 {name} = {number};")
+        for depth, (axis, extent) in reversed(list(enumerate(extents.items()))):
+            width = f" * {self.lanes}" if axis == self.division.lane_axis and self.lanes > 1 else ""
+            step = f"{name} % {extent}" if depth else name
+            self.code.line(f"const i64 i{axis} = {step}{width};")
+            if depth:
+                self.code.line(f"{name} /= {extent};")
+
+    # Reductions: each member folds its own turns, and then the team combines them.
+
+    def start_fold(self, i: int) -> None:
+        step = self.kernel.body[i]
+        dtype = _total_dtype(step)
+        identity = scalars.literal(identity_of(step.function, dtype), dtype)
+        self.values[i] = self.define(f"total{i}", dtype, identity, self.has_lanes(i))
+
+    def fold(self, i: int, value: str) -> str:
+        step, total = self.kernel.body[i], self.values[i]
+        folded = scalars.apply(REDUCTIONS[step.function], _total_dtype(step), total, value)
+        return f"{total} = {folded};"
+
+    def end_fold(self, i: int) -> None:
+        step, total, laned = self.kernel.body[i], self.values[i], self.has_lanes(i)
+        dtype = _total_dtype(step)
+        if self.division.has_teams:
+            with self.code.block(
+                "for (int d = team.spacing; d < team.spacing * team.size; d *= 2)"
+            ):
+                other = self.define("other", dtype, f"team.exchange({total}, d)", laned)
+                self.each_lane(self.fold(i, other), laned)
+        self.values[i] = self.define(
+            f"v{i}", step.dtype, scalars.cast(total, dtype, step.dtype), laned
+        )
+
+    # Single instructions.
+
+    def instructions(self, numbers: Sequence[int]) -> None:
+        for i in numbers:
+            step = self.kernel.body[i]
+            inputs = [self.values[argument] for argument in step.arguments]
+            if step.function in REDUCTIONS:
+                takes_lanes = self.has_lanes(i) or self.division.lane_axis in self.kernel.serial
+                value = scalars.cast(inputs[0], step.dtype, _total_dtype(step))
+                self.each_lane(self.fold(i, value), takes_lanes)
+            elif step.function in WRITES:
+                self.write(i, inputs[0])
+            elif step.function == "load":
+                self.values[i] = self.read(i)
+            elif step.function == "literal":
+                self.values[i] = scalars.literal(step.value, step.dtype)
+            else:
+                value = self.expression(step, inputs)
+                self.values[i] = self.define(f"v{i}", step.dtype, value, self.has_lanes(i))
+
+    def expression(self, step: Instruction, inputs: Sequence[str]) -> str:
+        if step.function == "index":
+            return self.element(step)
+        if step.function == "cast":
+            return scalars.cast(inputs[0], self.kernel.body[step.arguments[0]].dtype, step.dtype)
+        return scalars.apply(step.function, step.dtype, *inputs)
+
+    def read(self, i: int) -> str:
+        step, name = self.kernel.body[i], f"v{i}"
+        buffer = access_of(step).buffer
+        pointer, element = self.pointer(buffer), self.element(step)
+        if self.is_vector(step):
+            first = self.element(step, of_first_lane=True)
+            if not buffer.is_packed:
+                self.code.line(f"const auto {name} = lanes_at<{self.lanes}>({pointer} + {first});")
+                return f"bool({name}.at[lane])" if step.dtype == BOOL else f"{name}.at[lane]"
+            self.code.line(f"const u32 {name} = {pointer}[({first}) >> 3] >> (({first}) & 7);")
+            return f"bool({name} >> lane & 1)"
+        value = f"{pointer}[{element}]"
+        if buffer.is_packed:
+            value = f"{pointer}[({element}) >> 3] >> (({element}) & 7) & 1"
+        return self.define(name, step.dtype, value, self.has_lanes(i))
+
+    def write(self, i: int, value: str) -> None:
+        step = self.kernel.body[i]
+        if step.function == "accumulate":
+            value = scalars.apply("add", step.dtype, self.read(i), value)
+        pointer = self.pointer(access_of(step).buffer)
+        if not self.is_vector(step):
+            self.each_lane(f"{pointer}[{self.element(step)}] = {value};", self.has_lanes(i))
+            return
+        self.code.line(f"Lanes<{scalars.stored_type_name(step.dtype)}, {self.lanes}> out{i};")
+        self.each_lane(f"out{i}.at[lane] = {value};", True)
+        first = self.element(step, of_first_lane=True)
+        self.code.line(f"lanes_at<{self.lanes}>({pointer} + {first}) = out{i};")
+
+    def element(self, step: Instruction, of_first_lane: bool = False) -> str:
+        access = access_of(step)
+        positions = [f"i{axis}" for axis in range(len(access.strides))]
+        if self.lanes > 1 and self.division.lane_axis is not None and not of_first_lane:
+            positions[self.division.lane_axis] = f"(i{self.division.lane_axis} + lane)"
+        moves = list(zip(positions, access.strides, strict=True))
+        if access.step is not None:
+            moves.append((f"i64({self.values[step.arguments[-1]]})", access.step))
+        terms = [at if by == 1 else f"{at} * {self.integer(by)}" for at, by in moves if by != 0]
+        terms += [self.integer(access.offset)] if access.offset != 0 else []
+        return " + ".join(terms) or "0"
+
+    # The means that the above share.
+
+    def has_lanes(self, i: int) -> bool:
+        return self.lanes > 1 and self.division.lane_axis in self.kernel.varies[i]
+
+    def is_vector(self, step: Instruction) -> bool:
+        return self.lanes > 1 and self.division.is_run(step)
+
+    def define(self, name: str, dtype: DType, value: str, has_lanes: bool) -> str:
+        if not has_lanes:
+            self.code.line(f"{scalars.type_name(dtype)} {name} = {value};")
+            return name
+        self.code.line(f"{scalars.type_name(dtype)} {name}[{self.lanes}];")
+        self.each_lane(f"{name}[lane] = {value};", True)
+        return f"{name}[lane]"
+
+    def each_lane(self, statement: str, has_lanes: bool) -> None:
+        is_loop = has_lanes and self.lanes > 1
+        self.code.line(f"EACH_LANE({self.lanes}) {statement}" if is_loop else statement)
+
+    def pointer(self, buffer: Buffer) -> str:
+        return self.buffers.setdefault(buffer, f"b{len(self.buffers)}")
+
+    def integer(self, dim: Dim) -> str:
+        if isinstance(dim, int):
+            return scalars.literal(dim, INT64)
+        return self.sizes.setdefault(dim, f"n{len(self.sizes)}")
+
+
+def _total_dtype(step: Instruction) -> DType:
+    # Sums run in float64, as on the CPU, so that a long one loses nothing to its order.
+    return FLOAT64 if (step.function, step.dtype) == ("reduce_sum", FLOAT32) else step.dtype

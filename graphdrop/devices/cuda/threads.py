@@ -1,0 +1,147 @@
+"""Shares a fused kernel's loop nest out among a GPU's threads.
+
+An item is a position on the independent axes. One axis is the lane axis: neighbouring threads
+take neighbouring runs of it, so that their loads coalesce, and a run is one vector.
+
+Without serial axes, a thread takes an item. With them, a team within a block does, and its
+members take turns along them. A sum into memory must keep its order, so there each element has
+one owner. All of this depends on the sizes alone, so every GPU adds in the same order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphdrop.compiler.steps import REDUCTIONS, Access, Instruction, Kernel
+from graphdrop.devices.cuda.prelude import BLOCK_THREADS, VECTOR_BYTES, WARP_THREADS
+from graphdrop.ir.sizes import Dim, Sizes, product
+
+# About as many as the largest GPUs hold at once. More sharing than that only adds overhead.
+_THREADS_TO_FILL = 1 << 18
+# Teams on columns stay this many abreast, so that they still read whole cache lines.
+_COLUMNS_ABREAST = 8
+_MAX_LANES = 8
+
+
+@dataclass(frozen=True)
+class Division:
+    """One way to divide `kernel`, with `lanes` elements of `lane_axis` to a thread."""
+
+    kernel: Kernel
+    lane_axis: int | None
+    lanes: int
+
+    @classmethod
+    def widest(cls, kernel: Kernel) -> Division:
+        """The division with the widest vectors. It suits only sizes that it `fits`."""
+        narrow = cls(kernel, _lane_axis(kernel), 1)
+        widths = [step.dtype.itemsize for step in kernel.body if narrow.is_run(step)]
+        lanes = min(VECTOR_BYTES // max(widths, default=VECTOR_BYTES), _MAX_LANES)
+        return cls(kernel, narrow.lane_axis, lanes)
+
+    def fits(self, sizes: Sizes) -> bool:
+        """Whether every vector is whole, and aligned in memory."""
+        return all(sizes[dim] % self.lanes == 0 for dim in self._multiples_of_lanes)
+
+    def is_run(self, step: Instruction) -> bool:
+        """Whether `step` touches consecutive elements of memory along the lane axis."""
+        access, axis = step.access, self.lane_axis
+        if access is None or axis is None or access.buffer.is_virtual:
+            return False
+        is_scattered = access.step is not None and axis in self.kernel.varies[step.arguments[-1]]
+        return access.strides[axis] == 1 and not is_scattered
+
+    def axes(self, serial: bool) -> list[int]:
+        """The serial or the independent axes, the fastest last."""
+        axes = [a for a in range(len(self.kernel.shape)) if (a in self.kernel.serial) == serial]
+        return sorted(axes, key=lambda axis: axis == self.lane_axis)
+
+    def steps(self, axis: int) -> Dim:
+        size = self.kernel.shape[axis]
+        return size // self.lanes if axis == self.lane_axis else size
+
+    @cached_property
+    def items(self) -> Dim:
+        return product(map(self.steps, self.axes(serial=False)))
+
+    @cached_property
+    def has_teams(self) -> bool:
+        return bool(self.kernel.serial) and not _sums(self.kernel)
+
+    @cached_property
+    def owned_index(self) -> int | None:
+        """The instruction whose value decides who owns a position, if owners share the work."""
+        kernel, sums = self.kernel, _sums(self.kernel)
+        if len(sums) != 1 or access_of(sums[0]).step is None:
+            return None
+        # Owners cannot wait for each other, so the sum must be all that one position passes on.
+        updated = set(kernel.reads) & set(kernel.writes)
+        if len(updated) > 1 or any(step.function in REDUCTIONS for step in kernel.body):
+            return None
+        index = sums[0].arguments[-1]
+        varies = kernel.varies[index]
+        return index if varies & kernel.serial and self.lane_axis not in varies else None
+
+    def sharing(self, sizes: Sizes) -> tuple[int, int]:
+        """How many threads share an item and, if they are a team, how far apart they are."""
+        items, turns = sizes[self.items], sizes[self._turns]
+        if self.owned_index is not None:
+            return _doubled(1, BLOCK_THREADS, items, turns), 0
+        if not self.has_teams:
+            return 1, 0
+        if self.lane_axis in self.kernel.serial:
+            least = min(_power_of_two_from(turns), WARP_THREADS)
+            return _doubled(least, BLOCK_THREADS, items, turns), 1
+        most = BLOCK_THREADS // min(_power_of_two_from(items), _COLUMNS_ABREAST)
+        size = _doubled(1, most, items, turns)
+        return size, BLOCK_THREADS // size
+
+    @cached_property
+    def _turns(self) -> Dim:
+        return product(map(self.steps, self.axes(serial=True)))
+
+    @cached_property
+    def _multiples_of_lanes(self) -> set[Dim]:
+        kernel, axis = self.kernel, self.lane_axis
+        if axis is None:
+            return set()
+        dims = {kernel.shape[axis], kernel.limit or 0 if axis == 1 else 0}
+        for access in map(access_of, filter(self.is_run, kernel.body)):
+            dims.update(access.strides[:axis], access.strides[axis + 1 :])
+            dims.update([access.offset, access.step or 0])
+        return dims
+
+
+def access_of(step: Instruction) -> Access:
+    assert step.access is not None
+    return step.access
+
+
+def _sums(kernel: Kernel) -> list[Instruction]:
+    return [step for step in kernel.body if step.function == "accumulate"]
+
+
+def _lane_axis(kernel: Kernel) -> int | None:
+    """The axis along which the most accesses are consecutive, among those that are safe."""
+    accesses = [s.access for s in kernel.body if s.access and not s.access.buffer.is_virtual]
+
+    def merit(axis: int) -> tuple[int, int]:
+        # An access that stands still along the other axes is read once, and then is in the cache.
+        runs = [access.strides for access in accesses if access.strides[axis] == 1]
+        return sum(stride != 0 for strides in runs for stride in strides), axis
+
+    axes = range(kernel.limit is not None, len(kernel.shape))  # Chunks are told apart by a scalar.
+    safe = [axis for axis in axes if axis not in kernel.serial or not _sums(kernel)]
+    return max(safe, key=merit, default=None)
+
+
+def _doubled(sharers: int, most: int, items: int, turns: int) -> int:
+    """`sharers`, doubled while the GPU has idle threads and each would have two turns."""
+    while sharers < most and items * sharers < _THREADS_TO_FILL and turns >= 4 * sharers:
+        sharers *= 2
+    return sharers
+
+
+def _power_of_two_from(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()

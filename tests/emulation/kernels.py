@@ -1,0 +1,60 @@
+"""CuPy's compiler and kernel launcher, on top of g++."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+_folder = tempfile.TemporaryDirectory(prefix="graphdrop-emulation-")
+
+
+def _new_path():
+    with tempfile.NamedTemporaryFile(dir=_folder.name, suffix=".so", delete=False) as file:
+        return Path(file.name)
+
+
+def _build(source, *options):
+    path = _new_path()
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", f"-I{HERE}", *options, "-o", path]
+    done = subprocess.run([*command, "-xc++", "-"], input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:4000]
+    return path
+
+
+@functools.cache
+def _launcher():
+    # A fortified longjmp refuses to change stacks. PyDLL keeps Python's lock, as there is one GPU.
+    path = _build((HERE / "threads.cpp").read_text(), "-O1", "-U_FORTIFY_SOURCE")
+    launch = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL).launch
+    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    launch.argtypes = [pointer, integer, integer, pointer, integer, ctypes.c_bool]
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+def build(source):
+    """Stands in for a cubin: machine code, and then the source, for its kernels' signatures."""
+    path = _build(source, "-includeshim.h", "-ffp-contract=off", "-fno-exceptions", "-nostdlib")
+    return path.read_bytes() + source.encode()
+
+
+class Library:
+    def __init__(self, cubin):
+        self._launch, path = _launcher(), _new_path()
+        path.write_bytes(cubin)
+        self._code = ctypes.CDLL(path)
+        found = re.findall(rb"__launch_bounds__\(BLOCK\) (\w+)\((.*)\)", cubin)
+        self.parameters = {name.decode(): text.decode().split(", ") for name, text in found}
+
+    def launch(self, name, blocks, threads, arguments, is_backward):
+        parameters = self.parameters[name]
+        assert [type(argument) for argument in arguments] == [int] * len(parameters)
+        assert all("*" in parameter or parameter.startswith("i64 ") for parameter in parameters)
+        assert 0 < blocks < 2**31
+        assert threads in range(32, 1025, 32)
+        values = (ctypes.c_int64 * len(arguments))(*arguments)
+        fault = self._launch(self._code[name], blocks, threads, values, len(values), is_backward)
+        assert fault is None, f"{name}: {fault.decode()}"

@@ -1,0 +1,181 @@
+"""CUDA kernels at the sizes where their division among threads changes, and at awkward values."""
+
+import numpy as np
+import pytest
+from support import reference_mask
+
+import graphdrop as gd
+from graphdrop import layers, ops
+from graphdrop.devices.cuda import calling, matmul
+
+RNG = np.random.default_rng
+
+
+def on_gpu(program, fetches):
+    return gd.Executor("gpu").compile(program, fetches)
+
+
+def calls_of(compiled, *feeds):
+    plan = compiled.executable
+    return plan.calls(plan.plan.steps, compiled.feeder.convert(feeds)[1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_reductions_over_rows_and_columns_of_every_length(cupy, program, dtype):
+    x = gd.data("x", [None, None], dtype)
+    fetches = [layers.reduce_sum(x, axis) for axis in (0, 1, None)]
+    reduce = on_gpu(program, [*fetches, x - layers.reduce_max(x, 1, True), layers.reduce_min(x, 0)])
+    for rows in (1, 3, 40, 1030):
+        for columns in (1, 2, 4, 31, 33, 132, 257, 1024, 4100)[: None if rows < 1000 else 6]:
+            a = RNG(0).integers(-9, 10, (rows, columns)).astype(dtype)
+            expected = [a.sum(0), a.sum(1), a.sum(), a - a.max(1, keepdims=True), a.min(0)]
+            np.testing.assert_equal(reduce(a), expected)
+
+
+def test_long_rows_are_shared_by_a_block_and_read_16_bytes_at_a_time(cupy, program):
+    softmax = on_gpu(program, [layers.softmax(gd.data("x", [None, None]))])
+    (call,) = calls_of(softmax, np.ones((5, 8192)))
+    assert call.blocks == 5
+    assert "lanes_at<4>" in call.code.text
+
+
+def test_a_long_sum_keeps_its_precision(cupy, program):
+    x = gd.data("x", [None, None])
+    sums = on_gpu(program, [layers.reduce_sum(x), layers.reduce_sum(x, 1)])
+    total, rows = sums(np.full((2, 1_000_000), 0.1, "float32"))
+    np.testing.assert_allclose([total / 2, *rows], 100_000, rtol=2e-7)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize("width", [1, 7, 64])
+def test_sums_by_index_are_right_and_repeatable(cupy, program, jit, width):
+    x, index = gd.data("x", ["n", width]), gd.data("i", ["n"], "int64")
+    ops.scatter_add(x, index, axis=0, length=500)
+    scatter = gd.Executor("gpu", jit).compile(program)
+    values = RNG(0).standard_normal((3000, width), "float32")
+    places = np.minimum(RNG(1).geometric(0.02, 3000), 499)
+    expected = np.zeros((500, width), "float32")
+    np.add.at(expected, places, values)
+    first, again = (scatter(values, places)[0] for _ in range(2))
+    np.testing.assert_array_equal(first, again)
+    np.testing.assert_allclose(first, expected, rtol=0, atol=0 if jit else 3e-5)
+    if jit:
+        *_, call = calls_of(scatter, values, places)
+        assert call.threads >= 256
+
+
+def test_no_bit_depends_on_the_order_or_number_of_blocks(emulated, program, monkeypatch):
+    x, index = gd.data("x", ["n", 1028]), gd.data("i", ["n"], "int64")
+    scale = gd.parameter("scale", np.ones(1028, "float32"))
+    y = layers.dropout(layers.softmax(x * scale + layers.gather(x, index)), 0.3)
+    loss = layers.mean(layers.square(layers.batch_norm(y)) * x)
+    fetches = [y, *gd.gradients(loss, x)]
+    gd.optimizer.Adam().minimize(loss)
+    start, outcomes = program.state.snapshot(), []
+    for is_backward, blocks in [
+        (False, calling.MAX_BLOCKS),
+        (True, calling.MAX_BLOCKS),
+        (False, 3),
+    ]:
+        emulated.machine.is_backward = is_backward
+        monkeypatch.setattr(calling, "MAX_BLOCKS", blocks)
+        program.state.restore(start)
+        program.cache.clear()
+        results = on_gpu(program, fetches)(RNG(0).normal(size=(70, 1028)), np.arange(70) % 9)
+        outcomes.append([*results, *program.state.values()])
+    np.testing.assert_equal(outcomes[1:], outcomes[:1] * 2)
+
+
+def test_every_member_of_a_team_sees_state_from_before_its_update(emulated, program):
+    x, level = gd.data("x", [3, 1024]), gd.parameter("level", np.ones((3, 1), "float32"))
+    total = gd.parameter("total", np.zeros((3, 1024), "float32"))
+    shifted = x + level
+    ops.assign.apply(total, shifted - layers.reduce_max(shifted, 1, True) + level)
+    ops.assign.apply(level, level + layers.reduce_max(shifted, 1, True))
+    gd.Executor("gpu").run(program, {"x": np.ones((3, 1024))}, [])
+    assert (set(program.state["total"].flat), set(program.state["level"].flat)) == ({1}, {3})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("stack", [(2, 3), (3, 2), (1, 1)])
+def test_matrix_products_of_any_strides(cupy, program, dtype, stack):
+    x = gd.data("x", [None] * 4, dtype)
+    views = [
+        x,
+        layers.transpose(x, [0, 1, 3, 2]),
+        layers.transpose(x, [0, 2, 1, 3]),
+        layers.transpose(x, [1, 0, 2, 3]),
+        x[:, :, 1:, 1:],
+        x[:, :, ::-1],
+        x[::-1],
+        x[:, :, :1],
+        x[..., :0],
+        ops.broadcast_to(x[:, :, 0, None], shape=x.shape),
+        ops.windows(x[:, :, 0], axis=2, size=3),
+    ]
+    fetches = [layers.matmul(v, v, flip, not flip) for v in views for flip in (False, True)]
+    fetches.append(layers.matmul(x, x[:, 0, None], False, True))
+    feed = {"x": RNG(0).integers(-4, 5, (*stack, 5, 7))}
+    expected = gd.Executor(jit=False).run(program, feed, fetches)
+    np.testing.assert_equal(gd.Executor("gpu").run(program, feed, fetches), expected)
+
+
+def test_a_regular_stack_is_one_call_of_cublas_and_no_copy(cupy, program):
+    x = gd.data("x", [None, 4, None, 8])
+    calls = calls_of(on_gpu(program, [layers.matmul(x, x, False, True)]), np.ones((3, 4, 5, 8)))
+    assert [type(call) for call in calls] == [matmul.Gemm]
+
+
+def test_a_product_too_large_for_cublas_is_refused_by_its_line(cupy, program, monkeypatch):
+    monkeypatch.setattr(matmul, "MAX_SIZE", 99)
+    x = gd.data("x", [None, None])
+    with pytest.raises(gd.ShapeError, match=r"below 2\*\*31.*\[2,100\] @ .*\n.*test_cuda_kernels"):
+        on_gpu(program, [x @ x.T])(np.ones((2, 100)))
+
+
+def test_float16_conversions_are_exact(cupy, program):
+    halves = np.arange(1 << 16, dtype="uint16").view("float16")
+    ordered = np.sort(halves[np.isfinite(halves)]).astype("float64")
+    ties = np.append((ordered[1:] + ordered[:-1]) / 2, [65520, 1e30, np.inf, np.nan])
+    cases = [(halves, "float32")]
+    for wide in (ties.astype("float32"), ties):
+        cases += [(x, "float16") for x in (wide, np.nextafter(wide, 0), np.nextafter(wide, np.inf))]
+    for i, (x, dtype) in enumerate(cases):
+        convert = on_gpu(program, [gd.data(f"x{i}", [None], x.dtype).astype(dtype)])
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(convert(**{f"x{i}": x})[0], x.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_awkward_values_give_the_cpus_results(cupy, program, jit):
+    a, b, x = gd.data("a", [6], "int64"), gd.data("b", [6], "int64"), gd.data("x", [2, 4])
+    low = -(2**63)
+    feed = {
+        "a": [7, low, -7, low, 2**62 + 1, -(2**62) - 1],
+        "b": [0, -1, 2, 0, 10, 10],
+        "x": [[1, np.nan, np.inf, -np.inf], [-1e30, 2.9, -2.9, 2**31]],
+    }
+    fetches = [a // b, a % b, a * b, a + low, -a, abs(a), a.astype("int32"), a.astype("float16")]
+    fetches += [x.astype(dtype) for dtype in ("int32", "int64", "bool")]
+    fetches += [layers.reduce_max(x, 1), layers.argmin(x, 1), layers.relu(x), x * -np.inf]
+    fetches += [layers.dropout(x, 0.5, seed=3), x * -0.0]
+    expected = gd.Executor().run(program, feed, fetches)
+    np.testing.assert_equal(gd.Executor("gpu", jit).run(program, feed, fetches), expected)
+
+
+def test_plain_arithmetic_has_numpys_bits_down_to_subnormals(cupy, program):
+    a, b = gd.data("a", ["n"]), gd.data("b", ["n"])
+    x, y = RNG(0).uniform(0.5, 2, (2, 4096)).astype("float32")
+    x[::2] *= np.float32(1e-40)
+    results = on_gpu(program, [a * b + a, a / b, layers.sqrt(a)])(x, y)
+    np.testing.assert_equal(results, [x * y + x, x / y, np.sqrt(x)])
+
+
+@pytest.mark.gpu
+def test_indices_past_2_to_the_31(real, program):
+    size, tail = 2**31 + 8, 4096
+    x = ops.broadcast_to(gd.data("x", [], "float16"), shape=(size,))
+    y = layers.dropout(x, 0.3, name="y")
+    (actual,) = gd.Executor("gpu").run(program, {"x": 1}, [y], return_numpy=False)
+    expected = reference_mask([tail], 0.3, program.seed, offset=size - tail)
+    np.testing.assert_array_equal(actual[-tail:].get(), expected)

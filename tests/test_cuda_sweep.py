@@ -1,0 +1,109 @@
+"""Every sample's CUDA kernels: compiled for two GPUs, and run on the emulator.
+
+Starting a compiler takes longer than a kernel does, so samples go in batches.
+"""
+
+import copy
+import functools
+import re
+
+import pytest
+from emulation import cupy
+from samples import all_samples
+from samples.sample import SIZES
+from support import batch, classifier
+from sweep import TOLERANCE, assert_matches_formula, assert_matches_node_by_node, with_gradients
+
+import graphdrop as gd
+from graphdrop.devices.cuda.calling import Call, module_source
+from graphdrop.devices.cuda.device import Gpu
+from graphdrop.devices.cuda.prelude import OPTIONS
+
+BATCHES = 4
+# The samples' own sizes are all awkward ones, at which no kernel can use vectors.
+WHOLE_VECTORS = {"n": 8, "m": 16}
+UNUSED_VARIABLES_ARE_FINE = "--diag-suppress=177"
+GPU = gd.Executor(DEVICE := Gpu(cupy, 0))
+
+each_batch = pytest.mark.parametrize("number", range(BATCHES))
+each_architecture = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+
+
+def kernels_of(program, feeds):
+    compiled = GPU.compile(program)
+    plan, feeder = compiled.executable, compiled.feeder
+    sizes = [feeder.convert(feeder.arrange(feed))[1] for feed in feeds]
+    calls = [call for each in sizes for call in plan.calls(plan.plan.steps, each)]
+    return {call.code for call in calls if isinstance(call, Call)}
+
+
+@functools.cache
+def cases_and_kernels(number):
+    """A batch's (sample, dtype, program), with gradients in float32, and all their kernels."""
+    samples, cases, kernels = all_samples(), [], set()
+    length = -(-len(samples) // BATCHES)
+    for sample in map(copy.copy, samples[number * length :][:length]):
+        sample.sizes = [*sample.sizes, WHOLE_VECTORS] if sample.sizes is SIZES else sample.sizes
+        for dtype in TOLERANCE:
+            program = with_gradients(sample, dtype) if dtype == "float32" else sample.program(dtype)
+            cases.append((sample, dtype, program))
+            kernels |= kernels_of(program, sample.feeds(dtype))
+    return cases, sorted(kernels)
+
+
+def compiled_by_nvrtc(kernels, architecture, *options):
+    """The kernels' PTX, once they have gone all the way to machine code without a warning."""
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="there is no NVRTC for this system")
+
+    def output(size_of, read):
+        text = bytearray(size_of(program)[1])
+        read(program, text)
+        return bytes(text).rstrip(b"\0")
+
+    options = (*OPTIONS, f"-arch={architecture}", UNUSED_VARIABLES_ARE_FINE, *options)
+    words = [word.encode() for word in options]
+    _, program = nvrtc.nvrtcCreateProgram(module_source(kernels).encode(), b"all.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(words), words)
+    log = output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
+    assert (status, log[:4000]) == (0, "")
+    cubin = output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    assert {kernel.name.encode() for kernel in kernels} <= set(cubin.split(b"\0"))
+    ptx = output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode()
+    nvrtc.nvrtcDestroyProgram(program)
+    return ptx
+
+
+@each_batch
+def test_samples_match_their_formulas_and_the_reference_on_the_emulator(emulated, number):
+    cases, kernels = cases_and_kernels(number)
+    DEVICE.load(kernels)
+    for sample, dtype, program in cases:
+        emulated.machine.is_backward = dtype == "float64"
+        try:
+            if dtype == "float32":
+                assert_matches_node_by_node(GPU, program, sample.feeds())
+                assert_matches_node_by_node(gd.Executor(DEVICE, jit=False), program, sample.feeds())
+            else:
+                assert_matches_formula(GPU, sample, program, dtype)
+        except Exception as error:
+            error.add_note(f"in the sample {sample.id}, in {dtype}")
+            raise
+
+
+@each_batch
+@each_architecture
+def test_every_kernel_compiles(number, architecture):
+    compiled_by_nvrtc(cases_and_kernels(number)[1], architecture, "--Ofast-compile=max")
+
+
+@each_architecture
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_an_optimized_training_step_has_vectors_and_neither_atomics_nor_flushing(
+    architecture, dtype
+):
+    kernels = kernels_of(classifier(gd.optimizer.Adam(), dtype=dtype), [batch(16)])
+    ptx = compiled_by_nvrtc(kernels, architecture)
+    assert re.search(r"ld\.global\S*\.v4\.[bfu]32", ptx)
+    assert re.search(r"st\.global\S*\.v4\.[bfu]32", ptx)
+    assert "shfl.sync.bfly" in ptx
+    assert not re.search(r"\b(atom|red)\.|\.local\b|\b(add|sub|mul|div|sqrt)\S*\.ftz", ptx)
