@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 100_000_000
 # Put before a state's name if safetensors reserves it, or if it could pass for a constant's key.
 _ESCAPE = "#state:"
+_NOTE = "#note:"
 
 
 def save(program: Program, path: PathLike) -> None:
@@ -36,10 +37,13 @@ def save(program: Program, path: PathLike) -> None:
     names = [variable.name for variable in program.declarations if variable.is_stored]
     with state.lock:
         tensors.update(zip(map(_key, names), state.resident(names, HOST), strict=True))
+        if not program.is_test:
+            tensors.update({_NOTE + name: array for name, array in state.notes.items()})
         counters = {**state.counters._asdict(), "draws": program.draws}
         metadata = {
             "graphdrop_format": str(FORMAT_VERSION),
             "program": text,
+            "metadata": json.dumps(program.metadata),
             "counters": json.dumps({**counters, "numbering": program.lineage.counters}),
         }
         metadata["sha256"] = _checksum(metadata, tensors)
@@ -65,14 +69,17 @@ def load(path: PathLike) -> Program:
         raise FormatError(f"{path} is damaged or was altered: its checksum does not match")
     state = {key.removeprefix(_ESCAPE): tensors[key] for key in sorted(tensors, key=len)}
     program = read_program(metadata.get("program", ""), path, state, tensors)
+    notes = (key for key in tensors if key.startswith(_NOTE))
+    program.state.notes = {key.removeprefix(_NOTE): tensors[key] for key in notes}
     try:
         counters = json.loads(metadata["counters"])
         program.state.counters = Counters(*(counters[name] for name in Counters._fields))
         program.draws = counters["draws"]
         for name, count in counters["numbering"].items():
             program.lineage.reserve(name, checked_integer(name, count, 63) - 1)
+        program.metadata = dict(json.loads(metadata.get("metadata", "{}")))
     except (KeyError, ValueError, TypeError, AttributeError) as error:
-        raise FormatError(f"{path} has unreadable counters: {error!r}") from error
+        raise FormatError(f"{path} has unreadable counters or metadata: {error!r}") from error
     return program
 
 

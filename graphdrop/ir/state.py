@@ -70,6 +70,7 @@ class State(Mapping[str, Array]):
         "_last_epoch",
         "lock",
         "may_need_reminder",
+        "notes",
         "version",
     )
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -79,6 +80,8 @@ class State(Mapping[str, Array]):
         self._iteration, self._epoch, self._last_epoch, self._epoch_was_set = Counters()
         # Until someone sets the epoch, or has been told that a schedule is waiting for it.
         self.may_need_reminder = True
+        # What `fit` needs in order to resume. No op reads it, and a checkpoint holds it.
+        self.notes: dict[str, Array] = {}
         # Held for a whole training run, so that nobody sees half a step.
         self.lock = threading.RLock()
         # Changes whenever the arrays that `resident` handed out may have been replaced.
