@@ -12,12 +12,12 @@ from graphdrop.ir.program import Run
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.noise import FAMILY
-from graphdrop.ops.rates import scheduled, scheduled_value
+from graphdrop.ops.rates import scheduled_value
 from graphdrop.rewrite import Skip, rule
 from graphdrop.schedules import Schedule
 
 
-@rule(*FAMILY, scheduled, preserves_values=True, reads_weights=True)
+@rule(*FAMILY, ops.scheduled, preserves_values=True, reads_weights=True)
 def freeze_schedules(op: Op) -> Variable | Skip:
     """Turn a test program's scheduled rates into numbers."""
     program = target_program()
@@ -27,7 +27,7 @@ def freeze_schedules(op: Op) -> Variable | Skip:
     if not program.is_test:
         return Skip("a training program's rate still changes")
     run = Run(program, 0)
-    if op.definition is scheduled:
+    if op.definition is ops.scheduled:
         return ops.fill_constant(shape=(), dtype="float64", value=scheduled_value(run, **op.attrs))
     values = {key: scheduled_value(run, schedule=op.attrs[key], what=key) for key in keys}
     return op.definition(*op.inputs, **{**op.attrs, **values})

@@ -11,7 +11,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import one_layer, variable
-from graphdrop.ops import noise
+from graphdrop.ops.noise import SELU_FLOOR
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
 from graphdrop.ops.rates import Rate
 
@@ -100,10 +100,11 @@ def alpha_dropout(
     name: str | None = None,
     *,
     axis: Axis = None,
+    saturation: float = SELU_FLOOR,
 ) -> Variable:
-    """Dropout for SELU networks, which keeps a mean of 0 and a variance of 1."""
-    attrs = {"is_test": is_test, "seed": seed, "axis": axis}
-    return _with_rate(noise.alpha_dropout, x, dropout_prob, "dropout_prob", name=name, **attrs)
+    """Dropout for SELU networks: it drops to `saturation`, and keeps mean 0 and variance 1."""
+    attrs = {"is_test": is_test, "seed": seed, "axis": axis, "saturation": saturation}
+    return _with_rate(ops.alpha_dropout, x, dropout_prob, "dropout_prob", name=name, **attrs)
 
 
 def gaussian_dropout(
@@ -117,7 +118,7 @@ def gaussian_dropout(
 ) -> Variable:
     """Multiply by normal noise of mean 1 and variance p / (1 - p). p must be below 1."""
     attrs = {"is_test": is_test, "seed": seed, "axis": axis}
-    return _with_rate(noise.gaussian_dropout, x, dropout_prob, "dropout_prob", name=name, **attrs)
+    return _with_rate(ops.gaussian_dropout, x, dropout_prob, "dropout_prob", name=name, **attrs)
 
 
 def gaussian_noise(
@@ -131,7 +132,7 @@ def gaussian_noise(
 ) -> Variable:
     """Add normal noise of mean 0."""
     attrs = {"is_test": is_test, "seed": seed, "axis": axis}
-    return _with_rate(noise.gaussian_noise, x, stddev, "stddev", name=name, **attrs)
+    return _with_rate(ops.gaussian_noise, x, stddev, "stddev", name=name, **attrs)
 
 
 def dropout_mask(dropped: Variable, name: str | None = None) -> Variable:
@@ -146,7 +147,7 @@ def dropout_mask(dropped: Variable, name: str | None = None) -> Variable:
     True
     """
     op = variable(dropped, "dropout_mask").producer
-    if op is None or op.definition not in (ops.dropout, noise.alpha_dropout):
+    if op is None or op.definition not in (ops.dropout, ops.alpha_dropout):
         source = f"the result of {op.type}" if op else f"a declared {dropped.kind}"
         raise ValueError(
             f"dropout_mask takes the result of a dropout that draws a mask, but {dropped!r} is "

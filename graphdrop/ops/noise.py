@@ -13,10 +13,11 @@ from graphdrop.ops.elementwise import where
 from graphdrop.ops.normals import standard_normal
 from graphdrop.ops.random import Draws, dropout, same_op_on_gradient
 from graphdrop.ops.rates import BELOW_ONE, FINITE, checked_rate
+from graphdrop.ops.rectifiers import SELU_ALPHA, SELU_SCALE
 from graphdrop.ops.reductions import Axes
 from graphdrop.schedules import Schedule
 
-SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
 
 
 def _unshifted(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
@@ -34,7 +35,7 @@ def alpha_dropout(
     axis: Axes = None,
     stream: int | None = None,
     offset: Dim = 0,
-    saturation: float = -SELU_ALPHA * SELU_SCALE,
+    saturation: float = SELU_FLOOR,
     shift: bool = True,
 ) -> Variable:
     """Drop to `saturation`, then restore a mean of 0 and a variance of 1.

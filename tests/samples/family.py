@@ -3,9 +3,7 @@ from scipy import special
 from support import reference_draw, reference_mask
 
 import graphdrop as gd
-from graphdrop import schedules
-from graphdrop.layers import dropouts
-from graphdrop.ops.rates import scheduled
+from graphdrop import layers, ops, schedules
 from samples.arithmetic import X
 from samples.sample import SEED, Sample
 
@@ -33,14 +31,14 @@ def live(layer, rate, formula, label="", **options):
 SAMPLES = [
     Sample(
         "scheduled",
-        lambda: scheduled(schedule=schedules.Ramp(schedules.Map("iteration", {0: 0.3}), 4)),
+        lambda: ops.scheduled(schedule=schedules.Ramp(schedules.Map("iteration", {0: 0.3}), 4)),
         lambda: np.float64(0.075),
     ),
-    live(dropouts.alpha_dropout, 0.3, alpha),
-    live(dropouts.alpha_dropout, None, alpha, label="rate-as-input"),
-    live(dropouts.gaussian_dropout, 0.2, lambda x: x * (1 + 0.5 * normals(x.shape))),
+    live(layers.alpha_dropout, 0.3, alpha),
+    live(layers.alpha_dropout, None, alpha, label="rate-as-input"),
+    live(layers.gaussian_dropout, 0.2, lambda x: x * (1 + 0.5 * normals(x.shape))),
     live(
-        dropouts.gaussian_noise,
+        layers.gaussian_noise,
         schedules.Fixed(0.4),
         lambda x: x + 0.4 * normals(x.shape[1:]),
         axis=1,
