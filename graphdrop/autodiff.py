@@ -105,7 +105,8 @@ class _Backward:
     def _of(self, op: Op, origin: Origin) -> Iterable[tuple[Variable, Variable | None]]:
         if rule := op.definition.grad:
             (y,) = op.outputs
-            return zip(op.inputs, rule(self.totals[y], y, *op.inputs, **op.attrs), strict=True)
+            if (found := rule(self.totals[y], y, *op.inputs, **op.attrs)) is not None:
+                return zip(op.inputs, found, strict=True)
         # Build the formula again and differentiate that. The compiler merges the two builds.
         with self.graph.recording() as formula:
             results = op.definition.expand(op.inputs, op.attrs)

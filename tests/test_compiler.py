@@ -225,10 +225,11 @@ def test_kernels_for_other_processors_need_only_the_c_library(target, monkeypatc
         ),
     )
     program = classifier(gd.optimizer.Adam(), dtype="float16")
-    narrowed = gd.data("z", [None], "float64").astype("float16")
-    gd.Executor(Cpu(target, 1)).compile(narrowed.program)
-    compiled = gd.Executor(Cpu(target, 1)).compile(program)
-    compiled.executable._bind(compiled.feeder.convert(list(batch().values()))[1])
+    z = gd.data("z", [None, 300], "float64")
+    (z @ z.T).astype("float16"), z[:1] @ gd.constant(np.ones((300, 9)))
+    for each, feed in ((program, batch()), (z.program, {"z": np.ones((300, 300))})):
+        compiled = gd.Executor(Cpu(target, 1)).compile(each)
+        compiled.executable._bind(compiled.feeder.convert(list(feed.values()))[1])
     assert len(objects) > 10
     for code in objects:
         sections = llvm.ObjectFileRef.from_data(code).sections()

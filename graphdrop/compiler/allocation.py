@@ -6,11 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from graphdrop.compiler.steps import Step
-from graphdrop.compiler.views import Buffer
-from graphdrop.ir.sizes import substitute, symbols_in
-
-# What a run-time size is taken to be when judging which buffers are of a size.
-TYPICAL_SIZE = 64
+from graphdrop.compiler.views import Buffer, typical
 
 
 def allocate(steps: Sequence[Step]) -> list[list[Buffer]]:
@@ -37,5 +33,4 @@ def allocate(steps: Sequence[Step]) -> list[list[Buffer]]:
 
 
 def _magnitude(buffer: Buffer) -> int:
-    nbytes = buffer.nbytes
-    return int(substitute(nbytes, dict.fromkeys(symbols_in(nbytes), TYPICAL_SIZE))).bit_length()
+    return typical(buffer.nbytes).bit_length()

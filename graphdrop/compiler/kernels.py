@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from graphdrop.compiler.fusion import Group
 from graphdrop.compiler.nodes import Domain, Node, trimmed
 from graphdrop.compiler.steps import REDUCTIONS, Access, Instruction, Kernel
-from graphdrop.compiler.views import Buffer, View, aligned
+from graphdrop.compiler.views import Buffer, View, aligned, memory_order
 from graphdrop.ir.sizes import Dim, Shape, ceil_divide
 
 
@@ -91,12 +91,14 @@ class _Body:
 
 
 def _collapsed(kernel: Kernel) -> Kernel:
-    """Merge neighbouring axes that every access steps through as one, and drop those of size 1."""
+    """Put the axes in memory's order, merge those that step as one, and drop those of size 1."""
     accesses = [instruction.access for instruction in kernel.body if instruction.access]
     limit, pinned = kernel.limit, 0 if kernel.limit is None else 2
     axes: list[int] = []  # For each new axis, the innermost of the old ones in it.
     shape: list[Dim] = []
-    for axis, size in enumerate(kernel.shape):
+    stored = (a.strides[pinned:] for a in reversed(accesses) if not a.buffer.is_virtual)
+    for axis in [*range(pinned), *(pinned + axis for axis in memory_order(*stored))]:
+        size = kernel.shape[axis]
         if axis < pinned:
             merges = False
         elif size == 1:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphdrop.compiler.nodes import Domain, Node, trimmed
 from graphdrop.compiler.steps import REDUCTIONS, Guard, Mask, MatMul
-from graphdrop.compiler.views import BIT_GROUP, Buffer, Kind, View
+from graphdrop.compiler.views import BIT_GROUP, Buffer, Kind, View, laid_out, memory_order
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, product
 from graphdrop.ir.types import INT64, DType
@@ -100,12 +101,12 @@ class Layout:
     # Values written through views of their buffer.
 
     def _lay_unslice(self, y: Variable, x: View, shape: Shape, **slicing: Any) -> View:
-        out = self._zeros(y)
+        out = self._zeros(y, x)
         self._write(out.sliced(spans(shape, **slicing)), x)
         return out
 
     def _lay_concat(self, y: Variable, *parts: View, axis: int) -> View:
-        out = _temporary(y.dtype, y.shape)
+        out = _temporary(y.dtype, y.shape, *parts)
         place = [Span(0, 1, size) for size in y.shape]
         start: Dim = 0
         for part in parts:
@@ -117,7 +118,7 @@ class Layout:
     def _lay_overlap_add(
         self, y: Variable, x: View, axis: int, length: Dim, stride: int, dilation: int
     ) -> View:
-        out, axis = self._zeros(y), axis % y.ndim
+        out, axis = self._zeros(y, x), axis % y.ndim
         target = out.windowed(x.shape, axis, stride, dilation)
         if (x.shape[-1] - 1) * dilation < stride or x.shape[-1] == 1:  # type: ignore[operator]
             self._write(target, x)
@@ -209,7 +210,7 @@ class Layout:
     def _reduction(self, function: str, y: Variable, x: View, dim: Any) -> View:
         axes = [axis for axis in axes_of(dim, len(x.shape)) if x.shape[axis] != 1]
         first = len(x.shape) - len(trimmed(x.shape))
-        if first in axes and (chunk := _chunk_length(x.shape[first:], len(x.shape) - 1 in axes)):
+        if first in axes and (chunk := _chunk_length(x, axes)):
             x, axes = self._reduce(function, x, axes, chunk), [first]
         return self._reshaped(self._reduce(function, x, axes), y.shape)
 
@@ -219,7 +220,7 @@ class Layout:
         shape = reduced_shape(x.shape, tuple(axes))
         if chunk:
             shape = spliced(shape, min(axes), ceil_divide(x.shape[min(axes)], chunk))
-        out = _temporary(x.buffer.dtype, shape)
+        out = _temporary(x.buffer.dtype, shape, x)
         domain = Domain.over(x.shape, serial, chunk)
         return self._append(Node(function, (x,), out, domain, self._origin))
 
@@ -233,7 +234,8 @@ class Layout:
             follows = source and source.domain.serial and source.is_read_in_step_by(x)
             if source and follows and source.domain.reduced_shape == trimmed(shape):
                 domain = source.domain
-        return self._append(Node(function, inputs, _temporary(dtype, shape), domain, self._origin))
+        out = _temporary(dtype, shape, *(() if function == "copy" else inputs))
+        return self._append(Node(function, inputs, out, domain, self._origin))
 
     def _append(self, node: Node) -> View:
         self.work.append(node)
@@ -253,12 +255,13 @@ class Layout:
         domain = Domain.over(target.shape, _from_last(serial, target.shape))
         self._append(Node("accumulate", inputs, target, domain, self._origin, False, step=step))
 
-    def _zeros(self, like: Variable) -> View:
-        out = _temporary(like.dtype, like.shape)
-        self._write(out, _literal(0, like.dtype, like.shape))
+    def _zeros(self, y: Variable, *like: View) -> View:
+        out = _temporary(y.dtype, y.shape, *like)
+        self._write(out, _literal(0, y.dtype, y.shape))
         return out
 
     def _copy(self, x: View) -> View:
+        """A row-major copy."""
         return self._compute("copy", x.buffer.dtype, x.shape, x)
 
     def _reshaped(self, x: View, shape: Shape) -> View:
@@ -275,8 +278,11 @@ class Layout:
         return (self._in_memory(x) if x.offset == 0 else self._copy(x)).buffer
 
 
-def _temporary(dtype: DType, shape: Shape) -> View:
-    return View.of(Buffer("temporary", dtype, product(shape)), shape)
+def _temporary(dtype: DType, shape: Shape, *like: View) -> View:
+    """Row-major or, given views with as many axes, in the order that those have in memory."""
+    buffer = Buffer("temporary", dtype, product(shape))
+    strides = [view.strides[: len(shape)] for view in like if _is_in_memory(view)]
+    return laid_out(buffer, shape, memory_order(*strides)) if strides else View.of(buffer, shape)
 
 
 def _literal(value: Any, dtype: DType, shape: Shape) -> View:
@@ -310,10 +316,14 @@ def _indexed(table: View, index: View, axis: int) -> tuple[View, View]:
     )
 
 
-def _chunk_length(shape: Shape, reduces_last_axis: bool) -> int:
+def _chunk_length(x: View, axes: Sequence[int]) -> int:
     """How many positions of the first axis make a chunk, or 0 if one chunk would hold all."""
-    row = product(size if isinstance(size, int) else CHUNK_ROWS for size in shape[1:])
-    assert isinstance(row, int)
-    length = -(-CHUNK_ELEMENTS // max(row, 1))
-    length = length if reduces_last_axis else max(length, CHUNK_ROWS)
-    return 0 if isinstance(shape[0], int) and shape[0] <= length else length
+
+    def per_position(others: Iterable[int]) -> int:
+        sizes = (x.shape[axis] for axis in others if axis > min(axes))
+        return max(math.prod(size if isinstance(size, int) else CHUNK_ROWS for size in sizes), 1)
+
+    length = -(-CHUNK_ELEMENTS // per_position(range(len(x.shape))))
+    length = max(length, -(-CHUNK_ROWS // per_position(axes)))
+    first = x.shape[min(axes)]
+    return 0 if isinstance(first, int) and first <= length else length

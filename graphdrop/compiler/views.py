@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from graphdrop.ir.sizes import Dim, Shape, product
+from graphdrop.ir.sizes import Dim, Shape, product, substitute
 from graphdrop.ir.types import DType
 from graphdrop.ops.slicing import Span
 
 # Masks are drawn in whole groups of this many elements.
 BIT_GROUP = 256
+_TYPICAL_SIZE = 64
 
 # "literal" and "index" take no memory: every element is `source`, or is its own position.
 Kind = Literal["feed", "state", "constant", "host", "temporary", "result", "literal", "index"]
@@ -129,6 +131,31 @@ class View(NamedTuple):
                 covered = 1
                 runs.pop()
         return None if runs else self.with_axes(axes[::-1])
+
+
+def laid_out(buffer: Buffer, shape: Shape, order: Sequence[int]) -> View:
+    """The view that fills `buffer` with its axes in this order, the slowest first."""
+    back = sorted(range(len(shape)), key=order.__getitem__)
+    return View.of(buffer, tuple(shape[axis] for axis in order)).transposed(back)
+
+
+def memory_order(*strides: Shape) -> list[int]:
+    """The axes from slowest to fastest, as the strides that move along the most axes have them.
+
+    An axis along which those do not move stays behind its neighbour.
+    """
+    chosen = max(strides, key=lambda steps: len(steps) - steps.count(0))
+    sizes = [math.inf]
+    for stride in chosen:
+        sizes.append(abs(typical(stride)) or sizes[-1])
+    return sorted(range(len(chosen)), key=lambda axis: -sizes[axis + 1])
+
+
+def typical(size: Dim) -> int:
+    """`size` with a middling value for each run-time size, to compare others with."""
+    if isinstance(size, int):
+        return size
+    return int(substitute(size, dict.fromkeys(size.symbols, _TYPICAL_SIZE)))
 
 
 def row_major(shape: Shape) -> Shape:

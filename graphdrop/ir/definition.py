@@ -22,7 +22,8 @@ from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, TensorType, as_
 from graphdrop.ir.variable import Variable
 
 # (gradient of the result, the result, *inputs, **attributes) -> a gradient or None per input.
-Gradient: TypeAlias = Callable[..., Sequence[Variable | None]]
+# In place of that list, None has the formula differentiated.
+Gradient: TypeAlias = Callable[..., Sequence[Variable | None] | None]
 
 _SIGNATURES_KEPT = 1024
 

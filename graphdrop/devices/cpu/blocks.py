@@ -73,7 +73,7 @@ def sparse_source(target: Target, dtype: DType) -> str:
                 block.a_packer, packed + start, _CHUNK, block.a, block.a_rows, block.rows, *along
             )
         with code.loop(0, block.rows) as row:
-            bits = (packed + row * _CHUNK).load(_CHUNK).differs(0).bits_as(UINT64, 0)
+            (bits,) = (packed + row * _CHUNK).load(_CHUNK).differs(0).words()
             (nonzero + (k // _CHUNK * height + row)).store(bits)
     panel = code.scratch(dtype, _CHUNK * block.panel)
     places = [at // strip * strip * _CHUNK + at % strip for at in range(0, block.panel, lanes)]

@@ -61,7 +61,7 @@ class CpuPlan(CompiledPlan):
         self._device = device
         kernels = [step for step in self.plan.steps if isinstance(step, Kernel)]
         self._fused = {kernel: FusedKernel(kernel, device.target) for kernel in kernels}
-        self._code = {f.source: jit.load(f.source, device.target) for f in self._fused.values()}
+        self._code: dict[str, jit.Code] = {}
 
     def call(self, step: Kernel | MatMul | Mask, sizes: Sizes) -> Call:
         if isinstance(step, MatMul):

@@ -127,6 +127,11 @@ class Value:
         second = other or f"{self.type} poison"
         return self.code.emit(f"shufflevector {self}, {second}, {order}", self.dtype, order.lanes)
 
+    def words(self) -> list[Value]:
+        """These booleans as bits, 64 to a word. Wider ones than this compile to scalar code."""
+        parts = (self.shuffled(range(i, i + 64)) for i in range(0, self.lanes, 64))
+        return [part.bits_as(UINT64, 0) for part in parts]
+
     def lane(self, index: int) -> Value:
         return self.code.emit(f"extractelement {self}, i64 {index}", self.dtype)
 
