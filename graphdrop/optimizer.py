@@ -2,40 +2,94 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
 from graphdrop import ops
 from graphdrop.autodiff import differentiate
-from graphdrop.errors import ShapeError
+from graphdrop.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import as_variable
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin, target_program
-from graphdrop.ir.types import FLOAT32, FLOAT64, INT64
+from graphdrop.ir.sizes import SHARD, symbols_in
+from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT64, Array
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import number
-from graphdrop.ops.shaping import reshaped
-from graphdrop.ops.updates import decay_rate
+from graphdrop.ops.checks import flag
+from graphdrop.ops.rates import BELOW_ONE, FINITE, Rate, checked_rate, in_range
+from graphdrop.ops.updates import norm_limit, shrinkage
+from graphdrop.schedules import Schedule
 
-__all__ = ["SGD", "Adam", "Momentum", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
 
-# Declares, for the parameter being updated, a zeroed array of its shape under this name.
-Slot = Callable[[str], Variable]
+
+class Options(TypedDict, total=False):
+    """What every optimizer takes by keyword. `Optimizer` says what they mean."""
+
+    weight_decay: float
+    apply_decay_param_fun: Callable[[str], bool] | None
+    grad_clip: float | None
+    max_norm: float | Mapping[str, float] | None
+
+
+class _Step(NamedTuple):
+    """What one parameter's update op is built from."""
+
+    param: Variable
+    grad: Variable
+    rate: Variable
+    number: Variable  # Counted from 1.
+    weight_decay: float
+    # Declares an array of zeros, of the parameter's shape, under this name.
+    slot: Callable[[str], Variable]
+    # The last inputs and attributes of every update op: the master copy, and the max-norm.
+    master: list[Variable]
+    constraint: dict[str, Any]
+
+    @property
+    def penalized(self) -> Variable:
+        """The gradient, with that of the penalty `weight_decay * param**2 / 2`."""
+        if not self.weight_decay:
+            return self.grad
+        return self.grad + self.weight_decay * _widened(self.param)
 
 
 class Optimizer(ABC):
-    """The part that all optimizers share. `learning_rate` is a number or a scalar Variable."""
+    """The part that all optimizers share. `learning_rate` is a number, schedule or fed scalar.
 
-    def __init__(self, learning_rate: float | Variable) -> None:
-        is_fixed = not isinstance(learning_rate, Variable)
-        if is_fixed and not 0 <= number("learning_rate", learning_rate) < math.inf:
-            raise ValueError(f"learning_rate must be finite and not negative, got {learning_rate}")
+    A step first scales all gradients down to the joint norm `grad_clip`. `weight_decay` times each
+    parameter whose name `apply_decay_param_fun` accepts is then added to its gradient. After the
+    update, each unit's incoming weights are scaled down to the norm `max_norm`, which is one
+    number for all weights of two or more dimensions, or one for each that it names.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        *,
+        weight_decay: float = 0.0,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: float | None = None,
+        max_norm: float | Mapping[str, float] | None = None,
+    ) -> None:
+        if not isinstance(learning_rate, Variable | Schedule):
+            in_range("learning_rate", learning_rate, FINITE)
+        if apply_decay_param_fun is not None and not callable(apply_decay_param_fun):
+            raise TypeError(
+                f"apply_decay_param_fun must be a function of a name, got {apply_decay_param_fun!r}"
+            )
+        for limit in max_norm.values() if isinstance(max_norm, Mapping) else [max_norm]:
+            if limit is not None:
+                norm_limit("max_norm", limit)
         self._learning_rate = learning_rate
+        self._weight_decay = in_range("weight_decay", weight_decay, FINITE)
+        self._decays = apply_decay_param_fun or (lambda name: True)
+        self._grad_clip = None if grad_clip is None else norm_limit("grad_clip", grad_clip)
+        self._max_norm = max_norm
 
     def minimize(
         self, loss: Variable, parameter_list: Iterable[Variable | str] | None = None
@@ -57,53 +111,86 @@ class Optimizer(ABC):
         return [op for op in added if op.writes], pairs
 
     @abstractmethod
-    def _update(
-        self, param: Variable, grad: Variable, rate: Variable, step: Variable, slot: Slot
-    ) -> None:
-        """Add the op that updates one parameter. `step` counts from 1."""
+    def _update(self, step: _Step) -> None:
+        """Add the op that updates one parameter."""
 
     def _add_updates(
         self, program: Program, pairs: list[tuple[Variable, Variable]], here: str
     ) -> None:
+        constraints = self._constraints(program, [param for param, _ in pairs])
         name = program.fresh_name(type(self).__name__.lower() + "_")
         while f"{name}.step" in program.state:
             name = program.fresh_name(type(self).__name__.lower() + "_")
         steps_taken = program.store(f"{name}.step", np.zeros((), INT64), "state", here)
-        step = steps_taken + 1
-        ops.assign.apply(steps_taken, step)
-        rate = reshaped(as_variable(self._learning_rate, FLOAT64), ())
-        for param, grad in pairs:
+        number = steps_taken + 1
+        ops.assign.apply(steps_taken, number)
+        rate, gradients = self._rate(), self._clipped([grad for _, grad in pairs])
+        for (param, _), grad in zip(pairs, gradients, strict=True):
 
-            def slot(suffix: str, param: Variable = param) -> Variable:
+            def slot(suffix: str, start: Array = 0, param: Variable = param) -> Variable:
                 # At least float32: a squared gradient underflows float16 at once.
-                zeros = np.zeros(param.shape, np.promote_types(param.dtype, FLOAT32))  # type: ignore[type-var]
-                return program.store(f"{name}.{param.name}.{suffix}", zeros, "state", here)
+                value = np.full(param.shape, start, np.promote_types(param.dtype, FLOAT32))  # type: ignore[type-var]
+                return program.store(f"{name}.{param.name}.{suffix}", value, "state", here)
 
-            self._update(param, grad, rate, step, slot)
+            master = [slot("master", program.state[param.name])] if param.dtype == FLOAT16 else []
+            decay = self._weight_decay if self._decays(param.name) else 0.0
+            constraint = constraints.get(param.name, {})
+            self._update(_Step(param, grad, rate, number, decay, slot, master, constraint))
+
+    def _rate(self) -> Variable:
+        given = self._learning_rate
+        fed, typed = (given, None) if isinstance(given, Variable) else (None, given)
+        return as_variable(checked_rate(fed, typed, "learning_rate", FINITE), FLOAT64)
+
+    def _clipped(self, gradients: list[Variable]) -> list[Variable]:
+        if self._grad_clip is None:
+            return gradients
+        gradients = list(map(_widened, gradients))
+        first, *others = (ops.reduce_sum(grad * grad).astype(FLOAT64) for grad in gradients)
+        factor = shrinkage(ops.sqrt(sum(others, first)), self._grad_clip)
+        return [grad * factor.astype(grad.dtype) for grad in gradients]
+
+    def _constraints(
+        self, program: Program, parameters: list[Variable]
+    ) -> dict[str, dict[str, Any]]:
+        """The max-norm attributes of each constrained weight's update op."""
+        weights = {param.name: param for param in parameters if param.ndim >= 2}
+        limits = self._max_norm
+        if not isinstance(limits, Mapping):
+            limits = {} if limits is None else dict.fromkeys(weights, limits)
+        for name in limits.keys() - weights.keys():
+            raise unknown_name("trained weight of two or more dimensions", name, weights)
+        return {
+            name: {"max_norm": limit, "unit_axis": _unit_axis(program, weights[name])}
+            for name, limit in limits.items()
+        }
 
 
 class SGD(Optimizer):
     """Plain gradient descent."""
 
-    def _update(
-        self, param: Variable, grad: Variable, rate: Variable, step: Variable, slot: Slot
-    ) -> None:
-        ops.sgd.apply(param, grad, rate)
+    def _update(self, step: _Step) -> None:
+        ops.sgd.apply(step.param, step.penalized, step.rate, *step.master, **step.constraint)
 
 
 class Momentum(Optimizer):
-    """Gradient descent along `velocity = momentum * velocity + gradient`."""
+    """Gradient descent along `velocity = momentum * velocity + gradient`, or Nesterov's form."""
 
     def __init__(
-        self, learning_rate: float | Variable, momentum: float, use_nesterov: bool = False
+        self,
+        learning_rate: Rate,
+        momentum: float | Schedule,
+        use_nesterov: bool = False,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate)
-        self._attrs = {"momentum": decay_rate("momentum", momentum), "use_nesterov": use_nesterov}
+        super().__init__(learning_rate, **options)
+        if not isinstance(momentum, Schedule):
+            in_range("momentum", momentum, BELOW_ONE)
+        self._attrs = {"momentum": momentum, "use_nesterov": flag("use_nesterov", use_nesterov)}
 
-    def _update(
-        self, param: Variable, grad: Variable, rate: Variable, step: Variable, slot: Slot
-    ) -> None:
-        ops.momentum.apply(param, grad, slot("velocity"), rate, name=None, **self._attrs)
+    def _update(self, step: _Step) -> None:
+        inputs = step.param, step.penalized, step.slot("velocity"), step.rate, *step.master
+        ops.momentum.apply(*inputs, name=None, **self._attrs | step.constraint)
 
 
 class Adam(Optimizer):
@@ -111,22 +198,56 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        learning_rate: float | Variable = 0.001,
+        learning_rate: Rate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate)
-        if not number("epsilon", epsilon) >= 0:
-            raise ValueError(f"epsilon cannot be negative, got {epsilon}")
-        betas = {"beta1": decay_rate("beta1", beta1), "beta2": decay_rate("beta2", beta2)}
-        self._attrs = {**betas, "epsilon": epsilon}
+        super().__init__(learning_rate, **options)
+        self._attrs = {
+            "beta1": in_range("beta1", beta1, BELOW_ONE),
+            "beta2": in_range("beta2", beta2, BELOW_ONE),
+            "epsilon": in_range("epsilon", epsilon, FINITE),
+        }
 
-    def _update(
-        self, param: Variable, grad: Variable, rate: Variable, step: Variable, slot: Slot
+    def _update(self, step: _Step) -> None:
+        self._add_adam(step, step.penalized, weight_decay=0.0)
+
+    def _add_adam(self, step: _Step, grad: Variable, weight_decay: float) -> None:
+        moments = step.slot("moment1"), step.slot("moment2")
+        inputs = step.param, grad, *moments, step.rate, step.number, *step.master
+        attrs = self._attrs | step.constraint
+        ops.adam.apply(*inputs, name=None, weight_decay=weight_decay, **attrs)
+
+
+class AdamW(Adam):
+    """Adam whose `weight_decay`, 0.01 unless given, shrinks the weights apart from the gradient."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        **options: Unpack[Options],
     ) -> None:
-        moments = slot("moment1"), slot("moment2")
-        ops.adam.apply(param, grad, *moments, rate, step, name=None, **self._attrs)
+        options.setdefault("weight_decay", 0.01)
+        super().__init__(learning_rate, beta1, beta2, epsilon, **options)
+
+    def _update(self, step: _Step) -> None:
+        self._add_adam(step, step.grad, step.weight_decay)
+
+
+def _widened(x: Variable) -> Variable:
+    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
+
+
+def _unit_axis(program: Program, weight: Variable) -> int:
+    """The axis that numbers a weight's units: columns, a filter bank's filters, a table's rows."""
+    readers = (op for op in program.readers(weight) if op.inputs[0] is weight)
+    is_table = any(op.definition in (ops.embedding, ops.gather) for op in readers)
+    return 0 if is_table or weight.ndim > 2 else -1
 
 
 def _trainable(
@@ -134,6 +255,11 @@ def _trainable(
 ) -> list[Variable]:
     if program.is_test:
         raise ValueError(f"a test program cannot train; minimize on the original\n  at {here}")
+    if SHARD in symbols_in(tuple(x.shape for x in program.inputs)):
+        raise ValueError(
+            f"a program with the size {SHARD!r} is one rank's part of a job; call minimize before "
+            f"data_parallel\n  at {here}"
+        )
     if any(size != 1 for size in loss.shape):
         raise ShapeError(f"the loss must be one number, got {loss!r}; take its mean\n  at {here}")
     for op in program.ops:

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from support import UPSCALE, batch, classifier
+from support import UPSCALE, assert_same_state, batch, classifier
 
 import graphdrop as gd
-from graphdrop import layers
-from graphdrop.optimizer import SGD, Adam, Momentum
+from graphdrop import layers, schedules
+from graphdrop.optimizer import SGD, Adam, AdamW, Momentum
 
 
 def by_sgd(w, g, slots, t):
@@ -16,23 +16,166 @@ def by_momentum(w, g, slots, t):
     return w - 0.1 * slots[0]
 
 
+def by_nesterov(w, g, slots, t):
+    slots[0] = 0.8 * slots[0] + g
+    return w - 0.1 * (g + 0.8 * slots[0])
+
+
 def by_adam(w, g, slots, t):
     slots[:] = 0.9 * slots[0] + 0.1 * g, 0.999 * slots[1] + 0.001 * g**2
     return w - 0.1 * slots[0] / (1 - 0.9**t) / (np.sqrt(slots[1] / (1 - 0.999**t)) + 1e-8)
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "formula"),
-    [(SGD(0.1), by_sgd), (Momentum(0.1, 0.8), by_momentum), (Adam(0.1), by_adam)],
-)
+def by_schedules(w, g, slots, t):
+    slots[0] = 0.9 * 0.5 ** (t - 1) * slots[0] + g
+    return w - 0.1 * 0.8 ** (t - 1) * slots[0]
+
+
+def penalized(formula):
+    return lambda w, g, slots, t: formula(w, g + 0.3 * w, slots, t)
+
+
+def clipped(formula):
+    return lambda w, g, slots, t: formula(w, g * min(1, 1.3 / np.linalg.norm(g)), slots, t)
+
+
+def from_iteration_1000(start, gamma):
+    return schedules.Map("iteration", {0: 0} | {1000 + i: start * gamma**i for i in range(7)})
+
+
+FORMULAS = {
+    "sgd": (SGD(0.1), by_sgd),
+    "momentum": (Momentum(0.1, 0.8), by_momentum),
+    "nesterov": (Momentum(0.1, 0.8, use_nesterov=True), by_nesterov),
+    "adam": (Adam(0.1), by_adam),
+    "adamw": (AdamW(0.1), lambda w, g, *rest: by_adam(w * (1 - 0.1 * 0.01), g, *rest)),
+    "sgd-decay": (SGD(0.1, weight_decay=0.3), penalized(by_sgd)),
+    "adam-decay": (Adam(0.1, weight_decay=0.3), penalized(by_adam)),
+    "clip": (SGD(0.1, grad_clip=1.3), clipped(by_sgd)),
+    "clip-then-decay": (
+        Momentum(0.1, 0.8, grad_clip=1.3, weight_decay=0.3),
+        clipped(penalized(by_momentum)),
+    ),
+    "schedules": (
+        Momentum(from_iteration_1000(0.1, 0.8), from_iteration_1000(0.9, 0.5)),
+        by_schedules,
+    ),
+}
+
+
+@pytest.mark.parametrize(("optimizer", "formula"), FORMULAS.values(), ids=FORMULAS)
 def test_optimizers_follow_their_formulas(exe, program, optimizer, formula):
     w, slots = np.linspace(-2, 2, 19), [0, 0]
-    optimizer.minimize(layers.reduce_sum(gd.parameter("w", w) ** 4) / 40)
+    # In two parameters, so that a norm must span both.
+    whole = layers.concat([gd.parameter("a", w[:7]), gd.parameter("b", w[7:])])
+    optimizer.minimize(layers.reduce_sum(whole**4) / 40)
     program.state.iteration = 1000  # Each optimizer keeps its own count.
     for t in range(1, 8):
         exe.run(program)
         w = formula(w, w**3 / 10, slots, t)
-    np.testing.assert_allclose(program.state["w"], w, rtol=1e-12, atol=1e-14)
+    found = np.concatenate([program.state["a"], program.state["b"]])
+    np.testing.assert_allclose(found, w, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("ours", "name", "options"),
+    [
+        (AdamW(0.01, weight_decay=0.2, grad_clip=0.5), "AdamW", {}),
+        (Adam(0.01, weight_decay=0.2, grad_clip=0.5), "Adam", {}),
+        (
+            Momentum(0.01, 0.9, True, weight_decay=0.2, grad_clip=0.5),
+            "SGD",
+            {"momentum": 0.9, "nesterov": True},
+        ),
+    ],
+)
+def test_optimizers_follow_pytorch(program, ours, name, options):
+    import torch
+
+    starts = np.random.default_rng(0).normal(size=(2, 6, 6))
+    product = gd.parameter("a", starts[0]) @ gd.parameter("b", starts[1])
+    ours.minimize(layers.reduce_sum(layers.tanh(product)))
+    a, b = (torch.tensor(start, requires_grad=True) for start in starts)
+    theirs = getattr(torch.optim, name)([a, b], lr=0.01, weight_decay=0.2, **options)
+    for _ in range(20):
+        gd.Executor().run(program)
+        theirs.zero_grad()
+        (a @ b).tanh().sum().backward()
+        torch.nn.utils.clip_grad_norm_([a, b], 0.5)  # It adds 1e-6 to the norm.
+        theirs.step()
+    np.testing.assert_allclose(program.state["a"], a.detach(), atol=1e-7, rtol=0)
+
+
+def test_decay_reaches_only_the_chosen_parameters(exe, program):
+    loss = (gd.parameter("fc.w", 2.0) + gd.parameter("fc.b", 2.0)) * 0
+    AdamW(0.5, weight_decay=0.5, apply_decay_param_fun=lambda n: n.endswith(".w")).minimize(loss)
+    exe.run(program)
+    assert (program.state["fc.w"], program.state["fc.b"]) == (1.5, 2)
+
+
+def test_a_zero_gradient_survives_clipping_and_max_norm(exe, program):
+    loss = layers.reduce_sum(gd.parameter("w", np.zeros((2, 2))) ** 2)
+    SGD(0.1, grad_clip=1.0, max_norm=1.0).minimize(loss)
+    exe.run(program)
+    assert not program.state["w"].any()
+
+
+@pytest.mark.parametrize("max_norm", [0.8, {"table.w": 0.8, "conv.w": 0.8}], ids=["all", "named"])
+def test_max_norm_limits_each_units_incoming_weights(exe, max_norm):
+    def after_a_step(max_norm):
+        with gd.program_guard(gd.Program(seed=3)) as program:
+            rows = layers.embedding(gd.data("ids", [None, 4, 4], "int64"), [9, 3], name="table")
+            h = layers.conv2d(rows, 12, 2, name="conv")
+            Momentum(0.1, 0.9, max_norm=max_norm).minimize(
+                layers.mean(layers.tanh(layers.fc(h, 6, name="fc")))
+            )
+        for name in ("table.w", "conv.w", "fc.w"):  # So that some units are within the limit.
+            weight = program.state[name]
+            sizes = np.geomspace(0.05, 4, weight.size, dtype="float32")
+            program.state[name] = weight * sizes.reshape(weight.shape, order="FC"[name != "fc.w"])
+        exe.run(program, {"ids": np.arange(32).reshape(2, 4, 4) % 9})
+        return program.state
+
+    free, held = after_a_step(None), after_a_step(max_norm)
+    for name, incoming in {"table.w": 1, "conv.w": (1, 2, 3), "fc.w": 0}.items():
+        norms = np.sqrt((free[name] ** 2).sum(incoming, keepdims=True))
+        assert norms.min() < 0.8 < norms.max()
+        is_limited = not isinstance(max_norm, dict) or name in max_norm
+        expected = free[name] * np.minimum(1, 0.8 / norms) if is_limited else free[name]
+        np.testing.assert_allclose(held[name], expected, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(held["conv.b"], free["conv.b"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [SGD(1e-4), Momentum(1e-4, 0.0), AdamW(1e-4, weight_decay=0)])
+def test_float16_weights_add_up_steps_too_small_for_float16(exe, program, optimizer):
+    optimizer.minimize(layers.reduce_sum(gd.parameter("w", np.ones(2, "float16"))))
+    for _ in range(50):
+        exe.run(program)
+    assert np.float16(1) - np.float16(1e-4) == 1
+    np.testing.assert_array_equal(program.state["w"], np.full(2, 0.995, "float16"), strict=True)
+    program.state["w"] = np.array([3, 0.995], "float16")  # The master must not bring back the old.
+    exe.run(program)
+    (master,) = (array for name, array in program.state.items() if name.endswith(".w.master"))
+    np.testing.assert_allclose(master, [3 - 1e-4, 0.995 - 1e-4], rtol=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: SGD(-1), ValueError, "learning_rate must be finite and not negative"),
+        (lambda: SGD("0.1"), TypeError, "learning_rate must be a number"),
+        (lambda: SGD(1, grad_clip=0), ValueError, "grad_clip must be finite and above 0"),
+        (lambda: Adam(max_norm={"w": -1}), ValueError, "max_norm must be finite and above 0"),
+        (lambda: AdamW(weight_decay=np.nan), ValueError, "weight_decay must be finite"),
+        (lambda: Adam(beta1=1), ValueError, "beta1 must be at least 0 and below 1"),
+        (lambda: Adam(decay=1), TypeError, "decay"),
+        (lambda: classifier(SGD(1, max_norm={"hidden": 1})), ValueError, "'hidden.w'"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(build, error, message):
+    with pytest.raises(error, match=message):
+        build()
 
 
 def test_a_whole_networks_gradient_matches_finite_differences(exe):
@@ -73,7 +216,11 @@ def test_only_the_listed_parameters_train(exe):
 def test_a_fed_learning_rate(exe, program):
     SGD(gd.data("rate", [1])).minimize(gd.parameter("w", 1.0) * 2)
     exe.run(program, {"rate": 0.25})
-    assert program.state["w"] == 0.5
+    before = program.state.snapshot()
+    assert before.arrays["w"] == 0.5
+    with pytest.raises(ValueError, match="learning_rate nan"):
+        exe.run(program, {"rate": np.nan})
+    assert_same_state(program.state.snapshot(), before)
 
 
 def test_minimize_refuses_what_cannot_train():

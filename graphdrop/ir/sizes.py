@@ -21,6 +21,10 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 
 MAX_EXPRESSION_LENGTH = 10_000
 
+# In a data-parallel program: this rank's rows, those of the ranks before it, and those of all.
+# An input that gives the first gives the others too.
+SHARD, SHARD_START, SHARD_TOTAL = "shard", "shard_start", "shard_total"
+
 
 @dataclass(frozen=True, order=True)
 class Factor:
@@ -183,6 +187,12 @@ def symbols_in(value: object) -> frozenset[str]:
     if isinstance(value, tuple):
         return frozenset().union(*map(symbols_in, value))
     return value.symbols if isinstance(value, Size) else frozenset()
+
+
+def symbols_given_by(shapes: object) -> frozenset[str]:
+    """The names of the run-time sizes that are known once inputs of these shapes are fed."""
+    names = symbols_in(shapes)
+    return names | {SHARD_START, SHARD_TOTAL} if SHARD in names else names
 
 
 class Sizes(dict[Dim, int]):

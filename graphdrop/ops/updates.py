@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from graphdrop.ir.definition import op, primitive
-from graphdrop.ir.types import FLOAT64
+from graphdrop.ir.definition import as_variable, op, primitive
+from graphdrop.ir.types import FLOAT16, FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, FLOATS, common_dtype, flag, number, same_shape
-from graphdrop.ops.elementwise import sqrt
+from graphdrop.ops.checks import ANY, FLOATS, axis_of, common_dtype, flag, number, same_shape
+from graphdrop.ops.elementwise import maximum, sqrt, where
+from graphdrop.ops.rates import BELOW_ONE, FINITE, checked_rate, in_range
+from graphdrop.ops.reductions import reduce_sum
+from graphdrop.schedules import Schedule
 
 
 @primitive(writes_state=True, keeps_float16=True)
@@ -16,10 +19,15 @@ def assign(target: Variable, value: Variable) -> None:
     same_shape(target.shape, value.shape, "the value does not have the state's shape")
 
 
-def decay_rate(name: str, value: float) -> float:
-    if not 0 <= number(name, value) < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, got {value}")
-    return value
+def norm_limit(name: str, value: float) -> float:
+    if not 0 < number(name, value) <= FINITE:
+        raise ValueError(f"{name} must be finite and above 0, got {value}")
+    return float(value)
+
+
+def shrinkage(norm: Variable, limit: float) -> Variable:
+    """The factor that brings `norm` down to `limit`; exactly 1 if it is not above it."""
+    return limit / maximum(norm, limit)
 
 
 def _update(target: Variable, value: Variable) -> None:
@@ -27,9 +35,21 @@ def _update(target: Variable, value: Variable) -> None:
 
 
 @op()
-def sgd(param: Variable, grad: Variable, learning_rate: Variable) -> None:
-    """One step of gradient descent."""
-    _update(param, param - learning_rate.astype(common_dtype(FLOATS, param)) * grad)
+def sgd(
+    param: Variable,
+    grad: Variable,
+    learning_rate: Variable,
+    master: Variable | None = None,
+    *,
+    max_norm: float | None = None,
+    unit_axis: int = -1,
+) -> None:
+    """One step of gradient descent.
+
+    A float16 `param` is the rounding of its float32 `master`, which takes the step. With
+    `max_norm`, the weights at each position of `unit_axis` are then scaled down to that norm.
+    """
+    _descend(param, master, grad, learning_rate, max_norm, unit_axis)
 
 
 @op()
@@ -38,14 +58,19 @@ def momentum(
     grad: Variable,
     velocity: Variable,
     learning_rate: Variable,
+    master: Variable | None = None,
     *,
-    momentum: float,
+    momentum: float | Schedule,
     use_nesterov: bool = False,
+    max_norm: float | None = None,
+    unit_axis: int = -1,
 ) -> None:
-    """One step of gradient descent with momentum."""
-    new_velocity = decay_rate("momentum", momentum) * velocity + grad
+    """One step of gradient descent with momentum. The rest is as in `sgd`."""
+    inertia = as_variable(checked_rate(None, momentum, "momentum", BELOW_ONE), velocity.dtype)
+    new_velocity = inertia * velocity + grad
     ahead = flag("use_nesterov", use_nesterov)
-    sgd.apply(param, grad + momentum * new_velocity if ahead else new_velocity, learning_rate)
+    direction = grad + inertia * new_velocity if ahead else new_velocity
+    _descend(param, master, direction, learning_rate, max_norm, unit_axis)
     _update(velocity, new_velocity)
 
 
@@ -57,19 +82,48 @@ def adam(
     moment2: Variable,
     learning_rate: Variable,
     step: Variable,
+    master: Variable | None = None,
     *,
     beta1: float = 0.9,
     beta2: float = 0.999,
     epsilon: float = 1e-8,
+    weight_decay: float = 0.0,
+    max_norm: float | None = None,
+    unit_axis: int = -1,
 ) -> None:
-    """Step number `step`, counted from 1, of Adam."""
+    """Step number `step`, counted from 1, of Adam, with AdamW's decay. The rest is as in `sgd`."""
     # The bias corrections go into two scalars, which leaves one division per element.
     count = step.astype(FLOAT64)
-    correction = sqrt(1 - decay_rate("beta2", beta2) ** count)
-    rate = learning_rate * correction / (1 - decay_rate("beta1", beta1) ** count)
-    floor = (number("epsilon", epsilon) * correction).astype(moment2.dtype)
+    correction = sqrt(1 - in_range("beta2", beta2, BELOW_ONE) ** count)
+    rate = learning_rate * correction / (1 - in_range("beta1", beta1, BELOW_ONE) ** count)
+    floor = (in_range("epsilon", epsilon, FINITE) * correction).astype(moment2.dtype)
     mean = beta1 * moment1 + (1 - beta1) * grad
     square = beta2 * moment2 + (1 - beta2) * grad * grad
-    sgd.apply(param, mean / (sqrt(square) + floor), rate)
+    decays = in_range("weight_decay", weight_decay, FINITE) > 0
+    kept = 1 - learning_rate * weight_decay if decays else None
+    _descend(param, master, mean / (sqrt(square) + floor), rate, max_norm, unit_axis, kept)
     _update(moment1, mean)
     _update(moment2, square)
+
+
+def _descend(
+    param: Variable,
+    master: Variable | None,
+    direction: Variable,
+    rate: Variable,
+    max_norm: float | None,
+    unit_axis: int,
+    kept: Variable | None = None,
+) -> None:
+    # A weight that is no longer its master's rounding has been assigned, and that must count.
+    weights = param if master is None else where(master.astype(FLOAT16) == param, master, param)
+    dtype = common_dtype(FLOATS, weights)
+    weights = weights if kept is None else weights * kept.astype(dtype)
+    weights = weights - rate.astype(dtype) * direction
+    if max_norm is not None:
+        incoming = [axis for axis in range(param.ndim) if axis != axis_of(unit_axis, param.ndim)]
+        norms = sqrt(reduce_sum(weights * weights, dim=incoming, keep_dim=True))
+        weights = weights * shrinkage(norms, norm_limit("max_norm", max_norm))
+    _update(param, weights)
+    if master is not None:
+        _update(master, weights)

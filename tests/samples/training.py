@@ -40,7 +40,13 @@ def update(op, slots, updates, *more, **attrs):
         return w
 
     return Sample(
-        op.name, build, lambda g: START, real(21), updates=updates, gradient=lambda g: [0 * g]
+        op.name,
+        build,
+        lambda g: START,
+        real(21),
+        label="-".join(attrs),
+        updates=updates,
+        gradient=lambda g: [0 * g],
     )
 
 
@@ -50,10 +56,10 @@ def assignment(x):
     return w
 
 
-def after_adam(g):
+def after_adam(g, kept=1):
     m, v = 0.9 * START + 0.1 * g, 0.99 * START + 0.01 * g**2
     step = m / (1 - 0.9**3) / (np.sqrt(v / (1 - 0.99**3)) + 0.01)
-    return {"w": START - 0.1 * step, "m": m, "v": v}
+    return {"w": kept * START - 0.1 * step, "m": m, "v": v}
 
 
 SAMPLES = [
@@ -140,4 +146,14 @@ SAMPLES = [
         momentum=0.5,
     ),
     update(ops.adam, ["m", "v"], after_adam, 3, beta2=0.99, epsilon=0.01),
+    update(
+        ops.adam,
+        ["m", "v"],
+        lambda g: after_adam(g, 0.95),
+        3,
+        beta2=0.99,
+        epsilon=0.01,
+        weight_decay=0.5,
+    ),
+    update(ops.sgd, [], lambda g: {"w": np.clip(START - 0.1 * g, -1, 1)}, max_norm=1.0),
 ]
