@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphdrop.compiler.lowering import Lowered, lower
+from graphdrop.devices import placement
 from graphdrop.devices.arrays import Interpreter
 from graphdrop.devices.device import Device, Executable, find_device
+from graphdrop.distributed.stages import Staged, needs_other_ranks
 from graphdrop.feeds import Feeder
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.scope import default_main_program
@@ -30,7 +32,7 @@ class Executor:
     [array([0., 2.], dtype=float32)]
     """
 
-    __slots__ = ("_device", "_jit")
+    __slots__ = ("_device", "_jit", "_placement", "_request")
 
     def __init__(
         self, device: str | Device = "cpu", jit: bool = True, threads: int | None = None
@@ -38,11 +40,17 @@ class Executor:
         threads = None if threads is None else integer("threads", threads, least=1)
         if not isinstance(device, str) and not hasattr(device, "memory"):
             raise TypeError(f"the device must be a name such as 'cpu', got {device!r}")
+        self._request, self._jit = (device, threads), flag("jit", jit)
+        self._find_device()
+
+    def _find_device(self) -> None:
+        (device, threads), self._placement = self._request, placement.current
         self._device = find_device(device, threads) if isinstance(device, str) else device
-        self._jit = flag("jit", jit)
 
     @property
     def device(self) -> Device:
+        if self._placement is not placement.current:  # The process has since joined a job.
+            self._find_device()
         return self._device
 
     @property
@@ -51,7 +59,12 @@ class Executor:
 
     def build(self, lowered: Lowered) -> Executable:
         """What runs a lowered program here. It is for tools that transform the primitives."""
-        device = self._device
+        if needs_other_ranks(lowered):
+            return Staged(lowered, self._build_alone, self.device.memory)
+        return self._build_alone(lowered)
+
+    def _build_alone(self, lowered: Lowered) -> Executable:
+        device = self.device
         return device.compile(lowered) if self._jit else Interpreter(lowered, device.memory)
 
     def run(
@@ -79,7 +92,7 @@ class Executor:
             raise TypeError(f"expected a Program, got {type(program).__name__}")
         fetches = None if fetch_list is None else program.fetches(fetch_list)
         names = fetches and tuple([variable.name for variable in fetches])
-        key = (self._device, self._jit, return_numpy, fetches is None, names or None)
+        key = (self.device, self._jit, return_numpy, fetches is None, names or None)
         compiled: CompiledProgram | None = program.cache.get(key)
         if compiled is None:
             fetches = program.outputs if fetches is None else fetches

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 
+from graphdrop.distributed.parallelize import single_process
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.passes.fold_batch_norm import fold_batch_norm
 from graphdrop.passes.fold_constants import fold_constants, fold_weights
@@ -62,7 +63,8 @@ def trace_inference(
 def _pipeline(fetch_list: FetchList, keep_dropout: bool) -> Pipeline:
     def clone_for_test(program: Program) -> Program:
         outputs = program.fetches(fetch_list)
-        model = prune(program.clone(for_test=True, keep_dropout=keep_dropout), outputs)
+        test = program.clone(for_test=True, keep_dropout=keep_dropout)
+        model = prune(single_process(test), outputs)
         model.outputs = outputs
         return model
 

@@ -38,8 +38,8 @@ def lower(
     """The primitives that compute `fetches` and, in training, the state's `update`."""
     update = update and not program.is_test
     named = program.needed_ops(fetches) if update else needed_ops(program.ops, fetches)
-    requirements = [(need, op) for op in named for need in op.signature.requirements]
-    equal = _unify(need for need, _ in requirements)
+    requirements = [(needed, op) for op in named for needed in op.signature.requirements]
+    equal = unify(needed for needed, _ in requirements)
     graph, values = _Expansion(keep), {}
     for old in program.needed_declarations(named, fetches):
         type = TensorType(old.dtype, substitute(old.shape, equal))
@@ -51,8 +51,7 @@ def lower(
         values.update(zip(op.outputs, outputs, strict=True))
     results = [values[fetch] for fetch in fetches]
     assigns = [op for op in graph.ops if op.writes and update]
-    needed = needed_ops(graph.ops, results, set(assigns))
-    work = [op for op in needed if op.definition is not ops.assign] + assigns
+    work = [op for op in needed_ops(graph.ops, results, set(assigns)) if not op.writes] + assigns
     read = {*results, *(x for op in work for x in op.inputs)}
     declared = [
         new
@@ -103,7 +102,7 @@ def _unwidened(target: Variable, value: Variable) -> tuple[Variable, Variable]:
     return stored, value.astype(stored.dtype)
 
 
-def _unify(requirements: Iterable[Requirement]) -> dict[str, Dim]:
+def unify(requirements: Iterable[Requirement]) -> dict[str, Dim]:
     """Stand-ins for the sizes that must equal others, so that equal shapes look equal."""
     equal: dict[str, Dim] = {}
     for left, relation, right, _ in requirements:

@@ -14,7 +14,7 @@ from graphdrop.files import PathLike
 from graphdrop.ir import printing
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, Origin, Signature, needed_ops
-from graphdrop.ir.sizes import symbols_in
+from graphdrop.ir.sizes import symbols_given_by, symbols_in
 from graphdrop.ir.state import State, checked_integer
 from graphdrop.ir.types import Array, TensorType, type_of
 from graphdrop.ir.variable import Kind, Variable
@@ -196,7 +196,7 @@ class Program(Graph):
     def needed_declarations(self, ops: Sequence[Op], fetches: Iterable[Variable]) -> list[Variable]:
         """The inputs and state that `ops` and `fetches` read, or take a run-time size from."""
         read = {*fetches, *(variable for op in ops for variable in op.inputs)}
-        known = symbols_in(tuple(variable.shape for variable in read if variable.kind == "input"))
+        known = symbols_given_by(tuple(x.shape for x in read if x.kind == "input"))
         read.update([self._sizes[name] for op in ops for name in op.symbols - known])
         return [variable for variable in self.declarations if variable in read]
 
@@ -343,7 +343,7 @@ class Program(Graph):
         variable = super().declare(name, type, kind, location)
         if kind == "input":
             self.lineage.input_names.add(name)
-            for size in symbols_in(type.shape):
+            for size in symbols_given_by(type.shape):
                 self._sizes.setdefault(size, variable)
         return variable
 

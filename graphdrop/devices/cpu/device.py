@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -21,6 +20,7 @@ from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
+from graphdrop.devices.placement import default_threads
 from graphdrop.ir.sizes import Sizes
 from graphdrop.memory import HOST, Memory
 
@@ -38,7 +38,7 @@ class Cpu:
 
     @staticmethod
     def of_this_machine(threads: int | None = None) -> Cpu:
-        threads = threads or _default_threads()
+        threads = threads or default_threads()
         return _devices.setdefault(threads, Cpu(host_target(), threads))
 
     def compile(self, lowered: Lowered) -> CpuPlan:
@@ -46,12 +46,6 @@ class Cpu:
 
 
 _devices: dict[int, Cpu] = {}
-
-
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores or 1, int(limit)) if limit.isdecimal() and int(limit) else cores or 1
 
 
 class CpuPlan(CompiledPlan):

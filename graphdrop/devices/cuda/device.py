@@ -12,7 +12,7 @@ import numpy as np
 from graphdrop.compiler.lowering import Lowered
 from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
 from graphdrop.compiler.views import Buffer
-from graphdrop.devices import cache
+from graphdrop.devices import cache, placement
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cuda.calling import Call, Code, module_source
 from graphdrop.devices.cuda.discovery import cupy_and_gpu_count
@@ -40,9 +40,9 @@ class Gpu:
 
     @staticmethod
     def numbered(index: int | None) -> Gpu:
-        """The GPU that CUDA numbers `index`, or else the first."""
+        """The GPU that CUDA numbers `index`, or else the first; in a job, this rank's."""
         cupy, count = cupy_and_gpu_count()
-        index = 0 if index is None else index
+        index = placement.current.local_rank % count if index is None else index
         if index >= count:
             raise ValueError(f"there is no 'gpu:{index}': CUDA sees {count}, numbered from 0")
         return _one_gpu_per_index(cupy, index)

@@ -1,0 +1,141 @@
+"""This process's part in an MPI job. It is the only module that talks to mpi4py.
+
+Every collective starts with a roll call, at which each rank says what it has come for, and a
+rank that exits answers one last time. So ranks that part ways get an error rather than wait.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import re
+import sys
+import zlib
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphdrop.devices import placement
+from graphdrop.errors import import_extra
+from graphdrop.ir.printing import format_program
+from graphdrop.ir.program import Program
+from graphdrop.ir.types import Array
+from graphdrop.memory import Memory
+
+T = TypeVar("T")
+
+_EXIT = "exit"
+
+
+class RankError(RuntimeError):
+    """The ranks of a job no longer do the same thing."""
+
+
+class Job:
+    """All the ranks that mpiexec started, or this process alone."""
+
+    def __init__(self) -> None:
+        self._mpi = import_extra("mpi4py.MPI", "mpi")
+        self._world = self._mpi.COMM_WORLD.Dup()  # So that the user's messages never meet ours.
+        self.rank: int = self._world.rank
+        self.size: int = self._world.size
+        self._breakup: str | None = None
+        if self.size > 1:
+            self._share_machine()
+            atexit.register(self._leave)
+
+    def roll_call(self, purpose: str, number: int = 0) -> list[int]:
+        """Each rank's `number`, once all have come with the same `purpose`."""
+        if self._breakup is not None:
+            raise RankError(self._breakup)
+        answers = np.empty((self.size, 2), np.int64)
+        self._world.Allgather(np.array([zlib.crc32(purpose.encode()), number], np.int64), answers)
+        checksums, numbers = answers.T.tolist()
+        if len(set(checksums)) > 1:
+            purposes = self._world.allgather(purpose)
+            firsts = {purposes.index(other): other for other in purposes}
+            lines = "".join(f"\n  rank {rank} came to {other}" for rank, other in firsts.items())
+            self._breakup = f"the ranks are out of step:{lines}"
+            raise RankError(self._breakup)
+        return list(numbers)
+
+    def broadcast(self, purpose: str, value: T) -> T:
+        """Rank 0's `value`."""
+        self.roll_call(purpose)
+        pickling = import_extra("mpi4py.util.pkl5", "mpi")  # It has no limit of 2 GiB.
+        shared: T = pickling.Intracomm(self._world).bcast(value)
+        return shared
+
+    def shard(self, array: Array, axis: int = 0) -> Array:
+        rows = array.shape[axis]
+        start, end = (-(-rows * rank // self.size) for rank in (self.rank, self.rank + 1))
+        return array[(slice(None),) * (axis % array.ndim) + (slice(start, end),)]
+
+    def follow_first(self, program: Program) -> None:
+        """Take rank 0's seed and state."""
+        state = program.state
+        own = (program.seed, program.draws, state.snapshot(), state.notes) if self.rank == 0 else ()
+        shared = self.broadcast(f"start on program {_fingerprint(program):08x}", own)
+        if shared and self.rank != 0:
+            program.seed, program.draws, snapshot, state.notes = shared
+            state.restore(snapshot)
+
+    def all_reduce(self, array: Array, function: str, memory: Memory) -> Array:
+        """The sum, max or min of the ranks' arrays. It may overwrite `array`."""
+        if function == "sum" and (memory.is_host or self._is_cuda_aware):
+            memory.synchronize()
+            self._world.Allreduce(self._mpi.IN_PLACE, array)
+            return array
+        own = memory.to_host(array)
+        if function == "sum":
+            self._world.Allreduce(self._mpi.IN_PLACE, own)
+            return memory.copy_in(own)
+        # MPI's own max and min leave open what becomes of a NaN, which ranks must agree on.
+        everyones = np.empty((self.size, *own.shape), own.dtype)
+        self._world.Allgather(own, everyones)
+        return memory.copy_in(getattr(everyones, function)(axis=0))
+
+    @functools.cached_property
+    def _is_cuda_aware(self) -> bool:
+        # MPICH and Open MPI both have this extension, which mpi4py does not wrap.
+        query = getattr(ctypes.CDLL(self._mpi.__file__), "MPIX_Query_cuda_support", None)
+        return query is not None and bool(query())
+
+    def _share_machine(self) -> None:
+        machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
+        allowed = placement.allowed_cores()
+        # Ranks that the launcher has bound to cores of their own need not share them again.
+        rivals = sum(not allowed.isdisjoint(other) for other in machine.allgather(allowed))
+        cores = min(max(len(allowed) // rivals, 1), placement.default_threads())
+        placement.current = placement.Placement(machine.rank, cores)
+        import_extra("threadpoolctl", "mpi").threadpool_limits(cores, "blas")
+        machine.Free()
+
+    def _leave(self) -> None:
+        if self._mpi.Is_finalized():
+            return
+        error: Any = getattr(sys, "last_value", None)  # Set by an exception that nobody caught.
+        if error is not None:
+            print(f"rank {self.rank} failed, which ends the job", file=sys.stderr, flush=True)
+            import_extra("mpi4py.run", "mpi").set_abort_status(error)
+        elif self._breakup is None:
+            with contextlib.suppress(RankError):  # Those still at work report it.
+                self.roll_call(_EXIT)
+
+
+def _fingerprint(program: Program) -> int:
+    """Equal for programs that differ only in their seed, state and numbering of results."""
+    constants: dict[str, Array] = {}
+    _, _, text = format_program(program, constants).partition("\n")
+    checksum = zlib.crc32(re.sub(r"%\d+", "%", text).encode())
+    for array in constants.values():
+        checksum = zlib.crc32(array, checksum)
+    return checksum
+
+
+@functools.cache
+def job() -> Job:
+    """The job, which the first call joins. Every rank must make that call."""
+    return Job()

@@ -1,0 +1,236 @@
+"""What an op makes of sharded inputs, found by following its primitives.
+
+A value is sharded if its shape has the size `shard`, and otherwise replicated: the same on all
+ranks. A reduction over the batch gives a third kind, a partial value, which awaits an all-reduce.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from graphdrop import ops
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.graph import Graph
+from graphdrop.ir.op import Op, Origin
+from graphdrop.ir.scope import Building
+from graphdrop.ir.sizes import (
+    SHARD,
+    SHARD_START,
+    Dim,
+    Shape,
+    maximum,
+    product,
+    substitute,
+    symbol,
+    symbols_in,
+)
+from graphdrop.ir.types import TensorType
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import axes_of, axis_of
+from graphdrop.ops.slicing import Span, spans
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """Each rank has its own rows. On the batch axis, a row takes up runs of `run` positions.
+
+    That is 1, unless a reshape has merged the axis with later ones. None fits any layout, as
+    what is broadcast along the axis does.
+    """
+
+    run: Dim | None
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Each rank has a part, and `function` over the parts gives the value."""
+
+    function: str
+
+
+Status: TypeAlias = Sharded | Partial | None  # None is replicated.
+
+_MOVES = (ops.reshape, ops.transpose, ops.broadcast_to, ops.slice, ops.unslice, ops.concat)
+_LINEAR = (*_MOVES, ops.add, ops.subtract, ops.negative, ops.reduce_sum, ops.overlap_add)
+_POINTWISE = (ops.where, ops.cast, ops.guard, ops.broadcast_to, ops.transpose)
+_OFFSET = "#offset"
+
+
+class _NotLocalError(Exception):
+    """A rank cannot apply this primitive to what it has and get its part of the result."""
+
+
+def outcome(
+    definition: OpDef,
+    types: Sequence[TensorType],
+    statuses: Sequence[Status],
+    attrs: Mapping[str, Any],
+) -> list[Status] | None:
+    """The status of each result, or None if ranks cannot simply run the op as it stands."""
+    if not any(statuses) and not has_shard(tuple(attrs.values())):
+        return [None] * len(definition.infer(types, attrs).results)
+    graph = _Primitives()
+    inputs, results = graph.trace(definition, types, attrs)
+    known = dict(zip(inputs, statuses, strict=True))
+    try:
+        for op in graph.ops:
+            known.update(dict.fromkeys(op.outputs, _status(op, [known[x] for x in op.inputs])))
+    except _NotLocalError:
+        return None
+    return [known[y] for y in results]
+
+
+def mask_offset(
+    definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
+) -> Dim | None:
+    """How far to move the op's `offset` so that it skips the draws of the ranks before this one.
+
+    None if no one offset would do. The op's mode is ignored, since a clone can make it live.
+    """
+    probe = {"is_test": False, "offset": symbol(_OFFSET)}
+    attrs = {key: probe.get(key, value) for key, value in attrs.items()}
+    if not definition.infer(types, attrs).is_random:
+        return 0
+    graph, shifts = _Primitives(), set[Dim]()
+    graph.trace(definition, types, attrs)
+    for draw in (op.attrs for op in graph.ops if op.is_random):
+        count = per_row(product(draw["shape"])) if has_shard(draw["shape"]) else 0
+        first, second = (substitute(draw["offset"], {_OFFSET: i}) for i in (0, 1))
+        if count != 0 and first == second:
+            return None
+        shifts.add(count if second - first == 1 else count // (second - first))
+    return symbol(SHARD_START) * maximum(shifts.pop(), 0) if len(shifts) == 1 else None
+
+
+def has_shard(value: object) -> bool:
+    return SHARD in symbols_in(value)
+
+
+def per_row(size: Dim) -> Dim:
+    """What `size` comes to for one row of the batch."""
+    found: Dim = substitute(size, {SHARD: 1})
+    return found
+
+
+def rows_in_order(shape: Shape) -> Status:
+    """The status of a value that is given one row after another, as an input is."""
+    return next((Sharded(per_row(size)) for size in shape if has_shard(size)), None)
+
+
+class _Primitives(Graph):
+    """A scratch graph that replaces each formula by its primitives."""
+
+    def trace(
+        self, definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
+    ) -> tuple[list[Variable], tuple[Variable, ...]]:
+        inputs = [self.declare(f"#{i}", type, "input", "") for i, type in enumerate(types)]
+        with Building(self, origin := Origin("a formula")):
+            return inputs, self.append(definition, inputs, attrs, origin)
+
+    def append(
+        self,
+        definition: OpDef,
+        inputs: Sequence[Variable],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        names: Sequence[str] = (),
+    ) -> tuple[Variable, ...]:
+        if definition.is_primitive:
+            return super().append(definition, inputs, attrs, origin)
+        return definition.expand(inputs, attrs)
+
+
+def _status(op: Op, inputs: list[Status]) -> Status:
+    if any(isinstance(status, Partial) for status in inputs):
+        return _of_partials(op, inputs)
+    if not any(inputs) and not has_shard(tuple(op.attrs.values())):
+        return None
+    _insist(bool(op.outputs))
+    shape, runs = op.outputs[0].shape, {s.run for s in inputs if isinstance(s, Sharded)} - {None}
+    _insist(len(runs) <= 1)
+    run = runs.pop() if runs else None
+    if function := _reduction_of_rows(op):
+        _insist(not has_shard(shape))
+        return Partial(function)
+    axis = _batch_axis(shape)
+    _insist(axis is not None and _keeps_rows_apart(op))
+    assert axis is not None
+    if op.definition is ops.reshape:
+        return Sharded(_run_after_reshape(op.inputs[0].shape, shape, run))
+    return Sharded(1 if per_row(shape[axis]) == 1 else run)
+
+
+def _of_partials(op: Op, inputs: list[Status]) -> Status:
+    _insist(len(set(inputs)) == 1 and not has_shard(tuple(op.attrs.values())))
+    is_sum = inputs[0] == Partial("sum")
+    is_rounding = op.definition is ops.cast and op.outputs[0].dtype.kind == "f"
+    _insist(op.definition in _MOVES or (is_sum and (op.definition in _LINEAR or is_rounding)))
+    return inputs[0]
+
+
+def _reduction_of_rows(op: Op) -> str | None:
+    """The function by which the op combines rows, if it does."""
+    axes = [_batch_axis(x.shape) for x in op.inputs]
+    if op.definition is ops.dot:
+        a, b = op.inputs
+        over_rows = axes[0] == a.ndim - 1
+        _insist(over_rows == (axes[1] == b.ndim - 2))
+        return "sum" if over_rows else None
+    if op.definition is ops.put_add:
+        return None if axes[1] is None else "sum"
+    is_reduction = op.definition in (ops.reduce_sum, ops.reduce_max, ops.reduce_min)
+    if is_reduction and axes[0] in axes_of(op.attrs["dim"], op.inputs[0].ndim):
+        _insist(op.attrs.get("allow_empty", True))  # A shard may be empty when the batch is not.
+        return op.type.removeprefix("reduce_")
+    return None
+
+
+def _keeps_rows_apart(op: Op) -> bool:
+    """Whether each row of the result depends on that row alone, wherever it is in the batch."""
+    kind, attrs, shape = op.definition, op.attrs, op.outputs[0].shape
+    if kind is ops.fill_constant:
+        return not has_shard(attrs["value"])
+    if kind in (ops.slice, ops.unslice):
+        whole = attrs.get("shape") or op.inputs[0].shape
+        cuts = spans(whole, attrs["axes"], attrs["starts"], attrs["ends"], attrs["strides"])
+        return all(
+            cut == Span(0, 1, size) if has_shard(size) else not has_shard(tuple(cut))
+            for size, cut in zip(whole, cuts, strict=True)
+        )
+    if kind in (ops.iota, ops.concat, ops.overlap_add, ops.put_add):
+        return not has_shard(shape[axis_of(attrs["axis"], len(shape))])
+    if kind in (ops.windows, ops.take):
+        return not has_shard(op.inputs[0].shape[attrs["axis"]])
+    if kind is ops.dot:
+        return True
+    is_along_other_axes = kind in (ops.reshape, ops.reduce_sum, ops.reduce_max, ops.reduce_min)
+    if is_along_other_axes or op.is_random:
+        return True
+    return kind in _POINTWISE or kind.promotes is not None
+
+
+def _run_after_reshape(old: Shape, new: Shape, run: Dim | None) -> Dim:
+    """A row must start as far from the next as before, and within the new batch axis."""
+    source, target = _batch_axis(old), _batch_axis(new)
+    assert source is not None
+    assert target is not None
+    length, step = per_row(new[target]), product(new[target + 1 :])
+    for old_run in [per_row(old[source]), 1] if run is None else [run]:
+        distance = old_run * product(old[source + 1 :])
+        for found in (length, 1, distance // step):
+            if found * step == distance and (found == 1 or length // found * found == length):
+                return found
+    raise _NotLocalError
+
+
+def _batch_axis(shape: Shape) -> int | None:
+    axes = [axis for axis, size in enumerate(shape) if has_shard(size)]
+    _insist(len(axes) <= 1 and all(shape[a] == per_row(shape[a]) * symbol(SHARD) for a in axes))
+    return axes[0] if axes else None
+
+
+def _insist(condition: bool) -> None:
+    if not condition:
+        raise _NotLocalError

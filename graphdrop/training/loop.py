@@ -1,0 +1,261 @@
+"""`fit`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphdrop import ops
+from graphdrop.distributed.job import job
+from graphdrop.distributed.parallelize import is_data_parallel
+from graphdrop.errors import unknown_name
+from graphdrop.executor import Executor
+from graphdrop.files import PathLike
+from graphdrop.ir.program import Program
+from graphdrop.ir.scope import Building
+from graphdrop.ir.types import Array
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import flag, integer
+from graphdrop.storage import save
+from graphdrop.training.batches import Batches, Data, Position
+from graphdrop.training.checkpoints import first_not_finite, open_checkpoint, trained_names
+from graphdrop.training.evaluation import (
+    Means,
+    Metrics,
+    check_arguments,
+    losses,
+    mean_over,
+    measured,
+)
+from graphdrop.training.history import VALIDATION, History
+from graphdrop.training.progress import Best, Progress
+
+_LOSS_CHECK = "the training loss"
+
+
+class DivergedError(FloatingPointError, ValueError):
+    """Training reached a loss or a weight that is NaN or infinite."""
+
+
+def fit(
+    executor: Executor,
+    program: Program,
+    data: Data,
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    metrics: Metrics = None,
+    validation: Data | None = None,
+    patience: int | None = None,
+    monitor: str | None = None,
+    higher_is_better: bool = False,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> History:
+    """Train until `state.epoch` reaches `epochs`, from where the last `fit` left off.
+
+    `data` is whole arrays, in a dict by name or a tuple, or an iterable of such batches, or a
+    function from the epoch to one. With `patience`, training stops once that many epochs have
+    not bettered `monitor` on `validation`, and the best weights are put back. `checkpoint` is
+    written after each epoch and every `checkpoint_every` steps, and read first if `resume`.
+
+    >>> import graphdrop as gd
+    >>> with gd.program_guard(gd.Program(seed=0)) as program:
+    ...     error = gd.data("x", [None]) - gd.parameter("centre", 0.0)
+    ...     _ = gd.optimizer.SGD(0.25).minimize(gd.layers.mean(error * error))
+    >>> fit(gd.Executor(), program, {"x": [3, 5]}, epochs=3)
+    {'loss': [17.0, 5.0, 2.0]}
+    """
+    check_arguments(executor, program)
+    if program.is_test or not losses(program):
+        raise ValueError("fit needs a training program on which an optimizer has called minimize")
+    for option, value, needed, other in (
+        ("patience", patience, "validation", validation),
+        ("monitor", monitor, "patience", patience),
+        ("checkpoint_every", checkpoint_every, "checkpoint", checkpoint),
+        ("resume", flag("resume", resume) or None, "checkpoint", checkpoint),
+    ):
+        if value is not None and other is None:
+            raise ValueError(f"{option} has no effect without {needed}")
+    fetches, stopping = measured(program, metrics), None
+    if patience is not None:
+        monitor = next(iter(fetches)) if monitor is None else monitor
+        label = monitor if monitor in fetches else monitor.removeprefix(VALIDATION)
+        if label not in fetches:
+            raise unknown_name("loss or metric", monitor, fetches)
+        sign = -1 if flag("higher_is_better", higher_is_better) else 1
+        stopping = _Stopping(integer("patience", patience, least=1), VALIDATION + label, sign)
+    batches = Batches.of(program, data, batch_size, flag("shuffle", shuffle))
+    held_out = None if validation is None else Batches.of(program, validation, batch_size)
+    epochs = integer("epochs", epochs, least=0)
+    if checkpoint_every is not None:
+        integer("checkpoint_every", checkpoint_every, least=1)
+    loop = _Loop(
+        executor, program, fetches, batches, held_out, stopping, checkpoint, checkpoint_every
+    )
+    loop.open_checkpoint(resume)
+    if 0 < epochs <= program.state.epoch and not resume:
+        warnings.warn(
+            f"fit has nothing to do: epochs={epochs} counts from the start of training, and "
+            f"state.epoch is already {program.state.epoch}",
+            stacklevel=2,
+        )
+    return loop.run(epochs, flag("progress", progress))
+
+
+@dataclass
+class _Stopping:
+    patience: int
+    label: str
+    sign: int  # It turns the monitored value into a score, for which lower is better.
+
+
+@dataclass
+class _Loop:
+    executor: Executor
+    program: Program
+    fetches: dict[str, Variable]
+    batches: Batches
+    held_out: Batches | None
+    stopping: _Stopping | None
+    checkpoint: PathLike | None
+    checkpoint_every: int | None
+
+    def __post_init__(self) -> None:
+        self.job = job() if is_data_parallel(self.program) else None
+        self.is_first = self.job is None or self.job.rank == 0
+
+    def open_checkpoint(self, resume: bool) -> None:
+        if self.checkpoint is not None and self.is_first:
+            open_checkpoint(self.checkpoint, self.program, resume)
+        if self.job and resume:
+            self.job.follow_first(self.program)
+
+    def run(self, epochs: int, show: bool) -> History:
+        from tqdm.auto import tqdm  # Slow to import, and only training needs it.
+
+        state, count = self.program.state, self.batches.count()
+        if epochs - state.epoch > 1 and any(
+            b.is_single_use for b in (self.batches, self.held_out) if b
+        ):
+            raise ValueError(
+                "an iterator lasts for one epoch; give a list, or a function from the epoch to one"
+            )
+        state.epoch = state.epoch  # Tells schedules that someone is counting the epochs.
+        self.progress = progress = Progress.of(state)
+        if progress.best and (not self.stopping or self.stopping.label != progress.best.label):
+            progress.best = None
+        self.step = self.executor.compile(*self._guarded())
+        self.test = self.program.clone(for_test=True)
+        bar = tqdm(
+            total=count and count * max(epochs, state.epoch),
+            initial=(count or 0) * state.epoch + progress.position.batches,
+            unit="step",
+            disable=None if show and self.is_first else True,
+        )
+        try:
+            with bar:
+                while state.epoch < epochs and not self._is_out_of_patience():
+                    bar.set_description(f"epoch {state.epoch + 1}/{epochs}", refresh=False)
+                    self._train(bar)
+                    bar.set_postfix(self._end_epoch(), refresh=False)
+                    self._save()
+            self._check_weights()
+            if progress.best:
+                state.update(progress.best.arrays)
+                progress.best.misses = 0
+        finally:
+            progress.note_in(state)
+        if self.job:  # So that no rank looks for the checkpoint before it is there.
+            self.job.roll_call("finish fit")
+        return History(progress.records, progress.best.epoch if progress.best else None)
+
+    def _guarded(self) -> tuple[Program, list[Variable]]:
+        """A clone and its fetches, whose run fails on a loss that is not finite.
+
+        A failed run changes nothing, so the state stays as the last good step left it.
+        """
+        clone, checked = self.program.clone(), {}
+        with Building(clone):
+            for loss in losses(self.program):
+                limit = float(np.finfo(loss.dtype).max)
+                checked[loss] = ops.check_range(loss, low=-limit, high=limit, what=_LOSS_CHECK)
+        return clone, [checked.get(x, x) for x in self.fetches.values()]
+
+    def _train(self, bar: Any) -> None:
+        progress, every = self.progress, self.checkpoint_every
+        for feed, rows in self.batches.epoch(progress.epoch, progress.position):
+            if rows:
+                progress.means.add(self.fetches, self._take_step(feed), rows)
+            batches, seen = progress.position
+            progress.position = Position(batches + 1, seen + rows)
+            progress.iteration = self.program.state.iteration
+            if every and progress.iteration % every == 0:
+                self._save()
+            if bar.update():
+                bar.set_postfix(progress.means.result(), refresh=False)
+        if not progress.position.rows:
+            raise ValueError(f"the data has no rows in epoch {progress.epoch}")
+
+    def _take_step(self, feed: dict[str, Any]) -> list[Array]:
+        try:
+            return self.step(**feed)
+        except ValueError as error:
+            if not str(error).startswith(_LOSS_CHECK):
+                error.add_note(f"  in {self._place()}")
+                raise
+            value = str(error).removeprefix(_LOSS_CHECK).split()[0]
+            raise self._diverged(f"the loss is {value} in") from None
+
+    def _end_epoch(self) -> dict[str, float]:
+        progress, means = self.progress, self.progress.means.result()
+        if self.held_out:
+            scores = mean_over(self.held_out, self.executor, self.test, self.fetches)
+            means |= {VALIDATION + label: score for label, score in scores.items()}
+        if self.stopping:
+            self._judge(self.stopping.label, self.stopping.sign * means[self.stopping.label])
+        progress.records.append((progress.epoch, means))
+        progress.position, progress.means = Position(), Means()
+        self.program.state.epoch = progress.epoch = progress.epoch + 1
+        return means
+
+    def _judge(self, label: str, score: float) -> None:
+        best, state = self.progress.best, self.program.state
+        if best is None or score < best.score:
+            arrays = {name: state[name] for name in trained_names(self.program)}
+            score = math.inf if math.isnan(score) else score
+            self.progress.best = Best(state.epoch, label, score, 0, arrays)
+        else:
+            best.misses += 1
+
+    def _is_out_of_patience(self) -> bool:
+        best = self.progress.best
+        return bool(best and self.stopping and best.misses >= self.stopping.patience)
+
+    def _save(self) -> None:
+        if self.checkpoint is not None:
+            self._check_weights()
+            self.progress.note_in(self.program.state)
+            if self.is_first:
+                save(self.program, self.checkpoint)
+
+    def _check_weights(self) -> None:
+        """A gradient can overflow where the loss does not, which only the next step would show."""
+        if name := first_not_finite(self.program):
+            raise self._diverged(f"{name!r} is no longer finite before")
+
+    def _diverged(self, finding: str) -> DivergedError:
+        kept = "" if self.checkpoint is None else f"; {self.checkpoint} was not overwritten"
+        return DivergedError(f"training diverged: {finding} {self._place()}{kept}")
+
+    def _place(self) -> str:
+        progress = self.progress
+        batch = progress.position.batches
+        return f"step {progress.iteration} (batch {batch} of epoch {progress.epoch})"
