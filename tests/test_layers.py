@@ -214,8 +214,9 @@ def test_ceil_mode_and_what_an_average_counts(exe):
         ({"global_pooling": True}, [[0, 1, 0, 0], [0, 0, 0, 0]]),
     ],
 )
-def test_the_first_maximum_takes_the_gradient(options, expected, exe):
-    x = gd.data("x", [None, 1, None, None])
+@pytest.mark.parametrize("sizes", [(2, 4), (None, None)])
+def test_the_first_maximum_takes_the_gradient(sizes, options, expected, exe):
+    x = gd.data("x", [None, 1, *sizes])
     (gradient,) = gd.gradients(layers.pool2d(x, **options), x)
     assert evaluate(exe, gradient, x=[[[[0, 5, 3, 3], [5, 5, 3, 3]]]])[0, 0].tolist() == expected
 

@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 
 from graphdrop.ir.definition import OpDef
+from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, choice, common_dtype, flag
+from graphdrop.ops.checks import FLOATS, choice, common_dtype, flag, spliced
 from graphdrop.ops.creation import fill_constant
 from graphdrop.ops.padding import padded
 from graphdrop.ops.reductions import reduce_first_max, reduce_mean, reduce_sum
+from graphdrop.ops.shaping import reshaped
 from graphdrop.ops.sliding import (
     FORMATS,
     Padding,
@@ -51,9 +53,9 @@ def _pooling(rank: int) -> OpDef:
         if flag("ceil_mode", ceil_mode) and "SAME" not in str(pool_padding).upper():
             paths = [_rounded_up(path) for path in declared]
         if is_max:
-            return reduce_first_max(windowed(x, paths, -math.inf), dim=range(-rank, 0))
+            return _each_window(reduce_first_max, x, paths, -math.inf)
         counted = [] if flag("exclusive", exclusive) else declared
-        return _window_sums(x, paths) / _window_counts(x, paths, counted)
+        return _each_window(reduce_sum, x, paths) / _window_counts(x, paths, counted)
 
     return OpDef(f"pool{rank}d", formula, is_homogeneous=True)
 
@@ -74,8 +76,27 @@ def _rounded_up(path: Slide) -> Slide:
     return path._replace(after=min(_fixed(path.after) + path.stride, path.span) - 1)
 
 
-def _window_sums(x: Variable, paths: Sequence[Slide]) -> Variable:
-    return reduce_sum(windowed(x, paths), dim=range(-len(paths), 0))
+def _each_window(
+    reduction: OpDef, x: Variable, paths: Sequence[Slide], pad_value: float = 0
+) -> Variable:
+    if not all(_is_tiling(path, x.shape[path.axis]) for path in paths):
+        return reduction(windowed(x, paths, pad_value), dim=range(-len(paths), 0))
+    # Tiles are a reshape, and so is their gradient, where that of windows has to be summed.
+    x = padded(x, margins(paths), pad_value)
+    covered, tiled = [slice(None)] * x.ndim, x.shape
+    for path in reversed(paths):
+        count = x.shape[path.axis] // path.size
+        if x.shape[path.axis] % path.size:
+            covered[path.axis] = slice(count * path.size)
+        tiled = spliced(tiled, path.axis, count, path.size)
+    within = [path.axis + i for i, path in enumerate(paths, 1)]
+    return reduction(reshaped(x[tuple(covered)], tiled), dim=within)
+
+
+def _is_tiling(path: Slide, length: Dim) -> bool:
+    """Whether there is a fixed number of windows, each starting where the last one ended."""
+    is_fixed = isinstance(length, int) and length >= path.size
+    return is_fixed and path.span == path.size == path.stride
 
 
 def _window_counts(x: Variable, paths: Sequence[Slide], counted: Sequence[Slide]) -> Variable | int:
@@ -89,7 +110,7 @@ def _window_counts(x: Variable, paths: Sequence[Slide], counted: Sequence[Slide]
         return math.prod(path.size for path in paths)
     outline = [size if axis in margins(paths) else 1 for axis, size in enumerate(x.shape)]
     ones = fill_constant(shape=outline, dtype=x.dtype.name, value=1)
-    return _window_sums(padded(ones, extra, 1), uncounted)
+    return _each_window(reduce_sum, padded(ones, extra, 1), uncounted)
 
 
 pool1d, pool2d, pool3d = _pooling(1), _pooling(2), _pooling(3)

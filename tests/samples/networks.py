@@ -135,6 +135,13 @@ SAMPLES = [
         label="average",
     ),
     sliding(
+        "pool2d",
+        {"pool_size": (2, 3), "pool_stride": (2, 3), "pool_padding": (0, 1)},
+        lambda x: pooled(np.nanmax, x, (2, 3), (2, 3), [(0, 0), (1, 1)]),
+        real("n", "m", 5, 7),
+        label="tiles",
+    ),
+    sliding(
         "pool1d",
         {"pool_size": 2, "dilation": 3},
         lambda x: np.maximum(x[..., :-3], x[..., 3:]),
