@@ -45,6 +45,8 @@ def fold_scale_forward(op: Op) -> Variable | Skip:
         return Skip("it has no weight that stays fixed")
     source, crossed = _upstream(op.inputs[1 - side])
     if source is not None and _can_move(source, crossed):
+        if not (is_private(source.outputs[0]) or isinstance(_receiver(source), Skip)):
+            return Skip("the op before the scale can take it, for its other readers too")
         crossed.insert(0, source)
     path = list(dropwhile(lambda step: step.definition is not ops.scale, crossed))
     if not path:
@@ -66,17 +68,25 @@ def fold_scale_backward(op: Op) -> Variable | Skip:
     """Take a scale into the weight and bias of the op before it."""
     if _is_carried_by_a_later_scale(op):
         return Skip("it moves only together with the scale after it")
-    source, crossed = _upstream(op.inputs[0])
-    if not _can_move(op, crossed):
+    if isinstance(found := _receiver(op), Skip):
+        return found
+    source, side, crossed = found
+    factor = _total_factor([*crossed, op])
+    inputs = _scaled(source.inputs, {side: factor, 2: factor})
+    return _without_scales(crossed, source.definition(*inputs, name=None, **source.attrs))
+
+
+def _receiver(scale: Op) -> tuple[Op, int, list[Op]] | Skip:
+    """The op before `scale` that can take it, its weight's position, and the ops in between."""
+    source, crossed = _upstream(scale.inputs[0])
+    if not _can_move(scale, crossed):
         return Skip("it has a bias, or a factor that cannot be moved")
     if not source or source.definition not in LINEAR + NORMS or not is_private(source.outputs[0]):
         return Skip("no op with weights leads to it and to nothing else")
     side, bias = _weight_side(source), source.inputs[2:3]
     if side is None or source.writes or not all(map(is_fixed, bias)):
         return Skip("the op before it has no weights that stay fixed")
-    factor = _total_factor([*crossed, op])
-    inputs = _scaled(source.inputs, {side: factor, 2: factor})
-    return _without_scales(crossed, source.definition(*inputs, name=None, **source.attrs))
+    return source, side, crossed
 
 
 def _weight_side(op: Op) -> int | None:
