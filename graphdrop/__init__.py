@@ -1,12 +1,14 @@
 """Static computation graphs with dropout: build, train, simplify for inference, and run."""
 
 from graphdrop import distributed as distributed
+from graphdrop import dl4j as dl4j
 from graphdrop import initializer as initializer
 from graphdrop import layers as layers
 from graphdrop import onnx as onnx
 from graphdrop import ops as ops
 from graphdrop import optimizer as optimizer
 from graphdrop import passes as passes
+from graphdrop import schedules as schedules
 from graphdrop import testing as testing
 from graphdrop.autodiff import gradients as gradients
 from graphdrop.errors import DTypeError as DTypeError
@@ -27,6 +29,7 @@ from graphdrop.layers.declarations import constant as constant
 from graphdrop.layers.declarations import data as data
 from graphdrop.layers.declarations import parameter as parameter
 from graphdrop.layers.weights import ParamAttr as ParamAttr
+from graphdrop.monte_carlo import mc_predict as mc_predict
 from graphdrop.passes import optimize_for_inference as optimize_for_inference
 from graphdrop.pipeline import Pipeline as Pipeline
 from graphdrop.profiling import explain as explain

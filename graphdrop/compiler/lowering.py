@@ -38,8 +38,8 @@ def lower(
     """The primitives that compute `fetches` and, in training, the state's `update`."""
     update = update and not program.is_test
     named = program.needed_ops(fetches) if update else needed_ops(program.ops, fetches)
-    requirements = [(needed, op) for op in named for needed in op.signature.requirements]
-    equal = unify(needed for needed, _ in requirements)
+    requirements = [(need, op) for op in named for need in op.signature.requirements]
+    equal = unify(need for need, _ in requirements)
     graph, values = _Expansion(keep), {}
     for old in program.needed_declarations(named, fetches):
         type = TensorType(old.dtype, substitute(old.shape, equal))
@@ -51,7 +51,8 @@ def lower(
         values.update(zip(op.outputs, outputs, strict=True))
     results = [values[fetch] for fetch in fetches]
     assigns = [op for op in graph.ops if op.writes and update]
-    work = [op for op in needed_ops(graph.ops, results, set(assigns)) if not op.writes] + assigns
+    needed = needed_ops(graph.ops, results, set(assigns))
+    work = [op for op in needed if op.definition is not ops.assign] + assigns
     read = {*results, *(x for op in work for x in op.inputs)}
     declared = [
         new

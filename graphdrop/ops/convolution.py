@@ -6,15 +6,18 @@ the result are views, so the compiler is free to read and write them in place.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from graphdrop.errors import ShapeError
 from graphdrop.ir.definition import OpDef, require_equal
 from graphdrop.ir.sizes import product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, common_dtype, integer, same_shape
-from graphdrop.ops.linear import dot
+from graphdrop.ops.linear import dot, matmul
 from graphdrop.ops.reductions import reduce_sum
 from graphdrop.ops.shaping import moved_axis, reshaped, transpose
-from graphdrop.ops.sliding import FORMATS, Padding, PerAxis, channel_axis, slides, windowed
+from graphdrop.ops.sliding import FORMATS, Padding, PerAxis, Slide, channel_axis, slides, windowed
 
 
 def _convolution(rank: int) -> OpDef:
@@ -34,12 +37,39 @@ def _convolution(rank: int) -> OpDef:
         image = moved_axis(x, channels, -1)
         _check_weights(image, weight, bias, integer("groups", groups, 1))
         paths = slides(image, range(1, rank + 1), weight.shape[2:], stride, dilation, padding)
-        patches = moved_axis(windowed(image, paths), rank + 1, -1)
         taps = transpose(weight, perm=(*range(2, rank + 2), 1, 0))
-        result = _filtered(patches, taps, groups)
+        result = _filtered(_patches(image, paths), taps, groups)
         return moved_axis(result if bias is None else result + bias, -1, channels)
 
-    return OpDef(f"conv{rank}d", formula)
+    return OpDef(f"conv{rank}d", formula, _convolved_back)
+
+
+def _convolved_back(
+    g: Variable, y: Variable, x: Variable, weight: Variable, *bias: Variable, **attrs: Any
+) -> list[Variable] | None:
+    """With unit strides, the input's gradient is a convolution too, and needs no patch buffer."""
+    rank, layout = x.ndim - 2, attrs["data_format"]
+    channels, (filters, depth, *window) = channel_axis(x, layout, rank), weight.shape
+    image, spatial = moved_axis(x, channels, -1), range(2, rank + 2)
+    steps = (attrs[key] for key in ("stride", "dilation", "padding"))
+    paths = slides(image, range(1, rank + 1), window, *steps)
+    margins = [path.span - 1 - side for path in paths for side in (path.before, path.after)]
+    is_plain = attrs["groups"] == 1 and all(path.stride == 1 for path in paths)
+    if not is_plain or not all(isinstance(margin, int) and margin >= 0 for margin in margins):
+        return None
+    turned = transpose(weight, perm=(1, 0, *spatial))[:, :, *[slice(None, None, -1)] * rank]
+    for_x = CONVOLUTIONS[rank - 1](g, turned, name=None, **{**attrs, "padding": margins})
+    g = moved_axis(g, channels, -1)
+    rows = product(g.shape[:-1])
+    patches = reshaped(_patches(image, paths), (rows, product(window) * depth))
+    taps = matmul(patches, reshaped(g, (rows, filters)), transpose_x=True)
+    for_weight = transpose(reshaped(taps, (*window, depth, filters)), perm=(-1, -2, *range(rank)))
+    return [for_x, for_weight, *(reduce_sum(g, dim=range(rank + 1)) for _ in bias)]
+
+
+def _patches(image: Variable, paths: Sequence[Slide]) -> Variable:
+    """[batch, *places, *window, channels]"""
+    return moved_axis(windowed(image, paths), len(paths) + 1, -1)
 
 
 def _check_weights(image: Variable, weight: Variable, bias: Variable | None, groups: int) -> None:
