@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -30,11 +31,13 @@ def standard_normal(draws: Variable, dtype: DType) -> Variable:
     # 1 - |u|, counted in integers: float32 could not tell the draws of the tails apart.
     tail = _as_fraction(where(draws < 0, draws, -1 - draws) - np.iinfo(np.int32).min, dtype)
     z = (sqrt(_SHIFT - log(tail * (2 - tail))) - _MIDDLE) * (1 / _RADIUS)
-    *lower, highest = _coefficients(_DEGREES[dtype])
-    total = z * highest
-    for coefficient in lower[:0:-1]:
-        total = (total + coefficient) * z
-    return (total + lower[0]) * u
+    return _polynomial(z, _coefficients(_DEGREES[dtype])) * u
+
+
+def _polynomial(z: Variable, terms: Sequence[float | Variable]) -> Variable:
+    """By Estrin's scheme, in which few operations wait on each other. Lowest power first."""
+    pairs = [low + high * z for low, high in zip(terms[::2], terms[1::2], strict=False)]
+    return pairs[0] if len(terms) == 2 else _polynomial(z * z, [*pairs, *terms[2 * len(pairs) :]])
 
 
 def _as_fraction(count: Variable, dtype: DType) -> Variable:
