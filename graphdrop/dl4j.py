@@ -23,7 +23,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from graphdrop import dl4j_json
-from graphdrop.eager import Layer, is_on_gpu, run_layer
+from graphdrop.eager import Call, Layer, device_of
 from graphdrop.errors import DTypeError, FormatError, ShapeError, unknown_name
 from graphdrop.ir.state import checked_integer
 from graphdrop.ir.types import Array, type_of
@@ -53,11 +53,12 @@ class NoMaskError(RuntimeError, ValueError):
 
 
 class _Forward(NamedTuple):
-    """All that it takes to draw a forward call's mask again."""
+    """What `backprop` needs of a forward call."""
 
-    step: int
-    rate: float
+    call: Call
+    masks: list[Array]
     shape: tuple[int, ...]
+    device: str
 
 
 class IDropout(ABC):
@@ -95,9 +96,10 @@ class IDropout(ABC):
         """`x` under a fresh mask, in `output` if one is given. That may be `x` itself."""
         x, setting = _checked("x", x, output), self._setting
         value = setting.value_at(iteration, epoch) if isinstance(setting, Schedule) else setting
-        forward = _Forward(self._calls, self._rate_for(value), x.shape)
-        output = self._run(x, output, forward, backward=False)
-        self._calls, self._forward = self._calls + 1, forward
+        call = Call(self._layer, self._rate_for(value), self._seed, self._calls)
+        result, *masks = call.forward(x.reshape(self._kernel_shape(x.shape)))
+        output = _delivered(result.reshape(x.shape), output)
+        self._calls, self._forward = self._calls + 1, _Forward(call, masks, x.shape, device_of(x))
         return output
 
     def backprop(
@@ -119,7 +121,10 @@ class IDropout(ABC):
             )
         if grad.shape != forward.shape:
             raise ShapeError(f"grad is {type_of(grad)}, but the mask is for {list(forward.shape)}")
-        output = self._run(grad, output, forward, backward=True)
+        if device_of(grad) != forward.device:
+            raise TypeError(f"grad is on {device_of(grad)}, but the mask is on {forward.device}")
+        result = forward.call.backward(grad.reshape(self._kernel_shape(grad.shape)), forward.masks)
+        output = _delivered(result.reshape(grad.shape), output)
         self.clear()
         return output
 
@@ -195,11 +200,6 @@ class IDropout(ABC):
     def _kernel_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The fewest axes that give the same mask, so that one plan serves every rank."""
         return (math.prod(shape),)
-
-    def _run(self, x: Array, output: Array, forward: _Forward, backward: bool) -> Array:
-        flat = x.reshape(self._kernel_shape(x.shape))
-        result = run_layer(self._layer, flat, forward.rate, self._seed, forward.step, backward)
-        return _delivered(result.reshape(x.shape), output)
 
 
 def _drop_rate(retain_probability: Any) -> float:
@@ -342,13 +342,15 @@ def _checked(name: str, x: Any, output: Any) -> Array:
     """`x` as an array of floats, once `output` is known to be able to take the result."""
     if isinstance(x, Variable):
         raise TypeError(f"{name} must be an array; to add the op to a program, call the object")
-    x = x if is_on_gpu(x) else np.asarray(x)
+    x = np.asarray(x) if device_of(x) == "cpu" else x
     if x.dtype.kind != "f":
         raise DTypeError(f"{name} must hold floats, got {type_of(x)}")
     if output is None:
         return x
-    if not (is_on_gpu(output) if is_on_gpu(x) else isinstance(output, np.ndarray)):
-        raise TypeError(f"output must be an array where {name} is, got {type(output).__name__}")
+    if not isinstance(output, type(x)):
+        raise TypeError(
+            f"output must be an array of the same library as {name}, got {type(output)}"
+        )
     if output.shape != x.shape or output.dtype.kind != "f":
         error = DTypeError if output.shape == x.shape else ShapeError
         raise error(f"output is {type_of(output)}, but {name} is {type_of(x)}")

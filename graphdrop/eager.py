@@ -1,15 +1,21 @@
-"""Runs one dropout layer, or its gradient, on an array at once."""
+"""Runs one dropout layer on an array at once, and then its gradient."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphdrop import ops
 from graphdrop.autodiff import gradients
-from graphdrop.executor import CompiledProgram, Executor
+from graphdrop.compiler.lowering import lower
+from graphdrop.executor import Executor
+from graphdrop.feeds import Feeder
+from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import Program, Run
 from graphdrop.ir.scope import program_guard
 from graphdrop.ir.types import Array, DType
@@ -24,31 +30,52 @@ class Layer(NamedTuple):
     options: tuple[tuple[str, Any], ...] = ()
 
 
-def is_on_gpu(array: Any) -> bool:
-    return hasattr(array, "__cuda_array_interface__")
+class Call(NamedTuple):
+    """A layer as run number `step` of a program with `seed` would apply it."""
+
+    layer: Layer
+    rate: float
+    seed: int
+    step: int
+
+    def forward(self, x: Array) -> list[Array]:
+        """The result, and then the mask if the layer has one."""
+        return _plan(self.layer, device_of(x), x.dtype, x.ndim, False).run(self, x, ())
+
+    def backward(self, grad: Array, masks: Sequence[Array]) -> Array:
+        """The gradient, given what `forward` returned after its result. Noise is drawn again."""
+        plan = _plan(self.layer, device_of(grad), grad.dtype, grad.ndim, True)
+        return plan.run(self, grad, masks)[0]
 
 
-def run_layer(layer: Layer, x: Array, rate: float, seed: int, step: int, backward: bool) -> Array:
-    """What a program of this layer alone gives for `x`, or passes back if `x` is the gradient."""
-    device = f"gpu:{x.device.id}" if is_on_gpu(x) else "cpu"
-    compiled = _compiled(layer, device, x.dtype, x.ndim, backward)
-    feeds, sizes = compiled.feeder.convert((x, np.array(rate)))
-    return compiled.executable(feeds, sizes, Run(_seeded(seed), step))[0]
+def device_of(array: Any) -> str:
+    cupy = sys.modules.get("cupy")  # Whoever has such an array has imported it.
+    return f"gpu:{array.device.id}" if cupy and isinstance(array, cupy.ndarray) else "cpu"
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(
-    layer: Layer, device: str, dtype: DType, rank: int, backward: bool
-) -> CompiledProgram:
-    """One plan serves every size, rate and seed."""
-    with program_guard(Program(seed=0)) as program:
-        x = data("x", [None] * rank, dtype)
-        y = layer.function(x, data("rate", [], "float64"), **dict(layer.options))
-        # No layer's gradient depends on its input, which can therefore stand for the gradient.
-        fetches = gradients(y, x, target_gradients=x) if backward else [y]
-    return Executor(device).compile(program, fetches, return_numpy=False)
+class _Plan:
+    """One direction of a layer, for every size, rate and seed."""
+
+    def __init__(self, layer: Layer, device: str, dtype: DType, rank: int, backward: bool) -> None:
+        with program_guard(Program(seed=0)) as program:
+            x = data("x", [None] * rank, dtype)
+            y = layer.function(x, data("rate", [], "float64"), **dict(layer.options))
+            # No layer's gradient depends on its input, which can so stand for the incoming one.
+            lowered = lower(program, gradients(y, x, target_gradients=x) if backward else [y])
+        executor = Executor(device)
+        self._feeder = Feeder(program, lowered, executor.device.memory)
+        masks = [op.outputs[0] for op in lowered.ops if op.definition is ops.keep_mask]
+        if backward:
+            rest = [op for op in lowered.ops if op.definition is not ops.keep_mask]
+            work, feeds = needed_ops(rest, lowered.results), lowered.feeds + masks
+            self._executable = executor.build(replace(lowered, ops=work, feeds=feeds))
+        else:
+            self._executable = executor.build(replace(lowered, results=lowered.results + masks))
+
+    def run(self, call: Call, x: Array, masks: Sequence[Array]) -> list[Array]:
+        feeds, sizes = self._feeder.convert((x, np.array(call.rate)))
+        return self._executable([*feeds, *masks], sizes, Run(_seeded(call.seed), call.step))
 
 
-@functools.lru_cache(maxsize=1024)
-def _seeded(seed: int) -> Program:
-    return Program(seed)
+_plan = functools.lru_cache(maxsize=64)(_Plan)
+_seeded = functools.lru_cache(maxsize=1024)(Program)

@@ -8,6 +8,7 @@ from support import UPSCALE
 from test_schedules import VALUES
 
 import graphdrop as gd
+from graphdrop import eager
 from graphdrop.devices.cpu import jit
 from graphdrop.dl4j import (
     AlphaDropout,
@@ -147,6 +148,29 @@ def test_backprop_without_a_mask_is_an_error(kind):
         spend()
     with pytest.raises(NoMaskError):
         dropout.backprop(x)
+
+
+def test_a_gradient_may_have_another_dtype():
+    dropout = Dropout(0.5)
+    y = dropout.apply_dropout(np.ones(99, "float16"))
+    np.testing.assert_array_equal(dropout.backprop(np.ones(99)), y.astype("float64"), strict=True)
+
+
+@each_class
+def test_cupy_arrays_get_what_numpys_do(kind, cupy):
+    eager._plan.cache_clear()  # "gpu:0" may have been the emulator's.
+    x, on_host, on_gpu = activations(), kind(0.6, seed=2), kind(0.6, seed=2)
+    for method in ("apply_dropout", "backprop"):
+        buffer = cupy.asarray(x)
+        assert getattr(on_gpu, method)(buffer, buffer) is buffer
+        np.testing.assert_allclose(buffer.get(), getattr(on_host, method)(x), atol=1e-5)
+
+
+def test_a_mask_stays_on_its_device(cupy):
+    dropout = Dropout(0.5)
+    dropout.apply_dropout(activations())
+    with pytest.raises(TypeError, match="grad is on gpu:0, but the mask is on cpu"):
+        dropout.backprop(cupy.asarray(activations()))
 
 
 def test_noise_passes_any_gradient_on():
