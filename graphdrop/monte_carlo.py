@@ -76,10 +76,11 @@ def mc_predict(
     fetches = program.fetches(fetch)
     if len(fetches) != 1:
         raise ValueError(f"mc_predict samples one value, got {fetches}")
-    key = (_Sampler, executor.device, executor.jit, program.seed, fetches[0].name)
+    key = (_Sampler, executor.device, executor.jit, fetches[0].name)
     sampler = program.cache.get(key)
     if sampler is None:
         sampler = program.cache[key] = _Sampler(executor, program, fetches[0])
+    sampler.clone.seed = program.seed
     return Prediction(_joined(sampler.chunks(feed or {}, samples, chunk_size), samples))
 
 
@@ -87,25 +88,25 @@ class _Sampler:
     """The two plans behind one fetch: for what all samples share, and for a chunk of samples."""
 
     def __init__(self, executor: Executor, program: Program, fetch: Variable) -> None:
-        self._clone = program.clone(for_test=True, keep_dropout=True)
-        lowered = lower(self._clone, [self._clone.var(fetch)])
+        self.clone = program.clone(for_test=True, keep_dropout=True)
+        lowered = lower(self.clone, [self.clone.var(fetch)])
         batched = batch_runs(lowered)
         if batched is None:
             raise ValueError(_why_nothing_varies(fetch, any(op.is_random for op in lowered.ops)))
         self._memory = executor.device.memory
-        self._feeder = Feeder(self._clone, lowered, self._memory)
+        self._feeder = Feeder(self.clone, lowered, self._memory)
         self._shared, self._varying = map(executor.build, batched)
         results = (y for op in batched.varying.ops for y in op.outputs if y.shape[:1] == (RUNS,))
         self._row_bytes = {product(y.shape[1:]) * y.dtype.itemsize for y in results}
 
     def chunks(self, feed: Mapping[Any, Any], count: int, size: int | None) -> Iterator[Array]:
         feeds, sizes = self._feeder.convert(self._feeder.arrange(feed))
-        feeds = [*feeds, *self._shared(feeds, sizes, Run(self._clone, 0))]
+        feeds = [*feeds, *self._shared(feeds, sizes, Run(self.clone, 0))]
         largest = max(_LEAST_BYTES_PER_SAMPLE, *sizes.of(self._row_bytes))
         size = size or max(CHUNK_BYTES // largest, 1)
         for first in range(0, count, size):
             with_runs = _with_runs(sizes, min(size, count - first))
-            (chunk,) = self._varying(feeds, with_runs, Run(self._clone, first))
+            (chunk,) = self._varying(feeds, with_runs, Run(self.clone, first))
             yield self._memory.to_host(chunk)
 
 

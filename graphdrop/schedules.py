@@ -192,6 +192,8 @@ class Map(Curve):
     def __init__(
         self, schedule_type: str, values: Mapping[int, float] | Iterable[tuple[int, float]]
     ) -> None:
+        if not isinstance(values, Iterable):
+            raise TypeError(f"values must be a mapping such as {{0: 0.5}}, got {values!r}")
         entries = [(_whole("a key", i), _finite("a value", v)) for i, v in dict(values).items()]
         vars(self).update(schedule_type=schedule_type, values=tuple(sorted(entries)))
         self.__post_init__()
