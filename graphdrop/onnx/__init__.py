@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+import os
+
 from graphdrop.errors import import_extra
 from graphdrop.files import PathLike, write_atomically
 from graphdrop.ir.program import Program
 
-__all__ = ["save"]
+__all__ = ["load", "save"]
+
+
+def load(path: PathLike) -> Program:
+    """The model in an ONNX file, as a training program whose ops each have the file's mode.
+
+    Its weights are parameters, and its inputs, outputs and other values keep their names.
+    """
+    import_extra("onnx", extra="onnx")
+    from graphdrop.onnx.importing import to_program
+    from graphdrop.onnx.reading import read_model
+
+    path = os.fspath(path)
+    return to_program(read_model(path), source=path, folder=os.path.dirname(path))
 
 
 def save(program: Program, path: PathLike, opset: int = 18) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from graphdrop.ir import sizes
+from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.types import INT64, DType
 from graphdrop.ir.variable import Variable
@@ -18,11 +19,13 @@ from graphdrop.ir.variable import Variable
 class Builder:
     """Values are known by their names in the ONNX graph."""
 
-    def __init__(self, opset: int, inputs: Sequence[Variable], reserved: Iterable[str]) -> None:
+    def __init__(self, opset: int, program: Program, inputs: Sequence[Variable]) -> None:
         self.opset = opset
+        self.program = program
+        self.dropout_streams = {op.attrs["stream"] for op in program.ops if op.type == "dropout"}
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
-        self._names = set(reserved)
+        self._names = set(program.variables)
         self._known: dict[Hashable, str] = {}
         self._axes = {
             size.name: (variable.name, axis)
@@ -31,11 +34,14 @@ class Builder:
             if isinstance(size, Size)
         }
 
-    def node(self, kind: str, *inputs: str, outputs: int = 1, **attributes: Any) -> str:
-        """Add a node, and return its last output."""
+    def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node, and return its output."""
+        return self.node_with(kind, *inputs, outputs=1, **attributes)[0]
+
+    def node_with(self, kind: str, *inputs: str, outputs: int, **attributes: Any) -> list[str]:
         names = [self._fresh(kind.lower()) for _ in range(outputs)]
         self.nodes.append(helper.make_node(kind, inputs, names, name=names[0], **attributes))
-        return names[-1]
+        return names
 
     def constant(self, value: Any, dtype: DType = INT64) -> str:
         with np.errstate(over="ignore"):

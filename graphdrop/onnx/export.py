@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx
 from onnx import helper, numpy_helper
@@ -13,29 +14,40 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size
 from graphdrop.ir.variable import Variable
+from graphdrop.onnx import named_forms  # noqa: F401 (it fills FORMS)
 from graphdrop.onnx.builder import Builder
 from graphdrop.onnx.forms import CONDITIONS, FORMS
+from graphdrop.onnx.metadata import add_metadata
+from graphdrop.onnx.reading import MAX_FILE_BYTES
 from graphdrop.ops.checks import integer
 
 OLDEST_OPSET = 13
+NEWEST_OPSET = 28  # The newest that ONNX Runtime accepts.
 
 
 def to_model(program: Program, opset: int) -> onnx.ModelProto:
     if not isinstance(program, Program):
         raise TypeError(f"expected a Program, got {type(program).__name__}")
-    if not OLDEST_OPSET <= integer("opset", opset) <= (newest := onnx.defs.onnx_opset_version()):
-        raise ValueError(f"opset must be from {OLDEST_OPSET} to {newest}, got {opset}")
+    if not OLDEST_OPSET <= integer("opset", opset) <= NEWEST_OPSET:
+        raise ValueError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, got {opset}")
     outputs = list(dict.fromkeys(program.outputs))
     if not outputs:
         raise ValueError("the program has no outputs to export")
 
     def has_form(definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
         applies = CONDITIONS.get(definition)
-        return definition in FORMS and (applies is None or applies(opset, inputs, attrs))
+        return definition in FORMS and (applies is None or applies(opset, *inputs, **attrs))
 
     lowered = lower(program, outputs, keep=has_form, update=False)
-    inputs = [program.var(variable.name) for variable in lowered.feeds]
-    builder = Builder(opset, inputs, reserved=program.variables)
+    if (
+        sum(math.prod(cast(Any, v.shape)) * v.dtype.itemsize for v in lowered.state)
+        > MAX_FILE_BYTES
+    ):
+        raise ValueError("the weights take over 2 GiB, which is more than an ONNX file holds")
+    # An input that nothing at all reads is part of the interface, as it was in a loaded file.
+    needed = {variable.name for variable in lowered.feeds}
+    inputs = [x for x in program.inputs if x.name in needed or not program.readers(x)]
+    builder = Builder(opset, program, inputs)
     _name_outputs(builder, _add_nodes(builder, lowered), outputs)
     with program.state.lock:
         weights = [numpy_helper.from_array(program.state[v.name], v.name) for v in lowered.state]
@@ -48,9 +60,11 @@ def to_model(program: Program, opset: int) -> onnx.ModelProto:
     )
     opsets = [helper.make_opsetid("", opset)]
     oldest = helper.find_min_ir_version_for(opsets)  # Runtimes refuse an IR newer than theirs.
-    return helper.make_model(
+    model = helper.make_model(
         graph, opset_imports=opsets, ir_version=oldest, producer_name="graphdrop"
     )
+    add_metadata(model, program.metadata)
+    return model
 
 
 def _add_nodes(builder: Builder, lowered: Lowered) -> list[str]:
@@ -59,7 +73,10 @@ def _add_nodes(builder: Builder, lowered: Lowered) -> list[str]:
         try:
             if op.definition not in FORMS:
                 raise ValueError("ONNX has nothing like it")
-            names[op.outputs[0]] = FORMS[op.definition](builder, op, *(names[x] for x in op.inputs))
+            results = FORMS[op.definition](builder, op, *(names[x] for x in op.inputs))
+            names.update(
+                zip(op.outputs, [results] if isinstance(results, str) else results, strict=True)
+            )
         except ValueError as error:
             raise ValueError(
                 f"cannot export {op.type}: {error}\n  built at {op.location}"

@@ -1,31 +1,32 @@
-"""The ONNX form of each primitive, and of the formulas that ONNX has an operator for.
+"""The ONNX form of each primitive, through which any op can be exported.
 
-Any other op is exported through its formula. A form takes the builder, the op and the names of
-its inputs, and returns the name of its result.
+A form takes the builder, the op and the names of its inputs, and returns its result's name.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
-import numpy as np
+from onnx import numpy_helper
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
+from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
 from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorType
-from graphdrop.ir.variable import Variable
 from graphdrop.onnx.builder import Builder
+from graphdrop.onnx.operators.arithmetic import SAME_OP
 from graphdrop.ops.checks import axes_of, spliced
+from graphdrop.ops.rates import scheduled_value
 from graphdrop.ops.slicing import spans
 
-Form: TypeAlias = Callable[..., str]
-Condition: TypeAlias = Callable[[int, Sequence[Variable], Mapping[str, Any]], bool]
+Form: TypeAlias = Callable[..., str | list[str]]
+Condition: TypeAlias = Callable[..., bool]
 
 FORMS: dict[OpDef, Form] = {}
-# When a formula's form applies: (opset, inputs, attributes) -> bool. Otherwise it is expanded.
+# When a formula's form applies: (opset, *inputs, **attributes) -> bool. Otherwise it is expanded.
 CONDITIONS: dict[OpDef, Condition] = {}
 
 
@@ -38,50 +39,19 @@ def form(*kinds: OpDef, when: Condition | None = None) -> Callable[[Form], Form]
     return register
 
 
-def on_float32(opset: int, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
-    """Runtimes often implement an operator for nothing else."""
-    return inputs[0].dtype == FLOAT32
-
-
-_SAME_OPERATOR = {
-    ops.add: "Add",
-    ops.subtract: "Sub",
+_SAME_OPERATOR = {op: kind for kind, op in SAME_OP.items() if op.is_primitive} | {
     ops.multiply: "Mul",
     ops.divide: "Div",
     ops.power: "Pow",
-    ops.negative: "Neg",
-    ops.abs: "Abs",
-    ops.floor: "Floor",
-    ops.sqrt: "Sqrt",
-    ops.exp: "Exp",
-    ops.log: "Log",
-    ops.tanh: "Tanh",
-    ops.sin: "Sin",
-    ops.cos: "Cos",
-    ops.equal: "Equal",
-    ops.less_than: "Less",
-    ops.less_equal: "LessOrEqual",
-    ops.logical_and: "And",
-    ops.logical_or: "Or",
-    ops.logical_not: "Not",
     ops.dot: "MatMul",
     ops.concat: "Concat",
     ops.gather: "Gather",
 }
-_SAME_OPERATOR_ON_FLOAT32 = {
-    ops.relu: "Relu",
-    ops.sigmoid: "Sigmoid",
-    ops.erf: "Erf",
-    ops.softmax: "Softmax",
-    ops.log_softmax: "LogSoftmax",
-}
 
 
 @form(*_SAME_OPERATOR)
-@form(*_SAME_OPERATOR_ON_FLOAT32, when=on_float32)
 def _same_operator(b: Builder, op: Op, *inputs: str) -> str:
-    kind = _SAME_OPERATOR.get(op.definition) or _SAME_OPERATOR_ON_FLOAT32[op.definition]
-    return b.node(kind, *inputs, **op.attrs)
+    return b.node(_SAME_OPERATOR[op.definition], *inputs, **op.attrs)
 
 
 @form(ops.not_equal)
@@ -133,7 +103,8 @@ def _fill(b: Builder, op: Op) -> str:
 
 @form(ops.constant)
 def _constant(b: Builder, op: Op) -> str:
-    return b.constant(op.attrs["value"], op.outputs[0].dtype)
+    """A node, since an initializer would be taken for a weight."""
+    return b.node("Constant", value=numpy_helper.from_array(op.attrs["value"]))
 
 
 @form(ops.iota)
@@ -250,10 +221,11 @@ def _reduce(b: Builder, op: Op, x: str) -> str:
     return b.node("Greater", x, b.constant(0, INT32)) if is_bool else x
 
 
-@form(ops.argmax, ops.argmin, when=on_float32)
-def _arg_extreme(b: Builder, op: Op, x: str) -> str:
-    kind = "ArgMax" if op.definition is ops.argmax else "ArgMin"
-    return b.node(kind, x, axis=op.attrs["axis"] % op.inputs[0].ndim, keepdims=0)
+@form(ops.scheduled)
+def _current_value(b: Builder, op: Op) -> str:
+    """A file has no steps, so a schedule stays where it is now."""
+    run = Run(b.program, b.program.state.iteration)
+    return b.constant(scheduled_value(run, **op.attrs), FLOAT64)
 
 
 @form(ops.run_seed, ops.run_position)
@@ -263,20 +235,21 @@ def _left_to_the_runtime(b: Builder, op: Op) -> str:
 
 @form(ops.keep_mask)
 def _keep_mask(b: Builder, op: Op, rate: str, key: str, position: str) -> str:
-    """The runtime draws its own masks. It keeps a Dropout only if the mask output is used."""
-    if key:
-        raise ValueError("ONNX cannot repeat the mask that seed= freezes; export in test mode")
-    ones = b.expand(b.constant(1, FLOAT32), op.outputs[0].shape)
-    below_one = b.constant(np.nextafter(np.float32(1), np.float32(0)), FLOAT32)  # 1 is refused.
-    ratio = b.node("Min", b.cast(rate, FLOAT32), below_one)
-    mask = b.node("Dropout", ones, ratio, b.constant(True, BOOL), outputs=2)
-    return b.node("And", mask, b.node("Less", rate, b.constant(1, op.inputs[0].dtype)))
+    """Not a Dropout node: ONNX Runtime's masks are correlated between nodes and between runs."""
+    uniform = _uniform(b, op.outputs[0].shape, key, 0.0, 1.0)
+    if op.attrs["stream"] in b.dropout_streams:  # `idioms` reads this, and only this, as dropout.
+        return b.node("Less", uniform, b.node("Sub", b.constant(1, FLOAT64), rate))
+    return b.node("LessOrEqual", rate, uniform)
 
 
 @form(ops.random_draws)
 def _random_draws(b: Builder, op: Op, key: str, position: str) -> str:
+    uniform = _uniform(b, op.outputs[0].shape, key, -(2.0**31), 2.0**31)
+    return b.cast(b.node("Floor", uniform), INT32)
+
+
+def _uniform(b: Builder, shape: Shape, key: str, low: float, high: float) -> str:
     if key:
         raise ValueError("ONNX cannot repeat the draws that seed= freezes; export in test mode")
-    like = b.expand(b.constant(0, FLOAT64), op.outputs[0].shape)
-    uniform = b.node("RandomUniformLike", like, low=-(2.0**31), high=2.0**31)
-    return b.cast(b.node("Floor", uniform), INT32)
+    like = b.expand(b.constant(0, FLOAT64), shape)
+    return b.node("RandomUniformLike", like, low=low, high=high)

@@ -121,6 +121,8 @@ from graphdrop.ops.reductions import reduce_max as reduce_max
 from graphdrop.ops.reductions import reduce_mean as reduce_mean
 from graphdrop.ops.reductions import reduce_min as reduce_min
 from graphdrop.ops.reductions import reduce_sum as reduce_sum
+from graphdrop.ops.sampling import gaussian_random as gaussian_random
+from graphdrop.ops.sampling import uniform_random as uniform_random
 from graphdrop.ops.shaping import broadcast_to as broadcast_to
 from graphdrop.ops.shaping import overlap_add as overlap_add
 from graphdrop.ops.shaping import reshape as reshape

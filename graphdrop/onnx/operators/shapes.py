@@ -1,0 +1,284 @@
+"""Operators that make tensors, measure them or rearrange them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphdrop import layers, ops
+from graphdrop.ir.sizes import (
+    Dim,
+    Shape,
+    Size,
+    ceil_divide,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
+)
+from graphdrop.ir.types import FLOAT16, FLOAT32, INT64, Array
+from graphdrop.ir.variable import Variable
+from graphdrop.onnx.operators.node import Node, filled, positions, reads, supported
+from graphdrop.onnx.reading import dtype_of
+from graphdrop.ops.checks import axes_of, axis_of, broadcast
+from graphdrop.ops.padding import Margins
+from graphdrop.ops.shaping import reshaped
+
+
+@reads("Constant")
+def _constant(
+    node: Node,
+    *,
+    value: Array = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Array:
+    """An array, which the importer makes a constant or a weight of when it is first read."""
+    forms = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
+    forms += [(value_int, INT64), (value_ints, INT64)]
+    given = [np.asarray(item, dtype) for item, dtype in forms if item is not None]
+    if len(given) != 1:
+        raise ValueError(f"expected one value, got {len(given)}")
+    return given[0]
+
+
+@reads("Identity")
+def _identity(node: Node, x: Variable) -> Variable:
+    return x
+
+
+@reads("Shape")
+def _shape(node: Node, x: Variable, *, start: int = 0, end: int | None = None) -> Variable:
+    sizes = x.shape[start:end]
+    if all(isinstance(size, int) for size in sizes):
+        return ops.constant(value=np.array(sizes, INT64))
+    return ops.concat(*(filled((1,), INT64, size) for size in sizes))
+
+
+@reads("Size")
+def _size(node: Node, x: Variable) -> Variable:
+    return filled((), INT64, product(x.shape))
+
+
+@reads("ConstantOfShape")
+def _constant_of_shape(node: Node, shape: Variable, *, value: Array = None) -> Variable:
+    value = np.zeros((), FLOAT32) if value is None else value
+    return filled(tuple(node.sizes(shape)), value.dtype, value.item())
+
+
+@reads("EyeLike")
+def _eye_like(node: Node, x: Variable, *, dtype: int | None = None, k: int = 0) -> Variable:
+    is_diagonal = positions(x.shape, 1) - positions(x.shape, 0) == k
+    return is_diagonal.astype(x.dtype if dtype is None else dtype_of(dtype))
+
+
+@reads("Range")
+def _range(
+    node: Node, start: Variable, limit: Variable, delta: Variable, *, stash_type: int = 1
+) -> Variable:
+    supported("stash_type", stash_type, 1)
+    (step,) = node.numbers(delta)
+    if step == 0:
+        raise ValueError("delta cannot be 0")
+    first, last = (node.settings(bound).item() for bound in (start, limit))
+    if isinstance(first, Size) or isinstance(last, Size) or start.dtype.kind == "i":
+        first, last, step = map(_whole, (first, last, step))
+        count = ceil_divide(last - first if step > 0 else first - last, abs(step))
+    else:
+        count = int(np.ceil((last - first) / step))
+    line = ops.iota(shape=(maximum(count, 0),))
+    line = line.astype(FLOAT32 if start.dtype == FLOAT16 else start.dtype)
+    line = line if step == 1 else line * step
+    return (line if first == 0 else line + first).astype(start.dtype)
+
+
+def _whole(bound: Any) -> Any:
+    if not isinstance(bound, Size) and bound != int(bound):
+        raise ValueError(f"a range over a run-time size must be of whole numbers, got {bound}")
+    return bound if isinstance(bound, Size) else int(bound)
+
+
+@reads("Reshape")
+def _reshape(node: Node, x: Variable, shape: Variable, *, allowzero: int = 0) -> Variable:
+    sizes = node.sizes(shape)
+    if allowzero and 0 in sizes:
+        return ops.reshape(x, shape=sizes)
+    return layers.reshape(x, sizes)
+
+
+@reads("Flatten")
+def _flatten(node: Node, x: Variable, *, axis: int = 1) -> Variable:
+    return layers.flatten(x, axis)
+
+
+@reads("Squeeze")
+def _squeeze(node: Node, x: Variable, axes: Variable | None = None) -> Variable:
+    chosen = node.optional(axes)
+    return x if chosen == [] else layers.squeeze(x, chosen or ())
+
+
+@reads("Unsqueeze")
+def _unsqueeze(node: Node, x: Variable, axes: Variable) -> Variable:
+    added = node.numbers(axes)
+    return layers.unsqueeze(x, sorted(axes_of(added, x.ndim + len(added))))
+
+
+@reads("Transpose")
+def _transpose(node: Node, x: Variable, *, perm: list[int] | None = None) -> Variable:
+    return x.T if perm is None else ops.transpose(x, perm=perm)
+
+
+@reads("Expand")
+def _expand(node: Node, x: Variable, shape: Variable) -> Variable:
+    target, value = broadcast(x.shape, tuple(node.sizes(shape))), node.scalar(x)
+    if value is not None:
+        return filled(target, x.dtype, value)
+    return x if target == x.shape else ops.broadcast_to(x, shape=target)
+
+
+@reads("Tile")
+def _tile(node: Node, x: Variable, repeats: Variable) -> Variable:
+    pairs = list(zip(node.sizes(repeats), x.shape, strict=True))
+    spaced = reshaped(x, tuple(size for _, old in pairs for size in (1, old)))
+    copies = ops.broadcast_to(spaced, shape=[size for pair in pairs for size in pair])
+    return reshaped(copies, tuple(count * size for count, size in pairs))
+
+
+@reads("Concat")
+def _concat(node: Node, *parts: Variable, axis: int) -> Variable:
+    return ops.concat(*parts, axis=axis)
+
+
+@reads("Split")
+def _split(
+    node: Node,
+    x: Variable,
+    split: Variable | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> Sequence[Variable]:
+    count, total = len(node.is_read), x.shape[axis_of(axis, x.ndim)]
+    supported("num_outputs", num_outputs, None, count)
+    if split is not None:
+        return ops.split.apply(x, sections=node.sizes(split), axis=axis)
+    each = ceil_divide(total, count)
+    return ops.split.apply(
+        x, sections=[each] * (count - 1) + [total - each * (count - 1)], axis=axis
+    )
+
+
+@reads("Slice")
+def _slice(
+    node: Node,
+    x: Variable,
+    starts: Variable,
+    ends: Variable,
+    axes: Variable | None = None,
+    steps: Variable | None = None,
+) -> Variable:
+    firsts, lasts = node.sizes(starts), node.sizes(ends)
+    chosen = axes_of(node.optional(axes) or range(len(firsts)), x.ndim)
+    strides = node.optional(steps) or [1] * len(firsts)
+    spans = zip(chosen, firsts, lasts, strides, strict=True)
+    bounds = [_python_bounds(x.shape[axis], start, end, step) for axis, start, end, step in spans]
+    return ops.slice(
+        x,
+        axes=chosen,
+        starts=[start for start, _ in bounds],
+        ends=[end for _, end in bounds],
+        strides=None if set(strides) == {1} else strides,
+    )
+
+
+def _python_bounds(size: Dim, start: Dim, end: Dim, step: int) -> Sequence[Dim | None]:
+    """Exporters write the largest integer for an open end, and may count a Size from the back."""
+
+    def is_huge(bound: Dim, sign: int) -> bool:
+        return isinstance(bound, int) and (
+            bound * sign in (2**31 - 1, 2**31) or bound * sign > 2**61
+        )
+
+    def from_front(bound: Dim) -> Dim:
+        if isinstance(bound, Size) and is_nonnegative(-bound):
+            return maximum(size + bound, 0) * minimum(-bound, 1)  # -0 is the front.
+        return bound
+
+    if step < 0 and isinstance(start, int) and start < -1:
+        start = maximum(size + start, 0)  # Where Python would select nothing.
+    first = None if is_huge(start, -1 if step > 0 else 1) else from_front(start)
+    return first, None if is_huge(end, 1) or (step < 0 and is_huge(end, -1)) else from_front(end)
+
+
+@reads("Pad")
+def _pad(
+    node: Node,
+    x: Variable,
+    pads: Variable,
+    constant_value: Variable | None = None,
+    axes: Variable | None = None,
+    *,
+    mode: str = "constant",
+) -> Variable:
+    supported("mode", mode, "constant", "edge", "reflect", "wrap")
+    amounts, chosen = node.sizes(pads), axes_of(node.optional(axes), x.ndim)
+    sides = zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True)
+    (value,) = node.optional(constant_value) or [0]
+    return padded_or_cropped(x, dict(zip(chosen, sides, strict=True)), value + 0, mode)
+
+
+def padded_or_cropped(
+    x: Variable, margins: Margins, value: float = 0, mode: str = "constant"
+) -> Variable:
+    """A negative margin crops: before padding that repeats `x`, and after any other."""
+    sides = [amount for axis in range(x.ndim) for amount in margins.get(axis, (0, 0))]
+    paddings = [maximum(amount, 0) for amount in sides]
+    x = x if mode == "constant" else _cropped(x, margins)
+    if set(paddings) - {0}:
+        x = ops.pad(x, paddings=paddings, pad_value=value, mode=mode)
+    return _cropped(x, margins) if mode == "constant" else x
+
+
+def _cropped(x: Variable, margins: Margins) -> Variable:
+    for axis, sides in margins.items():
+        front, back = (maximum(-amount, 0) for amount in sides)
+        if (front, back) != (0, 0):
+            x = ops.slice(x, axes=[axis], starts=[front], ends=[maximum(x.shape[axis] - back, 0)])
+    return x
+
+
+@reads("Trilu")
+def _trilu(node: Node, x: Variable, k: Variable | None = None, *, upper: int = 1) -> Variable:
+    diagonal = positions(x.shape[-2:], 1) - positions(x.shape[-2:], 0)
+    bound = 0 if k is None else reshaped(k, ())
+    return ops.where(diagonal >= bound if upper else diagonal <= bound, x, filled((), x.dtype, 0))
+
+
+@reads("DepthToSpace")
+def _depth_to_space(node: Node, x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
+    batch, channels, height, width = x.shape
+    depth, block = channels // blocksize**2, (blocksize, blocksize)
+    split: Shape
+    if supported("mode", mode, "DCR", "CRD") == "DCR":
+        split, perm = (*block, depth), (0, 3, 4, 1, 5, 2)
+    else:
+        split, perm = (depth, *block), (0, 1, 4, 2, 5, 3)
+    moved = ops.transpose(reshaped(x, (batch, *split, height, width)), perm=perm)
+    return reshaped(moved, (batch, depth, height * blocksize, width * blocksize))
+
+
+@reads("SpaceToDepth")
+def _space_to_depth(node: Node, x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    perm = (
+        (0, 3, 5, 1, 2, 4) if supported("mode", mode, "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
+    )
+    blocks = reshaped(x, (batch, channels, rows, blocksize, columns, blocksize))
+    return reshaped(
+        ops.transpose(blocks, perm=perm), (batch, channels * blocksize**2, rows, columns)
+    )
