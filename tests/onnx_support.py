@@ -26,6 +26,7 @@ def written(model, folder):
 def loaded(model, folder):
     program = gd.onnx.load(written(model, folder))
     gd.verify(program)
+    program.seed = 1
     return program
 
 

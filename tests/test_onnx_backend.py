@@ -66,25 +66,29 @@ def named(model, inputs):
     return {value.name: array for value, array in zip(model.graph.input, inputs, strict=True)}
 
 
+def lengthened(model, x, copies):
+    """Enough of the first input to count draws by, which the model is made to accept."""
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    return np.concatenate([x] * copies)
+
+
 def check_dropout(run, model, inputs, expected):
     """The case has NumPy's mask. Any mask must drop at the rate, and rescale what it keeps."""
-    x, ratio, _ = inputs
-    y, *masks = run(inputs)
+    x, ratio = lengthened(model, inputs[0], 500), inputs[1]
+    y, *masks = run([x, *inputs[1:]])
     kept = masks[0] if masks else y != 0
     assert (y.dtype, kept.dtype) == (expected[0].dtype, bool)
     np.testing.assert_allclose(y, kept * x / (1 - ratio), rtol=1e-6)
-    share = np.mean([(run(inputs)[0] == 0).mean() for _ in range(20)])
-    # A file with a seed draws the same on each load, so these 60 elements are all there is.
-    assert abs(share - ratio) < 4 * np.sqrt(ratio * (1 - ratio) / x.size)
+    assert abs((~kept).mean() - ratio) < 5 * np.sqrt(ratio * (1 - ratio) / x.size)
 
 
 def check_bernoulli(run, model, inputs, expected):
     count, chances = 4000, inputs[0]
-    for value in (*model.graph.input, *model.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "n"
-    (y,) = run([np.tile(chances, count)])
+    (y,) = run([lengthened(model, chances, count)])
     assert y.dtype == expected[0].dtype
     assert set(y) == {0, 1}
+    # The expanded cases draw `uniform > chance`, which has the opposite chance.
+    chances = chances if model.graph.node[0].op_type == "Bernoulli" else 1 - chances
     np.testing.assert_allclose(y.reshape(count, -1).mean(axis=0), chances, atol=3 / count**0.5)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_support import assert_agree, loaded, model_of, normal, operators, session
+from onnx_support import assert_agree, loaded, model_of, normal, operators, session, written
 from support import DOWNGRADE, UPSCALE, op_types
 
 import graphdrop as gd
@@ -89,11 +89,11 @@ def test_a_seed_picks_a_stream_and_does_not_freeze_the_mask(tmp_path, seed):
     body = f"""y = Dropout(x, rate, on)  a = Dropout<seed={seed}>(x, rate, on)
         b = Dropout<seed={seed + 1}>(x, rate, on)  c = Dropout<seed={seed}>(x, rate, on)"""
     model = dropout_model(body, outputs=", float[n] a, float[n] b, float[n] c")
-    program = loaded(model, tmp_path)
+    program, again = (gd.onnx.load(written(model, tmp_path)) for _ in range(2))
     first, second = (NODES.run(program, ONES) for _ in range(2))
     np.testing.assert_array_equal(first[1], first[3])
     np.testing.assert_allclose(np.corrcoef(first[:3] + second[:3]), np.eye(6), atol=0.04)
-    np.testing.assert_array_equal(NODES.run(loaded(model, tmp_path), ONES), first)
+    np.testing.assert_array_equal(NODES.run(again, ONES), first)
 
 
 def channel_dropout(divisor="keep"):

@@ -83,7 +83,7 @@ SIZE_CHAINS = {
         "f32[6*n,t]",
     ),
     "product": (
-        """s = Shape<end=2>(x)  p = ReduceProd(s)  r = Concat<axis=0>(p, last)  y = Reshape(x, r)""",
+        "s = Shape<end=2>(x)  p = ReduceProd(s)  r = Concat<axis=0>(p, last)  y = Reshape(x, r)",
         "f32[n*t,6]",
     ),
     "expand": (
@@ -169,7 +169,8 @@ def test_initializers_that_old_files_list_as_inputs_are_weights(tmp_path):
 
 
 def test_a_models_own_functions_are_inlined(tmp_path):
-    text = """(float[n] x) => (float[n] y) { h = local.twice<slope=0.5>(x)  y = local.twice<slope=3.0>(h) }
+    text = """(float[n] x) => (float[n] y) {
+        h = local.twice<slope=0.5>(x)  y = local.twice<slope=3.0>(h) }
         <domain: "local", opset_import: ["": 18]>
         twice <slope> (a) => (b) { c = Add(a, a)  b = LeakyRelu<alpha: float=@slope>(c) }"""
     program = loaded(model_of(text), tmp_path)
@@ -219,8 +220,9 @@ def test_images_of_any_size(tmp_path, body):
     assert_agree(gd.Executor().run(program, feeds[1]), NODES.run(program, feeds[1]))
 
 
-LAYER_NORM = """m = ReduceMean<axes=[{}]>(x)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean<axes=[{}]>(q)
-    e = Add(v, tiny)  r = Sqrt(e)  u = Div(d, r)  s = Mul(u, gain)  y = Add(s, bias)"""
+LAYER_NORM = """m = ReduceMean<axes=[{}]>(x)  d = Sub(x, m)  q = Pow(d, two)
+    v = ReduceMean<axes=[{}]>(q)  e = Add(v, tiny)  r = Sqrt(e)  u = Div(d, r)
+    s = Mul(u, gain)  y = Add(s, bias)"""
 GELU = "a = Div(x, {})  e = Erf(a)  g = Add(e, one)  p = Mul(x, g)  y = Mul(p, half)"
 IDIOMS = {
     "fc": ("p = MatMul(x, w)  y = Add(bias, p)", "fc", True),
@@ -299,7 +301,8 @@ def test_a_training_batch_norm_keeps_its_mode_through_a_file(tmp_path, opset):
 def test_a_loaded_model_takes_a_new_head_and_fine_tunes(tmp_path):
     model = model_of(
         """(float[n,1,6,6] x) => (float[n,3] old) {
-            a = Conv<pads=[1,1,1,1]>(x, w, b)  n = BatchNormalization(a, gain, shift, mean, variance)
+            a = Conv<pads=[1,1,1,1]>(x, w, b)
+            n = BatchNormalization(a, gain, shift, mean, variance)
             r = Relu(n)  p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)  features = Flatten(p)
             old = Gemm<transB=1>(features, head) }""",
         **{"w": normal(4, 1, 3, 3) / 3, "b": normal(4), "shift": normal(4, seed=1)},
@@ -307,7 +310,7 @@ def test_a_loaded_model_takes_a_new_head_and_fine_tunes(tmp_path):
         head=normal(3, 36),
     )
     program = loaded(model, tmp_path)
-    program.seed, before = 1, dict(program.state)
+    before = dict(program.state)
     with gd.program_guard(program):
         logits = layers.fc(program.var("features"), 2, name="new")
         loss = layers.mean(layers.softmax_with_cross_entropy(logits, gd.data("y", [None], "int64")))

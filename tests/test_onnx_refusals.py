@@ -173,11 +173,15 @@ def test_functions_that_would_not_inline_are_refused(tmp_path, depth, call, mess
 def varied_model():
     return model_of(
         """(float[n,2,6,6] x) => (float[] y) {
-            a = Conv<pads=[1,1,1,1], strides=[2,1], group=1>(x, w, b)  c = BatchNormalization(a, b, b, b, b)
-            d = MaxPool<kernel_shape=[2,2], ceil_mode=1>(c)  e = Resize<mode="linear">(d, scales, scales)
-            s = Shape(e)  first = Slice(s, zero, one)  r = Concat<axis=0>(first, rest)  f = Reshape(e, r)
+            a = Conv<pads=[1,1,1,1], strides=[2,1], group=1>(x, w, b)
+            c = BatchNormalization(a, b, b, b, b)
+            d = MaxPool<kernel_shape=[2,2], ceil_mode=1>(c)
+            e = Resize<mode="linear">(d, scales, scales)
+            s = Shape(e)  first = Slice(s, zero, one)  r = Concat<axis=0>(first, rest)
+            f = Reshape(e, r)
             g, mask = Dropout<ratio=0.3>(f)  h, i = Split<axis=1>(g)  j = Gather<axis=1>(h, one)
-            k = Transpose<perm=[1,0]>(i)  l = Mul(k, k)  m = Softmax<axis=0>(l)  y = Gemm<transB=0>(m, j) }""",
+            k = Transpose<perm=[1,0]>(i)  l = Mul(k, k)  m = Softmax<axis=0>(l)
+            y = Gemm<transB=0>(m, j) }""",
         opset=11,
         **{"w": normal(2, 2, 3, 3), "b": abs(normal(2)), "scales": np.float32([1, 1, 2, 2])},
         **{"zero": [0], "one": [1], "rest": [-1]},

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,7 @@ class Evaluator:
             "minimum": sizes.minimum,
             "truncate_divide": self._quotient,
             "fmod": lambda a, b: a - self._quotient(a, b) * b,
+            "remainder": lambda a, b: a - sizes.floor_divide(a, b) * b,
             "equal": self._is_equal,
             "not_equal": lambda a, b: not self._is_equal(a, b),
             "less_than": self._is_less,
@@ -99,28 +100,29 @@ class Evaluator:
         elif missing := [x for x in op.inputs if x not in self._values]:
             return missing
         else:
-            inputs = [self._found(x) for x in op.inputs]
-            results = [self._apply(op, inputs)] if op.definition.is_primitive else None
-            self._values.update(zip(op.outputs, results or self._expand(op, inputs), strict=True))
+            results = self._results(op, [self._found(x) for x in op.inputs])
+            self._values.update(zip(op.outputs, results, strict=True))
         return []
 
-    def _expand(self, op: Op, inputs: Sequence[Array]) -> list[Array]:
+    def _results(self, op: Op, inputs: list[Array]) -> list[Array]:
+        has_sizes = any(array.dtype == object for array in inputs)
+        if op.definition.is_primitive or (has_sizes and op.type in self._on_sizes):
+            return [self._apply(op, inputs, has_sizes)]
         graph = Graph()
         stand_ins = [graph.declare(f"#{i}", x.type, "input", "") for i, x in enumerate(op.inputs)]
         self._values.update(zip(stand_ins, inputs, strict=True))
         with Building(graph, op.origin):
             return [self(result) for result in op.definition.expand(stand_ins, op.attrs)]
 
-    def _apply(self, op: Op, inputs: list[Array]) -> Array:
+    def _apply(self, op: Op, inputs: list[Array], has_sizes: bool) -> Array:
         (y,), attrs = op.outputs, dict(op.attrs)
         if op.type == "fill_constant" and isinstance(attrs["value"], Size):
             self._lengths.add(attrs["value"])
             return np.full(y.shape, attrs["value"], object)
-        symbolic = [x for x, array in zip(op.inputs, inputs, strict=True) if array.dtype == object]
-        if op.symbols or (symbolic and op.type == "take" and inputs[1].dtype == object):
+        if op.symbols or (op.type == "take" and inputs[1].dtype == object):
             raise NotKnownError(y)
         with np.errstate(all="ignore"):
-            if not symbolic or op.type in _MOVES:
+            if not has_sizes or op.type in _MOVES:
                 result = np.asarray(self._primitives.apply(op, inputs, attrs))
             else:
                 result = self._with_sizes(op, inputs)

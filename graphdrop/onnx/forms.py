@@ -145,7 +145,7 @@ def _slice(b: Builder, op: Op, x: str) -> str:
 def _unslice(b: Builder, op: Op, x: str) -> str:
     shape, (y,) = op.inputs[0].shape, op.outputs
     selected = spans(**op.attrs)
-    if all(step == 1 and isinstance(first, int) for first, step, _ in selected):
+    if all(span.step == 1 for span in selected):
         room = [size - span.length for size, span in zip(y.shape, selected, strict=True)]
         before = [minimum(span.first, spare) for span, spare in zip(selected, room, strict=True)]
         after = [spare - used for spare, used in zip(room, before, strict=True)]

@@ -14,7 +14,6 @@ from graphdrop.onnx.operators.node import READERS as READERS
 # The standard defines these by other operators, and they are read through that definition.
 EXPANDED = (
     "Attention",
-    "Bernoulli",
     "CenterCropPad",
     "GeGLU",
     "GroupNormalization",

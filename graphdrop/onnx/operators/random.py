@@ -89,3 +89,12 @@ def _normal(
     seed: float | None = None,
 ) -> Variable:
     return ops.gaussian_random(mean=mean, std=scale, **_drawn_like(like, shape or [], dtype, seed))
+
+
+@reads("Bernoulli")
+def _bernoulli(
+    node: Node, chance: Variable, *, dtype: int | None = None, seed: float | None = None
+) -> Variable:
+    """The standard's own definition of it gives 1 with the opposite chance to its text."""
+    is_one = _uniform(node, chance, seed=seed) < chance
+    return is_one.astype(chance.dtype if dtype is None else dtype_of(dtype))
