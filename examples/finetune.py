@@ -74,7 +74,7 @@ def main():
         spread = gd.mc_predict(executor, program, {"image": data["image"]}, chances, 30).std
         print(f"Spread of its probabilities on {kind}: {spread.mean():.3f}")
 
-    # The old head's input is the features, now with dropout on them.
+    # What the old head reads: the features, now with dropout on them.
     with gd.program_guard(program):
         logits = add_classifier(program.var("logits").producer.inputs[0], "new_logits")
     gd.fit(executor, program, new_train, epochs=options.epochs, batch_size=BATCH, progress=False)

@@ -18,7 +18,7 @@ def test_a_network_is_written_as_its_own_operators_and_read_back(tmp_path, progr
     x = layers.conv2d(gd.data("x", [None, 3, 9, 9]), 4, 3, padding=1)
     x = layers.lrn(layers.leaky_relu(layers.batch_norm(x)), 3)
     x = layers.pool2d(layers.pool2d(x, 2, "max", 2, ceil_mode=True), 3, "avg", 1, 1)
-    x = layers.gelu(layers.layer_norm(layers.fc(layers.flatten(x), 6)))
+    x = layers.gelu(layers.layer_norm(layers.fc(layers.flatten(x), 6, name="hidden")))
     layers.softmax(x)
     for name, value in dict(program.state).items():
         program.state[name] = (
@@ -31,6 +31,7 @@ def test_a_network_is_written_as_its_own_operators_and_read_back(tmp_path, progr
     assert wanted <= set(operators(path))
     again = gd.onnx.load(path)
     assert_agree(NODES.run(again, feed), NODES.run(model, feed))
+    assert again.var("hidden").producer.type == "fc"
     assert opset < 17 or op_types(again) == op_types(model)
     assert {w.name for w in again.parameters()} == {w.name for w in model.parameters()}
 
