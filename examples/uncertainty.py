@@ -22,11 +22,11 @@ def curve(x):
 def build():
     with gd.program_guard(gd.Program(seed=1)) as program:
         h, y = gd.data("x", [None, 1]), gd.data("y", [None, 1])
-        for _ in range(3):
-            h = layers.fc(h, 128, act="relu")
+        for _ in range(2):
+            h = layers.fc(h, 256, act="relu")
             h = layers.dropout(h, 0.2, dropout_implementation="upscale_in_train")
         loss = layers.mean(layers.square_error_cost(layers.fc(h, 1, name="fit"), y))
-        gd.optimizer.Adam(schedules.Cosine("iteration", 1e-2, 0, STEPS)).minimize(loss)
+        gd.optimizer.Adam(schedules.Cosine("iteration", 5e-3, 0, STEPS)).minimize(loss)
     return program
 
 
@@ -48,16 +48,16 @@ def main():
     out = parser.parse_args().out
 
     rng = np.random.default_rng(0)
-    x = rng.uniform(-2.5, 2.5, (80, 1))
+    x = rng.uniform(-3, 3, (80, 1))
     y = curve(x) + rng.normal(0, NOISE, x.shape)
     program, exe = build(), gd.Executor()
     for _ in range(STEPS):
         exe.run(program, {"x": x, "y": y})
 
-    grid = np.linspace(-5, 5, 201)
+    grid = np.linspace(-6, 6, 241)
     prediction = gd.mc_predict(exe, program, {"x": grid[:, None]}, "fit", SAMPLES)
     mean, std = prediction.mean[:, 0], prediction.std[:, 0]
-    near, far = np.abs(grid) < 2.5, np.abs(grid) > 4
+    near, far = np.abs(grid) < 3, np.abs(grid) > 5
     print(f"error among the data {np.abs(mean - curve(grid))[near].mean():.3f}")
     print(f"std among the data {std[near].mean():.3f}, far from it {std[far].mean():.3f}")
 
