@@ -1,14 +1,16 @@
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
+from executors import on_every_device
 from samples import all_samples
-from support import UPSCALE, assert_same_state, batch, classifier
+from support import UPSCALE, assert_same_state, batch, classifier, onnx_runner, run_example
 
 import graphdrop as gd
-from graphdrop import layers, monte_carlo, ops
-from graphdrop.monte_carlo import mc_predict
+from graphdrop import layers, mc_predict, monte_carlo, ops
 from graphdrop.schedules import Linear
 
 
@@ -24,6 +26,7 @@ def assert_samples_are_the_runs(exe, program, feed, fetch, count=5, chunk_sizes=
         np.testing.assert_allclose(samples, expected, rtol=1e-11, atol=1e-12, strict=True)
 
 
+@on_every_device
 def test_sample_s_is_run_s_whatever_the_chunking(exe):
     program = classifier(gd.optimizer.Adam(), dtype="float64")
     exe.run(program, batch())
@@ -115,14 +118,14 @@ def test_what_comes_before_the_first_dropout_runs_once(program, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_samples(exe, program, monkeypatch):
-    monkeypatch.setattr(monte_carlo, "CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr(monte_carlo, "CHUNK_BYTES", 1 << 16)
     y = layers.mean(layers.gaussian_noise(gd.data("x", [None]), 1.0))
     mc_predict(exe, program, {"x": [1]}, y, 1)
     tracemalloc.start()
-    mc_predict(exe, program, {"x": np.ones(1 << 13)}, y, 1 << 9)  # 16 MB a value, all at once.
+    mc_predict(exe, program, {"x": np.ones(1 << 12)}, y, 1 << 8)  # 4 MB a value, all at once.
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 << 20
+    assert peak < 2 << 20
 
 
 def test_it_follows_new_weights_and_a_new_seed(exe):
@@ -173,3 +176,32 @@ def test_wrong_arguments_name_the_cause(exe):
     ]:
         with pytest.raises(error, match=message):
             mc_predict(*arguments)
+
+
+def test_the_export_has_the_same_mean_and_spread_in_onnx_runtime(tmp_path):
+    model = gd.optimize_for_inference(classifier(), ["logits"], keep_dropout=True)
+    run, feed = onnx_runner(model, tmp_path / "model.onnx"), batch(1)
+    theirs = np.array([run(feed)[0] for _ in range(2000)])
+    ours = mc_predict(gd.Executor(), model, feed, "logits", 50_000)
+    assert (np.abs(theirs.mean(axis=0) - ours.mean) < 5.5 * ours.std / 2000**0.5).all()
+    np.testing.assert_allclose(theirs.std(axis=0), ours.std, rtol=0.12)
+    nodes = onnx.load(tmp_path / "model.onnx").graph.node
+    assert "seed" not in {attribute.name for node in nodes for attribute in node.attribute}
+
+
+def test_exported_masks_are_independent_between_ops_and_runs(program, tmp_path):
+    """ONNX Runtime's own Dropout operator fails this."""
+    x = gd.data("x", [16])
+    layers.dropout(x, 0.5), layers.dropout(x, 0.5)
+    run = onnx_runner(program.clone(keep_dropout=True), tmp_path / "model.onnx")
+    pairs_of_runs = np.reshape([run({"x": np.ones(16, "float32")}) for _ in range(4000)], (-1, 64))
+    np.testing.assert_allclose(pairs_of_runs.mean(axis=0), 0.5, atol=0.07)
+    np.testing.assert_allclose(np.corrcoef(pairs_of_runs.T), np.eye(64), atol=0.15)
+
+
+def test_the_example_is_surer_among_its_data(tmp_path):
+    output = run_example("uncertainty.py", folder=tmp_path)
+    error, near, far = map(float, re.findall(r"\d\.\d+", output))
+    assert error < 0.06
+    assert far > 2 * near
+    assert (tmp_path / "out" / "uncertainty.png").read_bytes().startswith(b"\x89PNG")

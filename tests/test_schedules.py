@@ -1,11 +1,12 @@
 import copy
 import math
 import pickle
+import re
 import warnings
 
 import numpy as np
 import pytest
-from support import UPSCALE, assert_same_state, onnx_runner, op_types
+from support import UPSCALE, assert_same_state, onnx_runner, op_types, run_example
 
 import graphdrop as gd
 from graphdrop import layers, passes
@@ -95,6 +96,7 @@ def test_the_short_cycle_rounds_half_up():
         (lambda: Fixed(math.nan), ValueError, "value must be finite"),
         (lambda: Map("epoch", {1: 0.5}), ValueError, "an entry for epoch 0"),
         (lambda: Map("epoch", {0: 0.5, 1.5: 0.1}), TypeError, "a key must be an integer"),
+        (lambda: Map("epoch", 0.5), TypeError, "values must be a mapping"),
         (lambda: Step("epoch", 0.5, 0.5, 0), ValueError, "step must be positive"),
         (lambda: Linear("epoch", 0, 1, 0), ValueError, "length must be positive"),
         (lambda: Cycle("epoch", 0.1, 1, 5, 4, 0.1), ValueError, "at least annealing_length"),
@@ -150,6 +152,37 @@ def test_a_value_out_of_range_fails_the_run_and_changes_nothing(exe, program):
     assert_same_state(program.state.snapshot(), before)
 
 
+def test_a_schedule_is_a_learning_rate(exe, program):
+    w = gd.parameter("w", [0.0])
+    gd.optimizer.SGD(Exponential("iteration", 1, 0.5)).minimize(layers.mean(w))
+    for _ in range(3):
+        exe.run(program)
+    assert program.state["w"] == -1.75
+
+
+@pytest.mark.parametrize("counter", ["iteration", "epoch"])
+def test_inference_scales_by_the_rate_of_the_last_completed_step(counter, tmp_path):
+    program, exe = scheduled_net(Map(counter, {0: 0.1, 1: 0.3, 2: 0.8})), gd.Executor()
+    test = program.clone(for_test=True)
+    simplified = passes.simplify_dropout(test)
+    np.testing.assert_allclose(exe.run(test, ONES), 0.9)
+    for epoch in range(2):
+        program.state.epoch = epoch
+        exe.run(program, ONES)
+    program.state.epoch = 2  # No step has run in it.
+    snapshot, frozen = program.state.snapshot(), gd.optimize_for_inference(program)
+    gd.save(program, tmp_path / "checkpoint")
+    for model in (test, simplified, frozen, gd.load(tmp_path / "checkpoint").clone(for_test=True)):
+        np.testing.assert_allclose(exe.run(model, ONES), 0.7)
+    for model in (test, frozen):
+        np.testing.assert_allclose(onnx_runner(model, tmp_path / "model.onnx")(ONES), 0.7)
+    exe.run(program, ONES)
+    for model, kept in ((test, 0.2), (simplified, 0.2), (frozen, 0.7)):
+        np.testing.assert_allclose(exe.run(model, ONES), kept)
+    program.state.restore(snapshot)
+    np.testing.assert_allclose(exe.run(test, ONES), 0.7)
+
+
 def test_a_frozen_schedule_folds_into_the_weights(program):
     y = layers.fc(layers.dropout(gd.data("x", [None, 4]), Linear("iteration", 0, 0.5, 10)), 3)
     program.state.iteration = 7
@@ -183,3 +216,11 @@ def test_nobody_else_is_told_of_the_epoch(exe, tmp_path):
         gd.save(by_epoch, tmp_path / "checkpoint")
         exe.run(by_epoch, ONES)
         exe.run(gd.load(tmp_path / "checkpoint"), ONES)
+
+
+def test_the_example_drops_at_its_scheduled_rates(tmp_path):
+    output = run_example("rate_schedule.py", "--epochs=2", folder=tmp_path)
+    rates = np.array([line.split()[1:3] for line in output.splitlines()[1:3]], float)
+    np.testing.assert_allclose(rates, [[0.1, 0.1], [0.6, 0.6]], atol=0.015)
+    assert re.findall(r"= (\w+)\(", output) == ["fc", "relu", "fc"]
+    assert float(re.search(r"test error ([\d.]+)%", output)[1]) < 15
