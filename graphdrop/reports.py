@@ -1,0 +1,156 @@
+"""What the command line says about programs and results: as text, and as data for JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from graphdrop.diffing import Diff
+from graphdrop.ir.op import Op
+from graphdrop.ir.printing import format_attrs, format_name, format_value
+from graphdrop.ir.program import Program
+from graphdrop.ir.types import Array, type_of
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.noise import FAMILY
+from graphdrop.pipeline import Trace
+from graphdrop.testing import op_counts
+
+
+def summarize(program: Program) -> str:
+    counts = ", ".join(f"{count} {type}" for type, count in op_counts(program).most_common())
+    rows = {
+        "mode": ["test" if program.is_test else "training"],
+        "inputs": [f"{format_name(x.name)}: {x.type}" for x in program.inputs],
+        "outputs": [f"{format_name(y.name)}: {y.type}" for y in program.outputs],
+        "ops": [f"{len(program.ops):,}" + (f": {counts}" if counts else "")],
+        "parameters": [_stock(program, "parameter")],
+        "other state": [_stock(program, "state")],
+        "dropouts": [_dropout_line(op) for op in _dropouts(program)],
+    }
+    return "\n".join(
+        f"{'' if number else heading:<13}{line}"
+        for heading, lines in rows.items()
+        for number, line in enumerate(lines or ["none"])
+    )
+
+
+def describe(program: Program) -> dict[str, Any]:
+    return {
+        "is_test": program.is_test,
+        "seed": program.seed,
+        "inputs": [_value(x) for x in program.inputs],
+        "outputs": [_value(y) for y in program.outputs],
+        "parameter_count": sum(map(_elements, program.parameters())),
+        "state": [{**_value(v), "kind": v.kind} for v in program.declarations if v.is_stored],
+        "op_counts": op_counts(program),
+        "dropouts": [{**_op(op), "is_live": op.is_random} for op in _dropouts(program)],
+        "ops": [_op(op) for op in program.ops],
+    }
+
+
+def live_dropouts(program: Program) -> int:
+    return sum(op.is_test is False for op in _dropouts(program))
+
+
+def describe_steps(trace: Trace) -> list[dict[str, Any]]:
+    return [
+        {"name": step.name, "seconds": step.seconds, "ops": len(step.after.ops), **_ops(step.diff)}
+        for step in trace.steps
+    ]
+
+
+def describe_diff(diff: Diff, has_seeds: bool) -> dict[str, Any]:
+    """Beside the graphs, two files may differ in their mode, their masks and their weights."""
+    before, after = diff.before, diff.after
+    settings: dict[str, list[int]] = {"is_test": [before.is_test, after.is_test]}
+    if has_seeds and all(any(op.is_random for op in side.ops) for side in (before, after)):
+        settings["seed"] = [before.seed, after.seed]
+    settings = {key: pair for key, pair in settings.items() if pair[0] != pair[1]}
+    weights = [
+        name
+        for name in before.state
+        if name in after.state
+        and not np.array_equal(before.state[name], after.state[name], equal_nan=True)
+    ]
+    same = not (diff or settings or weights)
+    return {"same": same, **_ops(diff), "settings": settings, "weights": weights}
+
+
+def diff_lines(diff: Diff, report: Mapping[str, Any]) -> Iterator[str]:
+    if report["same"]:
+        yield "no change"
+    if diff:
+        yield from [*str(diff).split("\n"), "", f"ops: {diff.summary}"]
+    for key, (old, new) in report["settings"].items():
+        yield f"{key}: {old}, then {new}"
+    if report["weights"]:
+        yield f"weights with other values: {', '.join(map(format_name, report['weights']))}"
+
+
+def describe_arrays(arrays: Mapping[str, Array], with_values: bool) -> dict[str, Any]:
+    return {
+        name: {"dtype": array.dtype.name, "shape": array.shape}
+        | ({"values": _plain(array.tolist())} if with_values else {})
+        for name, array in arrays.items()
+    }
+
+
+def list_arrays(arrays: Mapping[str, Array], with_values: bool) -> str:
+    return "\n".join(
+        f"{format_name(name)}: {type_of(array)}" + (f"\n{array}" if with_values else "")
+        for name, array in arrays.items()
+    )
+
+
+def _dropouts(program: Program) -> list[Op]:
+    forward = [op for op in program.ops if op.role == "forward" and op.outputs]
+    return [op for op in forward if op.is_random or op.definition in FAMILY]
+
+
+def _dropout_line(op: Op) -> str:
+    attrs = [text for text in format_attrs(op, {}) if not text.startswith(("is_test=", "stream="))]
+    fed = [f"rate from {format_name(rate.name)}" for rate in op.inputs[1:]]
+    mode = "live" if op.is_random else "test mode"
+    return f"{format_name(op.outputs[0].name)}: {', '.join([op.type, mode, *fed, *attrs])}"
+
+
+def _stock(program: Program, kind: str) -> str:
+    values = [value for value in program.declarations if value.kind == kind]
+    size = sum(_elements(value) * value.dtype.itemsize for value in values)
+    count = sum(map(_elements, values))
+    return f"{count:,} in {len(values):,} arrays, {size:,} bytes" if values else "none"
+
+
+def _elements(value: Variable) -> int:
+    return math.prod(cast(tuple[int, ...], value.shape))
+
+
+def _value(value: Variable) -> dict[str, Any]:
+    return {"name": value.name, "dtype": value.dtype.name, "shape": _plain(value.shape)}
+
+
+def _op(op: Op) -> dict[str, Any]:
+    return {
+        "type": op.type,
+        "role": op.role,
+        "inputs": [x.name for x in op.inputs],
+        "outputs": [_value(y) for y in op.outputs],
+        "attrs": {key: _plain(value) for key, value in op.attrs.items()},
+    }
+
+
+def _ops(diff: Diff) -> dict[str, list[dict[str, Any]]]:
+    groups = {"removed": diff.removed, "added": diff.added, "changed": diff.changed}
+    return {key: [_op(op) for op in ops] for key, ops in groups.items()}
+
+
+def _plain(value: Any) -> Any:
+    """`value` as JSON can hold it. The rest, such as a run-time size or NaN, becomes its text."""
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return format_value(value, arrays={})
