@@ -10,7 +10,6 @@ import html
 import importlib.util
 import itertools
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +19,7 @@ from graphdrop.diffing import Diff
 from graphdrop.errors import import_extra
 from graphdrop.files import PathLike, write_atomically
 from graphdrop.ir.op import Op
-from graphdrop.ir.printing import format_attrs, format_name, format_value
+from graphdrop.ir.printing import format_attrs, format_value, printable
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
 
@@ -49,6 +48,7 @@ _REMOVED = Look("#ffd8d3", "#cf222e", "\N{MINUS SIGN} ")
 _ADDED = Look("#c6f3ce", "#1a7f37", "+ ")
 _CHANGED = Look("#fff3b8", "#9a6700", "~ ")
 _FAINT = "#57606a"
+_OTHER_OPERAND = "\N{MIDDLE DOT}"
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,7 @@ def render(panels: Sequence[Panel], format: str) -> bytes:
         strict=False,
         packmode=f"array_tu{columns if columns > 1 else len(panels)}",
         pack=16,
+        ordering="in",  # Arrows come into a box in the order of its operands.
         ranksep=0.22,
         nodesep=0.2,
         pad=0.1,
@@ -110,7 +111,8 @@ def render(panels: Sequence[Panel], format: str) -> bytes:
     graph.edge_attr.update(color=_FAINT, arrowsize=0.6)
     for row, panel in enumerate(panels):
         _Sheet(graph, panel, columns, first=row * columns).draw()
-    picture: bytes = graph.draw(format=format, prog="dot")
+    graph.layout("dot")
+    picture: bytes = graph.draw(format=format)
     return picture
 
 
@@ -151,11 +153,13 @@ class _Sheet:
 
     def _op(self, op: Op) -> None:
         program, look = self.panel.program, self.panel.looks.get(op, _ROLES[op.role])
-        inline = [x for x in op.inputs if x.producer not in self.home and x.kind != "input"]
+        weights = [_described(x) for x in op.inputs if x.is_stored]
         lines = [_line(look.sign + op.type, bold=True)]
-        lines += [_line(text, _FAINT) for text in [*map(_inline, inline), *_settings(op)]]
+        lines += [_line(text, _FAINT) for text in [*self._numbers(op), *weights, *_settings(op)]]
         lines += [_line(_described(y)) for y in op.outputs]
-        node = self._node(lines, look, tooltip=f"{op!r}\nbuilt at {op.location}", shape="box")
+        # Pictures get shared, so they name the file but not its folder.
+        tooltip = f"{op!r}, built at {Path(op.location).name}"
+        node = self._node(lines, look, tooltip, shape="box")
         for x in op.inputs:
             if x.producer in self.home or x.kind == "input":
                 self.cluster.add_edge(self._source(x), node)
@@ -165,8 +169,18 @@ class _Sheet:
                 self._output(y, node)
             readers = {self.home[reader] + 1 for reader in program.readers(y)}
             if others := sorted(readers - {self.number + 1}):
-                label = f"{format_name(y.name)} to {', '.join(map(str, others))}"
+                label = f"{_name(y)} to {', '.join(map(str, others))}"
                 self.cluster.add_edge(node, self._node([_line(label, _PORT.border)], shape="plain"))
+
+    def _numbers(self, op: Op) -> list[str]:
+        """The operands as in "(1, ·)", if any is a plain number."""
+        operands = [
+            format_value(x.producer.attrs["value"])
+            if x.producer and x.producer not in self.home
+            else _OTHER_OPERAND
+            for x in op.inputs
+        ]
+        return [f"({', '.join(operands)})"] if set(operands) - {_OTHER_OPERAND} else []
 
     def _source(self, value: Variable) -> str:
         key = self.number, value.name
@@ -174,7 +188,7 @@ class _Sheet:
             if value.producer is None:
                 self.nodes[key] = self._port(value.kind, value)
             else:
-                label = f"{format_name(value.name)} from {self.home[value.producer] + 1}"
+                label = f"{_name(value)} from {self.home[value.producer] + 1}"
                 self.nodes[key] = self._node([_line(label, _PORT.border)], shape="plain")
         return self.nodes[key]
 
@@ -182,8 +196,8 @@ class _Sheet:
         self.cluster.add_edge(source, self._port("output", value))
 
     def _port(self, kind: str, value: Variable) -> str:
-        text = _described(value) if kind != "output" else format_name(value.name)
-        tooltip = f"{kind} {format_name(value.name)}: {value.type}"
+        text = _described(value) if kind != "output" else _name(value)
+        tooltip = f"{kind} {value.name}: {value.type}"
         return self._node([_line(f"{kind} {text}")], _PORT, tooltip, shape="box")
 
     def _node(
@@ -194,7 +208,8 @@ class _Sheet:
             attrs.update(style="rounded,filled", fillcolor=look.fill, color=look.border)
         rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines or [" "])
         label = f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'
-        self.cluster.add_node(name, label=label, tooltip=_escaped(tooltip), **attrs)
+        twice = _escaped(tooltip).replace("\\", "\\\\")  # A tooltip's backslashes are read twice.
+        self.cluster.add_node(name, label=label, tooltip=twice, **attrs)
         return name
 
 
@@ -226,16 +241,17 @@ def _is_written_inline(op: Op, program: Program) -> bool:
     return y.is_temporary and bool(program.readers(y)) and not program.is_output(y)
 
 
-def _inline(value: Variable) -> str:
-    return format_value(value.producer.attrs["value"]) if value.producer else _described(value)
+def _name(value: Variable) -> str:
+    return f"%{value.name}" if value.is_temporary else value.name
 
 
 def _settings(op: Op) -> list[str]:
-    return [text for text in format_attrs(op, arrays={}) if not text.startswith("stream=")]
+    texts = [text for text in format_attrs(op, arrays={}) if not text.startswith("stream=")]
+    return [text.removeprefix("dropout_implementation=") for text in texts]
 
 
 def _described(value: Variable) -> str:
-    return str(value.type) if value.is_temporary else f"{format_name(value.name)}: {value.type}"
+    return str(value.type) if value.is_temporary else f"{value.name}: {value.type}"
 
 
 def _line(text: str, colour: str = "#1f2328", bold: bool = False) -> str:
@@ -248,5 +264,4 @@ def _line(text: str, colour: str = "#1f2328", bold: bool = False) -> str:
 
 def _escaped(text: str) -> str:
     """Graphviz reads entities, and backslash codes such as \\N, in labels and tooltips alike."""
-    printable = re.sub(r"[^\n]", lambda c: c[0] if c[0].isprintable() else "\ufffd", text)
-    return html.escape(printable).replace("\\", "\\\\")
+    return html.escape(printable(text)).replace("\\", "\\\\")

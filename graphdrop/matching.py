@@ -37,6 +37,8 @@ class Matching:
             for new, old in _aligned(_in_use_order(before), _in_use_order(after), keys):
                 self._pair(new, old)
         self._pair_equal(lambda op: _work(op, {}), lambda op: _work(op, self.names))
+        self._pair_equal(lambda op: _data(op, {}), lambda op: _data(op, self.names))
+        self._pair_equal(_as_built, _as_built)
         self._name_the_rest()
 
     def _pair(self, new: Op, old: Op) -> None:
@@ -88,6 +90,17 @@ def _work(op: Op, names: dict[str, str]) -> Hashable:
     return _without_names(op), tuple([names.get(x.name, x.name) for x in op.inputs])
 
 
+def _data(op: Op, names: dict[str, str]) -> Hashable:
+    """What stays of an op that gets other weights."""
+    data = [names.get(x.name, x.name) for x in op.inputs if not x.is_stored]
+    return _without_names(op), tuple(data)
+
+
+def _as_built(op: Op) -> Hashable:
+    """What stays of an op that a rule builds again on other inputs."""
+    return _without_names(op), op.location
+
+
 def _without_names(op: Op) -> Hashable:
     return _kind(op), attrs_key(op.attrs), op.signature.results
 
@@ -115,13 +128,21 @@ def _in_use_order(program: Program) -> list[Op]:
     return order
 
 
+def _shared_start(a: Sequence[Hashable], b: Sequence[Hashable]) -> int:
+    length = min(len(a), len(b))
+    return next((at for at in range(length) if a[at] != b[at]), length)
+
+
 def _aligned(old: list[Op], new: list[Op], keys: Sequence[Key]) -> Iterator[tuple[Op, Op]]:
     """Pairs that are equal under the first key and, in the gaps between them, under the next."""
     key, *looser = keys
     a, b = list(map(key, old)), list(map(key, new))
-    if a == b:
-        yield from zip(new, old, strict=True)
-        return
+    # Among repeated layers the longest match may lie a layer off, so the ends are matched first.
+    head = _shared_start(a, b)
+    tail = _shared_start(a[head:][::-1], b[head:][::-1])
+    yield from ((new[at], old[at]) for at in range(-tail, head))
+    middle = slice(head, -tail or None)
+    old, new, a, b = old[middle], new[middle], a[middle], b[middle]
     matcher = SequenceMatcher(None, a, b, autojunk=len(new) > _ALIGNED_IN_FULL)
     for outcome, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         old_part, new_part = old[old_start:old_end], new[new_start:new_end]

@@ -19,7 +19,7 @@ from graphdrop.ir.variable import Variable
 # A rule is given up on after this many sweeps that leave the program no shorter,
 MAX_SWEEPS = 100
 # or once its own results call for this many more rewrites than the program did.
-MAX_EXTRA_REWRITES = 5000
+MAX_EXTRA_REWRITES = 2000
 
 T = TypeVar("T")
 
@@ -129,17 +129,19 @@ class Rule:
             raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
         if self.reads_weights:
             program = program.extract(program.ops, program.declarations, program.outputs, True)
+        is_a_copy = self.reads_weights
         stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
-        while True:
+        while not is_a_copy or any(map(self.applies_to, program.ops)):
             sweep = _Sweep(self, program)
-            program = sweep.run()
+            program, is_a_copy = sweep.run(), True
             if not sweep.rewrites:
                 if (skipped := _skipped.get()) is not None:
                     skipped += sweep.skipped
-                return program
+                break
             stalls += len(program.ops) >= len(sweep.old.ops)
             if stalls >= MAX_SWEEPS or sweep.rewrites > most_rewrites:
                 raise ValueError(f"{self.name} never settles: it keeps rewriting its own results")
+        return program
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"

@@ -84,5 +84,12 @@ def format_value(value: Any, arrays: dict[str, Array] | None = None) -> str:
     return f"stored({_quoted(key)})"
 
 
+def printable(text: str) -> str:
+    """`text` with JSON's escapes for line breaks, terminal codes and the like, but no others."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+
+
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=not text.isprintable())
+    return printable(json.dumps(text, ensure_ascii=False))

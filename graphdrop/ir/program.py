@@ -298,11 +298,11 @@ class Program(Graph):
         inputs: Sequence[Variable] | None = None,
     ) -> None:
         """Add a related program's op under the same names, with other attributes or inputs."""
-        inputs, names = [self.var(v) for v in inputs or op.inputs], [v.name for v in op.outputs]
-        if attrs is None and [v.type for v in inputs] == [v.type for v in op.inputs]:
-            self._record(op.definition, inputs, dict(op.attrs), op.origin, op.signature, names)
+        own, names = [self.var(x) for x in inputs or op.inputs], [y.name for y in op.outputs]
+        if attrs is None and [x.type for x in own] == [x.type for x in op.inputs]:
+            self._record(op.definition, own, dict(op.attrs), op.origin, op.signature, names)
         else:
-            self.append(op.definition, inputs, attrs or op.attrs, op.origin, names)
+            self.append(op.definition, own, attrs or op.attrs, op.origin, names)
         for new, old in zip(self._ops[-1].outputs, op.outputs, strict=True):
             new.identity = old.identity
 
@@ -362,8 +362,7 @@ class Program(Graph):
         if attrs.get("stream", 0) is None:
             attrs["stream"] = self.lineage.take("#streams")
         try:
-            signature = definition.infer([variable.type for variable in inputs], attrs)
-            self._check_fits(definition, inputs, attrs, signature)
+            signature = self.signature_of(definition, inputs, attrs)
         except (ValueError, TypeError) as error:
             types = ", ".join(str(variable.type) for variable in inputs)
             error.args = (f"{definition.name}({types}): {error}\n  built at {origin.location}",)
@@ -372,13 +371,15 @@ class Program(Graph):
             self.lineage.reserve("#streams", attrs["stream"])
         return self._record(definition, inputs, attrs, origin, signature, names).outputs
 
-    def _check_fits(
+    def signature_of(
         self,
         definition: OpDef,
         inputs: Sequence[Variable],
         attrs: Mapping[str, Any],
-        signature: Signature,
-    ) -> None:
+        itself: Op | None = None,
+    ) -> Signature:
+        """An op's signature, if it fits this program. Give `itself` if it is already in it."""
+        signature = definition.infer([variable.type for variable in inputs], attrs)
         if definition.is_internal:
             raise ValueError("this op trusts its inputs, so only another op's lowering may use it")
         if unknown := symbols_in(tuple(attrs.values())).difference(self._sizes):
@@ -386,11 +387,12 @@ class Program(Graph):
         for target in (inputs[position] for position in signature.writes):
             if not target.is_stored:
                 raise ValueError(f"only stored values can be updated, and {target!r} is not one")
-            if earlier := self.writer(target):
+            if (earlier := self.writer(target)) and earlier is not itself:
                 raise ValueError(
                     f"{target.name!r} is already updated by the {earlier.type} op "
                     f"built at {earlier.location}"
                 )
+        return signature
 
     def _record(self, *arguments: Any) -> Op:
         op = super()._record(*arguments)

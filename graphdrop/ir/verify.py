@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import type_of
+from graphdrop.ir.variable import Variable
 from graphdrop.memory import HOST
 
 
@@ -14,8 +15,8 @@ class VerifyError(ValueError):
 
 def verify(program: Program) -> None:
     """Raise VerifyError unless every op reads defined values and has the types it claims."""
-    rebuilt = program.blank(program.declarations)
-    for variable in rebuilt.declarations:
+    defined = set(program.declarations)
+    for variable in program.declarations:
         if variable.is_stored:
             if variable.name not in program.state:
                 raise VerifyError(f"{variable!r} is missing from the state")
@@ -24,22 +25,26 @@ def verify(program: Program) -> None:
                 raise VerifyError(f"{variable!r} is stored as {type_of(array)}")
     for op in program.ops:
         try:
-            _rebuild(op, program, rebuilt)
+            _check(op, program, defined)
         except (ValueError, TypeError) as error:
             raise VerifyError(f"{error}\n  in {op!r}\n  built at {op.location}") from error
+        defined.update(op.outputs)
     for output in program.outputs:
-        if output.program is not program or output.name not in rebuilt.variables:
+        if output not in defined:
             raise VerifyError(f"nothing in the program computes its output {output!r}")
 
 
-def _rebuild(op: Op, program: Program, rebuilt: Program) -> None:
+def _check(op: Op, program: Program, defined: set[Variable]) -> None:
+    variables = program.variables
     for variable in op.inputs + op.outputs:
-        if program.variables.get(variable.name) is not variable:
+        if variables.get(variable.name) is not variable:
             raise ValueError(f"{variable!r} is not one of this program's values")
     for variable in op.inputs:
-        if variable.name not in rebuilt.variables:
+        if variable not in defined:
             raise ValueError(f"{variable!r} is read before it is computed")
-    rebuilt.adopt(op, attrs=op.attrs)
-    for result in op.outputs:
-        if rebuilt.var(result).type != result.type:
-            raise ValueError(f"{result!r} should be {rebuilt.var(result).type}")
+    signature = program.signature_of(op.definition, op.inputs, op.attrs, itself=op)
+    for result, type in zip(op.outputs, signature.results, strict=True):
+        if result in defined:
+            raise ValueError(f"{result!r} is computed twice")
+        if result.type != type:
+            raise ValueError(f"{result!r} should be {type}")

@@ -58,18 +58,22 @@ def assert_same_outputs(
     except ValueError as error:
         raise AssertionError(f"only the first program runs; the second fails: {error}") from error
     default, largest = _tolerance(before, old), 0.0
+    # A weight that starts at zero may get only rounding noise, so the state is sized as a whole.
+    state_size = _typical_size([array for results in expected for array in results[len(new) :]])
     for position, label in enumerate(labels):
         wanted = [results[position] for results in expected]
+        size = _typical_size(wanted) if position < len(new) else state_size
         tolerance = _Tolerance(
-            default if rtol is None else rtol,
-            default * _typical_size(wanted) if atol is None else atol,
+            default if rtol is None else rtol, default * size if atol is None else atol
         )
         for inputs, results, value in zip(feeds, actual, wanted, strict=True):
             if complaint := tolerance.complaint(results[position], value):
                 raise AssertionError(f"{label} {complaint}{_context(before, after, inputs)}")
             largest = max(largest, float(_errors(results[position], value).max(initial=0)))
-        if not any(np.isfinite(value).any() for value in wanted):
-            raise AssertionError(f"there is nothing to compare: {label} has no finite element")
+        if any(value.size for value in wanted) and all(np.isnan(value).all() for value in wanted):
+            raise AssertionError(f"there is nothing to compare: {label} is NaN throughout")
+    if not any(np.isfinite(value).any() for results in expected for value in results):
+        raise AssertionError("there is nothing to compare: no output has a finite element")
     return Agreement([y.name for y in new], len(feeds), largest)
 
 
@@ -110,7 +114,7 @@ def _errors(actual: Array, expected: Array) -> Array:
 
 def _typical_size(arrays: Sequence[Array]) -> float:
     """Small outputs get a small allowance, and a few huge entries do not widen it."""
-    sizes = np.abs(np.concatenate([array.ravel() for array in arrays], dtype=FLOAT64))
+    sizes = np.abs(np.concatenate([[], *(array.ravel() for array in arrays)]))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(max(np.median(sizes), min(sizes.max(), 1))) if sizes.size else 0.0
 
