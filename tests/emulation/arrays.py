@@ -18,7 +18,19 @@ FUNCTIONS = """
     minimum multiply negative nonzero not_equal ones power remainder sin sqrt stack subtract tanh
     where zeros
 """.split()  # noqa: SIM905
-METHODS = ["all", "any", "astype", "max", "min", "ravel", "reshape", "sum", "transpose", "view"]
+METHODS = [
+    "all",
+    "any",
+    "astype",
+    "copy",
+    "max",
+    "min",
+    "ravel",
+    "reshape",
+    "sum",
+    "transpose",
+    "view",
+]
 _OPERATORS = "add sub mul and or xor lshift rshift eq ne lt le gt ge neg invert iadd".split()  # noqa: SIM905
 
 _mprotect = ctypes.CDLL(None).mprotect
