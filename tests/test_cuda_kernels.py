@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import reference_mask
+from sweep import assert_close
 
 import graphdrop as gd
 from graphdrop import layers, ops
@@ -37,6 +38,24 @@ def test_long_rows_are_shared_by_a_block_and_read_16_bytes_at_a_time(cupy, progr
     (call,) = calls_of(softmax, np.ones((5, 8192)))
     assert call.blocks == 5
     assert "lanes_at<4>" in call.code.text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((3, 70_001), [1]), ((2, 140_000), [1]), ((5, 3001, 12), [0, 1]), ((2, 20_000, 3), [1])],
+)
+def test_few_long_reductions_are_shared_by_many_blocks(cupy, program, dtype, shape, axes):
+    x = gd.data("x", shape, dtype)
+    centred = x - layers.reduce_mean(x, axes, True)
+    spread = layers.reduce_max(abs(centred), axes, True)
+    fetches = [centred / spread, spread, layers.reduce_all(x < 4, axes)]
+    normalize, a = on_gpu(program, fetches), RNG(0).standard_normal(shape).astype(dtype)
+    expected = gd.Executor(jit=False).run(program, {"x": a}, fetches)
+    reading = [c for c in calls_of(normalize, a) if any(b.kind == "feed" for b in c.buffers)]
+    assert min(call.blocks for call in reading) >= 8
+    for actual, value in zip(normalize(a), expected, strict=True):
+        assert_close(actual, value)
 
 
 def test_a_long_sum_keeps_its_precision(cupy, program):
@@ -86,13 +105,14 @@ def test_no_bit_depends_on_the_order_or_number_of_blocks(emulated, program, monk
     np.testing.assert_equal(outcomes[1:], outcomes[:1] * 2)
 
 
-def test_every_member_of_a_team_sees_state_from_before_its_update(emulated, program):
-    x, level = gd.data("x", [3, 1024]), gd.parameter("level", np.ones((3, 1), "float32"))
-    total = gd.parameter("total", np.zeros((3, 1024), "float32"))
+@pytest.mark.parametrize("width", [1024, 1 << 17])
+def test_every_thread_sees_state_from_before_its_update(emulated, program, width):
+    x, level = gd.data("x", [3, width]), gd.parameter("level", np.ones((3, 1), "float32"))
+    total = gd.parameter("total", np.zeros((3, width), "float32"))
     shifted = x + level
     ops.assign.apply(total, shifted - layers.reduce_max(shifted, 1, True) + level)
     ops.assign.apply(level, level + layers.reduce_max(shifted, 1, True))
-    gd.Executor("gpu").run(program, {"x": np.ones((3, 1024))}, [])
+    gd.Executor("gpu").run(program, {"x": np.ones((3, width))}, [])
     assert (set(program.state["total"].flat), set(program.state["level"].flat)) == ({1}, {3})
 
 

@@ -1,7 +1,7 @@
 """How every CUDA kernel is written and called.
 
 Its arguments are all 64 bits wide: addresses, then integers. Its blocks have BLOCK_THREADS
-threads, and loop over the items of work, so that any number of blocks does them all.
+threads, and loop over the jobs, so that any number of blocks does them all.
 """
 
 from __future__ import annotations

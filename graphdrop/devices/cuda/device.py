@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -23,7 +24,7 @@ from graphdrop.devices.cuda.memory import GpuMemory
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, OPTIONS
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import FLOAT32, FLOAT64
-from graphdrop.memory import HOST
+from graphdrop.memory import CACHE_LINE, HOST
 
 # Starts one step, given the address of each buffer. A guard that fails returns False.
 _Action: TypeAlias = Callable[[Sequence[int]], bool | None]
@@ -79,7 +80,7 @@ class GpuPlan(CompiledPlan):
         calls: list[Call | Gemm | Guard] = []
         for step in steps:
             if isinstance(step, Kernel):
-                calls.append(self._fused[step].call(sizes))
+                calls += self._fused[step].calls(sizes)
             elif isinstance(step, MatMul):
                 calls += self._products[step].calls(sizes)
             else:
@@ -96,17 +97,20 @@ class GpuPlan(CompiledPlan):
         device, calls = self._device, self.calls(steps, sizes)
         launches = [call for call in calls if isinstance(call, Call)]
         device.load(call.code for call in launches)
-        # Copies made for cuBLAS are not in the plan. Each run takes them from CuPy's pool.
+        # Partial totals and copies for cuBLAS are not in the plan. They share a pooled block.
         used = dict.fromkeys(buffer for call in launches for buffer in call.buffers)
         scratch = [buffer for buffer in used if buffer not in self.places]
         places = self.places | {b: len(self.places) + i for i, b in enumerate(scratch)}
+        lengths = [sizes[b.nbytes] + -sizes[b.nbytes] % CACHE_LINE for b in scratch]
+        *offsets, scratch_bytes = itertools.accumulate(lengths, initial=0)
         actions = [_action(call, places, device) for call in calls]
         memory = device.memory
 
         def launch() -> bool:
             with memory.active():
-                arrays = [memory.empty((sizes[buffer.size],), buffer.dtype) for buffer in scratch]
-                table = [*addresses, *map(memory.address, arrays)]
+                block = memory.xp.empty((scratch_bytes,), np.uint8)
+                start = memory.address(block)
+                table = [*addresses, *(start + offset for offset in offsets)]
                 return all(action(table) is not False for action in actions)
 
         return launch

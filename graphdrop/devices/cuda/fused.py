@@ -3,95 +3,137 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 from graphdrop.compiler.steps import REDUCTIONS, WRITES, Instruction, Kernel, identity_of
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cuda import scalars
 from graphdrop.devices.cuda.calling import Call, Code, Writer
-from graphdrop.devices.cuda.threads import Division, access_of
+from graphdrop.devices.cuda.threads import Division, Sharing, access_of
 from graphdrop.ir.sizes import Dim, Size, Sizes
 from graphdrop.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType
 
 
+class _Form(NamedTuple):
+    code: Code
+    # A number stands for the buffer in which teams leave that reduction's partial totals.
+    buffers: list[Buffer | int]
+    sizes: list[Size]
+
+
 class FusedKernel:
-    """A kernel's two forms, with vectors and without. Each is written when first needed."""
+    """A kernel's forms: with vectors or without, whole or in stages. Each is written on demand.
+
+    Blocks cannot wait for each other. So where several teams share an item, each phase is a
+    launch of its own, a stage, which starts from the partial totals that earlier ones left.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
         self._wide = Division.widest(kernel)
-        self._narrow = replace(self._wide, lanes=1)
-        self._forms: dict[Division, tuple[Code, list[Buffer], list[Size]]] = {}
+        self._forms: dict[tuple[Division, int | None], _Form] = {}
 
-    def call(self, sizes: Sizes) -> Call:
-        division = self._wide if self._wide.fits(sizes) else self._narrow
-        if division not in self._forms:
-            renderer = _Renderer(division)
-            self._forms[division] = renderer.render(), [*renderer.buffers], [*renderer.sizes]
-        code, buffers, dims = self._forms[division]
-        sharers, spacing = division.sharing(sizes)
-        integers = [*sizes.of(dims), sharers, spacing]
-        return Call(code, buffers, integers, sizes[division.items] * sharers)
+    def calls(self, sizes: Sizes) -> list[Call]:
+        body, phases = self._kernel.body, self._kernel.phases
+        division = self._wide if self._wide.fits(sizes) else replace(self._wide, lanes=1)
+        sharing, items = division.sharing(sizes), sizes[division.items]
+        partials = {
+            i: Buffer("temporary", _total_dtype(step), sharing.teams * items * division.lanes)
+            for i, step in enumerate(body)
+            if step.function in REDUCTIONS
+        }
+
+        def call(stage: int | None, teams: int = 1) -> Call:
+            if (division, stage) not in self._forms:
+                self._forms[division, stage] = _Renderer(division, stage).render()
+            code, buffers, dims = self._forms[division, stage]
+            used = [b if isinstance(b, Buffer) else partials[b] for b in buffers]
+            return Call(code, used, [*sizes.of(dims), *sharing], items * sharing.sharers * teams)
+
+        if sharing.teams == 1:
+            return [call(None)]
+        calls = [call(stage, sharing.teams) for stage, phase in enumerate(phases) if phase.loop]
+        has_last_writes = any(body[i].function in WRITES for i in phases[-1].before)
+        return [*calls, call(len(phases) - 1)] if has_last_writes else calls
 
 
 class _Renderer:
-    def __init__(self, division: Division) -> None:
+    def __init__(self, division: Division, stage: int | None) -> None:
         self.division, self.kernel, self.lanes = division, division.kernel, division.lanes
+        self.stage = stage
+        self.is_split = stage is not None and bool(self.kernel.phases[stage].loop)
         self.code = Writer()
         # The parameters' names, in the order of their first use.
-        self.buffers: dict[Buffer, str] = {}
+        self.buffers: dict[Buffer | int, str] = {}
         self.sizes: dict[Size, str] = {}
         # Each instruction's value, as an expression that may mention `lane`.
         self.values: dict[int, str] = {}
 
-    def render(self) -> Code:
+    def render(self) -> _Form:
         code, division = self.code, self.division
-        items = self.integer(division.items)
+        code.line(f"const i64 items = {self.integer(division.items)};")
         if division.has_teams:
+            jobs = "items * teams" if self.is_split else "items"
             code.line("const Team team(sharers, spacing);")
-            with code.block(f"EACH_ITEM(first, 0, {items}, BLOCK / team.size)"):
+            with code.block(f"EACH_JOB(first, 0, {jobs}, BLOCK / team.size)"):
                 # A team past the end has no work, but must still meet the others at barriers.
-                code.line(f"const bool is_live = first + team.number < {items};")
-                self.item("is_live ? first + team.number : first", "is_live && team.member == 0")
+                code.line(f"const bool is_live = first + team.number < {jobs};")
+                code.line("const i64 job = is_live ? first + team.number : first;")
+                self.job(self.is_split, "is_live && team.member == 0")
         elif division.owned_index is not None:
-            with code.block(f"EACH_ITEM(item, threadIdx.x, {items} * sharers, BLOCK)"):
-                code.line(f"const i64 owner = item / {items};")
-                self.item(f"item % {items}", "owner == 0")
+            with code.block("EACH_JOB(job, threadIdx.x, items * sharers, BLOCK)"):
+                self.job(True, "share == 0")
         else:
-            with code.block(f"EACH_ITEM(item, threadIdx.x, {items}, BLOCK)"):
-                self.item("item")
+            with code.block("EACH_JOB(job, threadIdx.x, items, BLOCK)"):
+                self.job(False, "")
         pointers = [self.pointer_parameter(buffer) for buffer in self.buffers]
-        integers = [f"i64 {name}" for name in (*self.sizes.values(), "sharers", "spacing")]
-        return code.finish("fused", pointers + integers)
+        integers = [f"i64 {name}" for name in (*self.sizes.values(), *Sharing._fields)]
+        return _Form(code.finish("fused", pointers + integers), [*self.buffers], [*self.sizes])
 
-    def pointer_parameter(self, buffer: Buffer) -> str:
+    def pointer_parameter(self, buffer: Buffer | int) -> str:
+        if isinstance(buffer, int):
+            dtype = _total_dtype(self.kernel.body[buffer])
+            return f"{scalars.type_name(dtype)}* {self.buffers[buffer]}"
         type, name = scalars.stored_type_name(buffer.dtype), self.buffers[buffer]
         is_written = buffer in self.kernel.writes
         return f"{type}* {name}" if is_written else f"const {type}* __restrict__ {name}"
 
     # The loops.
 
-    def item(self, number: str, is_writer: str = "") -> None:
-        """All of one item's work. Of the threads that share it, `is_writer` picks out one."""
+    def job(self, is_share: bool, is_writer: str) -> None:
+        """An item, or a share of one. Of the threads on it, `is_writer` picks out one."""
         kernel, division = self.kernel, self.division
+        split = "job % items, share = job / items" if is_share else "job"
+        self.code.line(f"const i64 item = {split};")
         axes = division.axes(serial=False)
-        self.unravel("place", number, {axis: self.integer(division.steps(axis)) for axis in axes})
-        for before, loop in kernel.phases:
-            writes = [i for i in before if kernel.body[i].function in WRITES]
-            self.instructions([i for i in before if i not in writes])
-            if writes and division.has_teams and set(kernel.reads) & set(kernel.writes):
-                self.code.line("__syncthreads();")  # Every member has read the old value.
-            if writes and is_writer:
-                with self.code.block(f"if ({is_writer})"):
-                    self.instructions(writes)
-            else:
-                self.instructions(writes)
+        self.unravel("place", "item", {axis: self.integer(division.steps(axis)) for axis in axes})
+        for number, (before, loop) in enumerate(kernel.phases):
+            self.once(before, is_writer)
             folds = [i for i in loop if kernel.body[i].function in REDUCTIONS]
             for i in folds:
                 self.start_fold(i)
-            if loop:
+            if self.stage not in (None, number):
+                self.fold_partials(folds)
+            elif loop:
                 self.serial_loop(loop)
             for i in folds:
                 self.end_fold(i)
+            if self.stage == number:
+                for i in folds:
+                    store = f"{self.partial(i, 'share')} = {self.total(i)};"
+                    self.each_lane(f"if ({is_writer}) {store}", self.has_lanes(i))
+                return
+
+    def once(self, numbers: Sequence[int], is_writer: str) -> None:
+        kernel = self.kernel
+        writes = [i for i in numbers if kernel.body[i].function in WRITES]
+        self.instructions([i for i in numbers if i not in writes])
+        if writes and self.division.has_teams and set(kernel.reads) & set(kernel.writes):
+            self.code.line("__syncthreads();")  # Every member has read the old value.
+        with self.code.block(f"if ({is_writer})") if writes and is_writer else nullcontext():
+            self.instructions(writes)
 
     def serial_loop(self, loop: Sequence[int]) -> None:
         kernel, division = self.kernel, self.division
@@ -100,17 +142,17 @@ class _Renderer:
             limit = kernel.limit // self.lanes if division.lane_axis == 1 else kernel.limit
             extents[1] = f"min({extents[1]}, {self.integer(limit)} - i0 * {extents[1]})"
         turns = " * ".join(extents.values()) or "1"
-        header = (
-            f"for (i64 turn = team.member; is_live && turn < {turns}; turn += team.size)"
-            if division.has_teams
-            else f"for (i64 turn = 0; turn < {turns}; ++turn)"
-        )
-        with self.code.block(header):
+        first, stride = "0", "1"
+        if division.has_teams:
+            first, stride, turns = "team.member", "team.size", f"is_live * {turns}"
+        if self.is_split:
+            first, stride = f"share * {stride} + {first}", f"{stride} * teams"
+        with self.code.block(f"for (i64 turn = {first}; turn < {turns}; turn += {stride})"):
             self.unravel("moment", "turn", extents)
             if (index := division.owned_index) is not None:
                 early = self.needed_for(index, loop)
                 self.instructions(early)
-                self.code.line(f"if (({self.values[index]} & (sharers - 1)) != owner) continue;")
+                self.code.line(f"if (({self.values[index]} & (sharers - 1)) != share) continue;")
                 loop = [i for i in loop if i not in early]
             self.instructions(loop)
 
@@ -137,15 +179,20 @@ class _Renderer:
         step = self.kernel.body[i]
         dtype = _total_dtype(step)
         identity = scalars.literal(identity_of(step.function, dtype), dtype)
-        self.values[i] = self.define(f"total{i}", dtype, identity, self.has_lanes(i))
+        self.define(f"total{i}", dtype, identity, self.has_lanes(i))
 
     def fold(self, i: int, value: str) -> str:
-        step, total = self.kernel.body[i], self.values[i]
+        step, total = self.kernel.body[i], self.total(i)
         folded = scalars.apply(REDUCTIONS[step.function], _total_dtype(step), total, value)
         return f"{total} = {folded};"
 
+    def fold_partials(self, folds: Sequence[int]) -> None:
+        for i in folds:
+            with self.code.block("for (i64 part = team.member; part < teams; part += team.size)"):
+                self.each_lane(self.fold(i, self.partial(i, "part")), self.has_lanes(i))
+
     def end_fold(self, i: int) -> None:
-        step, total, laned = self.kernel.body[i], self.values[i], self.has_lanes(i)
+        step, total, laned = self.kernel.body[i], self.total(i), self.has_lanes(i)
         dtype = _total_dtype(step)
         if self.division.has_teams:
             with self.code.block(
@@ -156,6 +203,14 @@ class _Renderer:
         self.values[i] = self.define(
             f"v{i}", step.dtype, scalars.cast(total, dtype, step.dtype), laned
         )
+
+    def total(self, i: int) -> str:
+        return f"total{i}[lane]" if self.has_lanes(i) else f"total{i}"
+
+    def partial(self, i: int, share: str) -> str:
+        job = f"{share} * items + item"
+        element = f"({job}) * {self.lanes} + lane" if self.has_lanes(i) else job
+        return f"{self.pointer(i)}[{element}]"
 
     # Single instructions.
 
@@ -245,7 +300,7 @@ class _Renderer:
         is_loop = has_lanes and self.lanes > 1
         self.code.line(f"EACH_LANE({self.lanes}) {statement}" if is_loop else statement)
 
-    def pointer(self, buffer: Buffer) -> str:
+    def pointer(self, buffer: Buffer | int) -> str:
         return self.buffers.setdefault(buffer, f"b{len(self.buffers)}")
 
     def integer(self, dim: Dim) -> str:

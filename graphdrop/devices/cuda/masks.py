@@ -57,7 +57,7 @@ def _mask_code(has_rate: bool, has_runs: bool) -> Code:
         return f"(u32((lane < 4 ? {first.name} : {second.name}) >> lane % 4 * 16) & 0xFFFF)"
 
     key = word("key", "*seed")
-    with code.block("EACH_ITEM(item, threadIdx.x, blocks, BLOCK)"):
+    with code.block("EACH_JOB(item, threadIdx.x, blocks, BLOCK)"):
         code.line(f"const i64 run = {'item / per_run' if has_runs else 0};")
         position = word("position", "positions[run] + stream")
         block = word("block", "first_block + item - run * per_run")

@@ -52,7 +52,7 @@ class Product:
         *stack, rows, columns = sizes.of(step.out.shape)
         depth = sizes[step.a.shape[-1]]
         if 0 in (*stack, rows, columns, depth):
-            return [self._clear.call(sizes)]
+            return [*self._clear.calls(sizes)]
         if max(count := math.prod(stack), rows, columns, depth) > MAX_SIZE:
             raise ShapeError(
                 f"on a GPU a matrix product's sizes must be below 2**31, got {count} of "
@@ -62,7 +62,7 @@ class Product:
         for i, view in enumerate(views):
             if _layout(view, sizes) is None:
                 copy, views[i] = self._packed(view)
-                calls.append(copy.call(sizes))
+                calls += copy.calls(sizes)
         return [*calls, *_gemms(views, sizes)]
 
     def _packed(self, view: View) -> tuple[FusedKernel, View]:

@@ -52,9 +52,9 @@ template <int N, class T> __device__ inline Lanes<T, N>& lanes_at(const T* addre
 
 #define EACH_LANE(N) _Pragma("unroll") for (int lane = 0; lane < N; ++lane)
 
-#define EACH_ITEM(item, first, count, per_block) \
-  for (i64 item = blockIdx.x * i64(per_block) + (first); item < (count); \
-       item += gridDim.x * i64(per_block))
+#define EACH_JOB(job, first, count, per_block) \
+  for (i64 job = blockIdx.x * i64(per_block) + (first); job < (count); \
+       job += gridDim.x * i64(per_block))
 
 // The `size` threads of a block that share an item, `spacing` apart. Both are powers of two.
 struct Team {

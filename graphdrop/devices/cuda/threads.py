@@ -4,14 +4,18 @@ An item is a position on the independent axes. One axis is the lane axis: neighb
 take neighbouring runs of it, so that their loads coalesce, and a run is one vector.
 
 Without serial axes, a thread takes an item. With them, a team within a block does, and its
-members take turns along them. A sum into memory must keep its order, so there each element has
-one owner. All of this depends on the sizes alone, so every GPU adds in the same order.
+members take turns along them. If items are few and long, several teams share each. A sum into
+memory must keep its order, so there each element has one owner.
+
+All of this depends on the sizes alone, so every GPU adds in the same order.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from graphdrop.compiler.steps import REDUCTIONS, Access, Instruction, Kernel
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, VECTOR_BYTES, WARP_THREADS
@@ -22,6 +26,15 @@ _THREADS_TO_FILL = 1 << 18
 # Teams on columns stay this many abreast, so that they still read whole cache lines.
 _COLUMNS_ABREAST = 8
 _MAX_LANES = 8
+_TEAMS_WORTH_LAUNCHES, _MAX_TEAMS = 8, 256
+
+
+class Sharing(NamedTuple):
+    """Each item goes to `teams` groups of `sharers` threads, which are `spacing` apart."""
+
+    sharers: int = 1
+    spacing: int = 0
+    teams: int = 1
 
 
 @dataclass(frozen=True)
@@ -83,23 +96,29 @@ class Division:
         varies = kernel.varies[index]
         return index if varies & kernel.serial and self.lane_axis not in varies else None
 
-    def sharing(self, sizes: Sizes) -> tuple[int, int]:
-        """How many threads share an item and, if they are a team, how far apart they are."""
-        items, turns = sizes[self.items], sizes[self._turns]
+    def sharing(self, sizes: Sizes) -> Sharing:
+        items, turns = sizes[self.items], self._turns(sizes)
         if self.owned_index is not None:
-            return _doubled(1, BLOCK_THREADS, items, turns), 0
+            return Sharing(_doubled(1, BLOCK_THREADS, items, turns))
         if not self.has_teams:
-            return 1, 0
+            return Sharing()
         if self.lane_axis in self.kernel.serial:
-            least = min(_power_of_two_from(turns), WARP_THREADS)
-            return _doubled(least, BLOCK_THREADS, items, turns), 1
-        most = BLOCK_THREADS // min(_power_of_two_from(items), _COLUMNS_ABREAST)
-        size = _doubled(1, most, items, turns)
-        return size, BLOCK_THREADS // size
+            least = min(_power_of_two_from(turns // 4), WARP_THREADS)
+            size, spacing = _doubled(least, BLOCK_THREADS, items, turns), 1
+        else:
+            most = BLOCK_THREADS // min(_power_of_two_from(items), _COLUMNS_ABREAST)
+            size = _doubled(1, most, items, turns)
+            spacing = BLOCK_THREADS // size
+        teams = _doubled(1, _MAX_TEAMS, items * size, turns // size // 4)
+        return Sharing(size, spacing, teams if teams >= _TEAMS_WORTH_LAUNCHES else 1)
 
-    @cached_property
-    def _turns(self) -> Dim:
-        return product(map(self.steps, self.axes(serial=True)))
+    def _turns(self, sizes: Sizes) -> int:
+        """The most steps that one item takes along the serial axes."""
+        shape = list(sizes.of(self.kernel.shape))
+        if self.kernel.limit is not None:
+            shape[1] = min(shape[1], sizes[self.kernel.limit])
+        positions = math.prod(shape[axis] for axis in self.kernel.serial)
+        return positions // self.lanes if self.lane_axis in self.kernel.serial else positions
 
     @cached_property
     def _multiples_of_lanes(self) -> set[Dim]:
