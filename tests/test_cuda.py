@@ -127,6 +127,14 @@ def test_results_can_stay_on_the_gpu_and_alias_nothing(cupy, program, jit):
     assert [set(array.get()) for array in (feed, first[1], *second)] == [{1}, {2}, {2}, {4}, {1}]
 
 
+def test_a_gpu_plan_can_be_explained_and_profiled(cupy):
+    program, gpu = classifier(gd.optimizer.Adam()), gd.Executor("gpu")
+    assert 'extern "C" __global__' in gd.explain(gpu, program, batch(), code=True)
+    before = program.state.snapshot()
+    assert gd.profile(gpu, program, batch()).seconds > 0
+    assert_same_state(program.state.snapshot(), before)
+
+
 def test_threads_and_streams_can_share_a_program(cupy):
     predict = gd.Executor("gpu").compile(classifier().clone(for_test=True), ["logits"])
     inputs = [batch(64, seed)["x"] for seed in range(3)]

@@ -25,12 +25,25 @@ def calls_of(compiled, *feeds):
 def test_reductions_over_rows_and_columns_of_every_length(cupy, program, dtype):
     x = gd.data("x", [None, None], dtype)
     fetches = [layers.reduce_sum(x, axis) for axis in (0, 1, None)]
-    reduce = on_gpu(program, [*fetches, x - layers.reduce_max(x, 1, True), layers.reduce_min(x, 0)])
+    fetches += [x - layers.reduce_sum(x, 1, True), layers.reduce_max(x, 1), layers.reduce_min(x, 0)]
+    reduce = on_gpu(program, fetches)
     for rows in (1, 3, 40, 1030):
         for columns in (1, 2, 4, 31, 33, 132, 257, 1024, 4100)[: None if rows < 1000 else 6]:
             a = RNG(0).integers(-9, 10, (rows, columns)).astype(dtype)
-            expected = [a.sum(0), a.sum(1), a.sum(), a - a.max(1, keepdims=True), a.min(0)]
+            expected = [a.sum(0), a.sum(1), a.sum(), a - a.sum(1)[:, None], a.max(1), a.min(0)]
             np.testing.assert_equal(reduce(a), expected)
+
+
+@pytest.mark.parametrize(("width", "start"), [(16, 0), (16, 4), (16, 1), (17, 0)])
+@pytest.mark.parametrize("offset", [0, 4, 6])
+def test_vectors_are_used_only_where_aligned(cupy, program, width, start, offset):
+    x = gd.data("x", [None, width])
+    drop = on_gpu(program, [ops.dropout(x[:, start : start + 8], dropout_prob=0.5, offset=offset)])
+    a = RNG(0).standard_normal((3, width), "float32")
+    keep = reference_mask((3, 8), 0.5, program.seed, offset)
+    np.testing.assert_array_equal(drop(a)[0], a[:, start : start + 8] * keep)
+    is_aligned = width % 4 == start % 4 == offset % 4 == 0
+    assert ("lanes_at<4>" in calls_of(drop, a)[-1].code.text) == is_aligned
 
 
 def test_long_rows_are_shared_by_a_block_and_read_16_bytes_at_a_time(cupy, program):
@@ -191,8 +204,17 @@ def test_plain_arithmetic_has_numpys_bits_down_to_subnormals(cupy, program):
     np.testing.assert_equal(results, [x * y + x, x / y, np.sqrt(x)])
 
 
+def test_addresses_past_2_to_the_32(cupy, program):
+    x, sparse = gd.data("x", [None], "bool"), cupy.zeros(2**32 + 5, "bool")
+    sparse[2**32 + 2] = True
+    strided, gathered = on_gpu(program, [x[2 :: 2**30], x[gd.constant([2, 2**32 + 2])]])(sparse)
+    assert (strided.tolist(), gathered.tolist()) == ([0, 0, 0, 0, 1], [0, 1])
+
+
 @pytest.mark.gpu
-def test_indices_past_2_to_the_31(real, program):
+def test_indices_past_2_to_the_31(real, program, pytestconfig):
+    if pytestconfig.getoption("--emulate-gpu"):
+        pytest.skip("half a billion threads are too many to emulate")
     size, tail = 2**31 + 8, 4096
     x = ops.broadcast_to(gd.data("x", [], "float16"), shape=(size,))
     y = layers.dropout(x, 0.3, name="y")

@@ -17,6 +17,7 @@ def test_without_a_gpu_it_skips_with_the_reason(monkeypatch, capsys):
 
 
 @pytest.mark.peers
+@pytest.mark.slow
 @pytest.mark.parametrize("name", gpu.ROWS)
 def test_each_row_agrees_on_the_emulator_with_pytorch_on_the_cpu(emulated, monkeypatch, name):
     work, targets = gpu.ROWS[name]
