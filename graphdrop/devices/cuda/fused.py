@@ -55,8 +55,7 @@ class FusedKernel:
         if sharing.teams == 1:
             return [call(None)]
         calls = [call(stage, sharing.teams) for stage, phase in enumerate(phases) if phase.loop]
-        has_last_writes = any(body[i].function in WRITES for i in phases[-1].before)
-        return [*calls, call(len(phases) - 1)] if has_last_writes else calls
+        return [*calls, call(len(phases) - 1)] if division.writes_once_per_item else calls
 
 
 class _Renderer:
@@ -97,8 +96,10 @@ class _Renderer:
             dtype = _total_dtype(self.kernel.body[buffer])
             return f"{scalars.type_name(dtype)}* {self.buffers[buffer]}"
         type, name = scalars.stored_type_name(buffer.dtype), self.buffers[buffer]
-        is_written = buffer in self.kernel.writes
-        return f"{type}* {name}" if is_written else f"const {type}* __restrict__ {name}"
+        if buffer in self.kernel.writes:
+            return f"{type}* {name}"
+        may_be_overwritten = buffer.kind == "temporary"  # An output may share its memory.
+        return f"const {type}* {name if may_be_overwritten else f'__restrict__ {name}'}"
 
     # The loops.
 
@@ -130,8 +131,8 @@ class _Renderer:
         kernel = self.kernel
         writes = [i for i in numbers if kernel.body[i].function in WRITES]
         self.instructions([i for i in numbers if i not in writes])
-        if writes and self.division.has_teams and set(kernel.reads) & set(kernel.writes):
-            self.code.line("__syncthreads();")  # Every member has read the old value.
+        if writes and self.division.has_teams:
+            self.code.line("__syncthreads();")  # Every member has read what they may replace.
         with self.code.block(f"if ({is_writer})") if writes and is_writer else nullcontext():
             self.instructions(writes)
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from graphdrop.compiler.steps import REDUCTIONS, Access, Instruction, Kernel
+from graphdrop.compiler.steps import REDUCTIONS, WRITES, Access, Instruction, Kernel
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, VECTOR_BYTES, WARP_THREADS
 from graphdrop.ir.sizes import Dim, Sizes, product
 
@@ -83,14 +83,18 @@ class Division:
         return bool(self.kernel.serial) and not _sums(self.kernel)
 
     @cached_property
+    def writes_once_per_item(self) -> bool:
+        """Whether anything is written after the serial loops."""
+        return any(self.kernel.body[i].function in WRITES for i in self.kernel.phases[-1].before)
+
+    @cached_property
     def owned_index(self) -> int | None:
         """The instruction whose value decides who owns a position, if owners share the work."""
         kernel, sums = self.kernel, _sums(self.kernel)
         if len(sums) != 1 or access_of(sums[0]).step is None:
             return None
-        # Owners cannot wait for each other, so the sum must be all that one position passes on.
-        updated = set(kernel.reads) & set(kernel.writes)
-        if len(updated) > 1 or any(step.function in REDUCTIONS for step in kernel.body):
+        # Owners cannot wait for each other, to combine totals or to replace what all have read.
+        if self.writes_once_per_item or any(step.function in REDUCTIONS for step in kernel.body):
             return None
         index = sums[0].arguments[-1]
         varies = kernel.varies[index]
