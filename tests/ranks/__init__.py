@@ -1,0 +1,1 @@
+"""What the data-parallel tests run on each rank, and how they start it."""
