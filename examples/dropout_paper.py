@@ -52,8 +52,8 @@ def plot(curves, title, path):
     # The first epochs' values would flatten the differences that matter.
     finals = np.concatenate([runs[..., -1] for runs in curves.values()])
     for panel, name, last in zip((errors, losses), ("error", "loss"), finals.T, strict=True):
-        panel.set(xlabel="epoch", ylabel=f"test {name}", ylim=(0.8 * last.min(), 1.6 * last.max()))
-    errors.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        panel.set(xlabel="epoch", ylabel=f"test {name}", ylim=(0.8 * last.min(), 2 * last.max()))
+    errors.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     errors.legend()
     figure.suptitle(title)
     figure.savefig(path)

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ranks.launch import mpiexec
 from ranks.models import MODELS, built
 from support import classifier, op_types
 
 import graphdrop as gd
+from benchmarks.loopback import mpiexec
 from graphdrop import layers
 from graphdrop.compiler.lowering import lower
-from graphdrop.distributed import parallelize as the_pass
-from graphdrop.distributed.parallelize import parallelize, single_process
+from graphdrop.diffing import diff
+from graphdrop.distributed import parallelize
+from graphdrop.distributed.parallelize import single_process, split_batch
 from graphdrop.optimizer import SGD, Adam
 
 NODES = gd.Executor(jit=False)
@@ -27,42 +28,39 @@ def all_reduces(program):
 
 def test_the_pass_shows_in_the_text_and_in_a_diff():
     program = classifier(Adam())
-    before, parallel = str(program), parallelize(program)
+    before, parallel = str(program), split_batch(program)
     assert str(program) == before
     assert str(parallel.var("logits").type) == "f32[shard,5]"
     assert str(parallel).count("offset=33*shard_start") == 2  # Forward and backward.
     loss, bucket = all_reduces(parallel)
     assert loss.role == "forward"
     assert sorted(x.shape for x in bucket.inputs) == sorted(p.shape for p in program.parameters())
-    added = [line for line in str(gd.diff(program, parallel)).splitlines() if line[:1] == "+"]
+    added = [line for line in str(diff(program, parallel)).splitlines() if line[:1] == "+"]
     assert sum("all_reduce(" in line for line in added) == 2
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_result_is_valid_parses_back_and_is_not_split_twice(name):
-    parallel = parallelize(built(name)[0])
+    parallel = split_batch(built(name)[0])
     gd.verify(parallel)
-    assert str(gd.parse(str(parallel))) == str(parallelize(parallel)) == str(parallel)
+    assert str(gd.parse(str(parallel))) == str(split_batch(parallel)) == str(parallel)
 
 
 def test_buckets_fill_up_and_a_shared_weight_travels_once(monkeypatch):
-    program, _ = built("transformer")
-    sizes = sum(np.prod(p.shape) for p in program.parameters())
-    monkeypatch.setattr(the_pass, "BUCKET_ELEMENTS", sizes // 3)
-    buckets = [op for op in all_reduces(parallelize(program)) if op.role == "backward"]
-    assert len(buckets) == 3
-    assert sum(np.prod(x.shape) for op in buckets for x in op.inputs) == sizes
+    monkeypatch.setattr(parallelize, "BUCKET_ELEMENTS", 150)
+    _, *buckets = all_reduces(split_batch(classifier(SGD(0.1))))
+    assert [sum(np.prod(x.shape) for x in op.inputs) for op in buckets] == [5 + 165, 33 + 660]
 
     w, h = gd.parameter("w", np.eye(3, dtype="float32")), gd.data("x", [None, 3])
     SGD(0.1).minimize(layers.mean(h @ w @ w @ w))
-    _, bucket = all_reduces(parallelize(gd.default_main_program()))
+    _, bucket = all_reduces(split_batch(gd.default_main_program()))
     assert [x.shape for x in bucket.inputs] == [(3, 3)]
 
 
 def test_batch_norm_keeps_its_test_mode_and_deploys_without_mpi():
     program, batch = built("cnn")
     NODES.run(program, batch(9))
-    parallel = gd.parse(str(parallelize(program)))
+    parallel = gd.parse(str(split_batch(program)))
     parallel.state.update(program.state)
     expected = NODES.run(program.clone(for_test=True), batch(4), ["logits", "loss"])
     test = parallel.clone(for_test=True)
@@ -77,7 +75,7 @@ def test_batch_norm_keeps_its_test_mode_and_deploys_without_mpi():
 
 def test_single_process_trains_as_the_original():
     program, batch = built("cnn", "float64")
-    undone = single_process(parallelize(built("cnn", "float64")[0]))
+    undone = single_process(split_batch(built("cnn", "float64")[0]))
     for step in range(3):
         np.testing.assert_allclose(
             *(NODES.run(p, batch(5, step)) for p in (undone, program)), 1e-12
@@ -101,20 +99,20 @@ MIXERS = {
 def test_any_other_mixing_of_rows_is_refused_by_name(program, type):
     MIXERS[type](gd.data("x", [None, 6]), gd.data("ids", [None], "int64"))
     with pytest.raises(ValueError, match=rf"(?s)this {type.strip()} among.*test_distributed\.py"):
-        parallelize(program)
+        split_batch(program)
 
 
 def test_a_program_with_no_batch_is_refused(program):
     x = gd.data("x", [8, None])
     with pytest.raises(ValueError, match="found no batch"):
-        parallelize(program)
+        split_batch(program)
     with pytest.raises(TypeError, match="an input's run-time size"):
-        parallelize(program, batch=8)
-    assert parallelize(program, batch=x.shape[1]).inputs[0].shape[1].name == "shard"
+        split_batch(program, batch=8)
+    assert split_batch(program, batch=x.shape[1]).inputs[0].shape[1].name == "shard"
 
 
 def test_the_pass_must_come_after_minimize():
-    loss = parallelize(classifier()).var("loss")
+    loss = split_batch(classifier()).var("loss")
     with pytest.raises(ValueError, match="call minimize before data_parallel"):
         SGD(0.1).minimize(loss)
     with pytest.raises(ValueError, match="call data_parallel last"):
@@ -206,6 +204,17 @@ def test_a_mishap_on_one_rank_ends_the_job_with_its_cause(ranks, mishap, cause, 
         time.sleep(0.05)
     assert len(processes) == ranks
     assert not any(map(is_running, processes))
+
+
+def test_a_rank_that_fails_before_it_joins_ends_the_job():
+    code = """
+import os, graphdrop as gd
+assert os.environ["PMI_RANK"] == "0", "no data here"
+gd.distributed.rank()
+"""
+    job = mpiexec(2, "-c", code)
+    assert job.returncode != 0
+    assert "no data here" in job.stderr
 
 
 def test_ranks_that_feed_different_rates_or_lengths_are_told():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from graphdrop.distributed.job import RankError, job
-from graphdrop.distributed.parallelize import parallelize, single_process
+from graphdrop.distributed.job import RankError, current_job
+from graphdrop.distributed.parallelize import single_process, split_batch
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size
 from graphdrop.ir.types import Array
@@ -19,22 +19,22 @@ def data_parallel(program: Program, batch: Size | None = None) -> Program:
     """
     if not isinstance(program, Program):
         raise TypeError(f"data_parallel takes a Program, got {type(program).__name__}")
-    ranks = job()
-    parallel = parallelize(program, batch)
+    ranks = current_job()
+    parallel = split_batch(program, batch)
     ranks.follow_first(parallel)
     return parallel
 
 
 def rank() -> int:
     """This process's number in the job, from 0."""
-    return job().rank
+    return current_job().rank
 
 
 def world_size() -> int:
     """How many ranks the job has: 1, if mpiexec did not start it."""
-    return job().size
+    return current_job().size
 
 
 def shard(array: Array, axis: int = 0) -> Array:
     """This rank's rows of a whole batch. The ranks' shares differ by one row at most."""
-    return job().shard(array, axis)
+    return current_job().shard(array, axis)

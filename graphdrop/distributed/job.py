@@ -10,10 +10,12 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import os
 import re
+import signal
 import sys
 import zlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -116,9 +118,7 @@ class Job:
     def _leave(self) -> None:
         if self._mpi.Is_finalized():
             return
-        error: Any = getattr(sys, "last_value", None)  # Set by an exception that nobody caught.
-        if error is not None:
-            print(f"rank {self.rank} failed, which ends the job", file=sys.stderr, flush=True)
+        if error := _announced_failure(self.rank):
             import_extra("mpi4py.run", "mpi").set_abort_status(error)
         elif self._breakup is None:
             with contextlib.suppress(RankError):  # Those still at work report it.
@@ -136,6 +136,24 @@ def _fingerprint(program: Program) -> int:
 
 
 @functools.cache
-def job() -> Job:
+def current_job() -> Job:
     """The job, which the first call joins. Every rank must make that call."""
     return Job()
+
+
+def _announced_failure(rank: object) -> BaseException | None:
+    """The exception that nobody caught, if that is why this process is exiting."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is not None:
+        sys.stdout.flush()
+        print(f"rank {rank} failed, which ends the job", file=sys.stderr, flush=True)
+    return error
+
+
+@atexit.register
+def _fail_before_joining() -> None:
+    """MPICH's mpiexec lets the others wait for a rank that exits early, but not for one killed."""
+    rank = os.environ.get("PMI_RANK")
+    if rank is not None and not current_job.cache_info().currsize and _announced_failure(rank):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)

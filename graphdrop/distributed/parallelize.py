@@ -53,7 +53,7 @@ def is_data_parallel(program: Program) -> bool:
     )
 
 
-def parallelize(program: Program, batch: Size | None = None) -> Program:
+def split_batch(program: Program, batch: Size | None = None) -> Program:
     """The program for one rank's rows of the run-time size `batch`. It needs no MPI to build."""
     if is_data_parallel(program):
         return program.clone()

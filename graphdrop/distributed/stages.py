@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from graphdrop.compiler.lowering import Lowered
 from graphdrop.devices.device import Executable
 from graphdrop.distributed.collectives import exchange
-from graphdrop.distributed.job import job
+from graphdrop.distributed.job import current_job
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Sizes, symbols_in
@@ -63,7 +63,7 @@ class Staged:
     ) -> None:
         self._stages = [(stage, build(stage.lowered())) for stage in _cut(lowered)]
         # Joining may change the executor's device, which must not happen between two stages.
-        self._job, self._memory, self._feeds = job(), memory, lowered.feeds
+        self._job, self._memory, self._feeds = current_job(), memory, lowered.feeds
         self._replicated = [x for x in lowered.feeds if SHARD not in symbols_in(x.shape)]
         self._shared_sizes = sorted(symbols_in(tuple(x.shape for x in lowered.feeds)) - {SHARD})
         exchanged = [str(op.outputs[0].type) for op in lowered.ops if op.definition is exchange]

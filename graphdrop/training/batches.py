@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphdrop.distributed.job import job
+from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.errors import ShapeError, unknown_name
 from graphdrop.ir.program import Program
@@ -45,7 +45,7 @@ class Batches(ABC):
     def __init__(self, program: Program) -> None:
         self._program = program
         self._names = [x.name for x in program.inputs]
-        self._job = job() if is_data_parallel(program) else None
+        self._job = current_job() if is_data_parallel(program) else None
         self._axes = _batch_axes(program.inputs, self._job is not None)
 
     @staticmethod

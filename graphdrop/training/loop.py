@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.distributed.job import job
+from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.errors import unknown_name
 from graphdrop.executor import Executor
@@ -129,7 +129,7 @@ class _Loop:
     checkpoint_every: int | None
 
     def __post_init__(self) -> None:
-        self.job = job() if is_data_parallel(self.program) else None
+        self.job = current_job() if is_data_parallel(self.program) else None
         self.is_first = self.job is None or self.job.rank == 0
 
     def open_checkpoint(self, resume: bool) -> None:

@@ -1,1 +1,1 @@
-"""What the data-parallel tests run on each rank, and how they start it."""
+"""What the data-parallel tests run on each rank."""

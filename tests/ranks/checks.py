@@ -53,7 +53,7 @@ def follow(name, executor, dtype, tolerance):
     assert_close(program.state.values(), alone.state.values(), tolerance)
 
 
-def masks_are_the_rows_of_one_processes(executor=EARLY):
+def masks_are_the_rows_that_one_process_draws():
     with gd.program_guard(gd.Program()) as alone:
         x = gd.data("x", [None, None])
         alone.outputs = [layers.dropout(x, 0.5), layers.gaussian_dropout(x, 0.5)]
@@ -64,9 +64,9 @@ def masks_are_the_rows_of_one_processes(executor=EARLY):
         for rows in SHARDS:
             total, own = own_rows(rows)
             ones, step = np.ones((total, 13)), alone.state.iteration
-            expected = executor.run(theirs, {"x": ones})
+            expected = EARLY.run(theirs, {"x": ones})
             alone.state.iteration = step
-            for found, whole in zip(executor.run(ours, {"x": ones[own]}), expected, strict=True):
+            for found, whole in zip(EARLY.run(ours, {"x": ones[own]}), expected, strict=True):
                 np.testing.assert_array_equal(found, whole[own])
 
 
@@ -145,7 +145,7 @@ CHECKS = {
     **{
         check.__name__: check
         for check in (
-            masks_are_the_rows_of_one_processes,
+            masks_are_the_rows_that_one_process_draws,
             masks_differ_where_the_batch_is_not_first,
             ranks_start_from_rank_0,
             a_nan_on_one_rank_reaches_every_maximum,

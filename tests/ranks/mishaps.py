@@ -11,7 +11,7 @@ from ranks.models import built
 mishap, path = sys.argv[1:]
 rank = distributed.rank()
 is_culprit = rank == distributed.world_size() - 1
-print("process", os.getpid(), flush=True)
+print(f"process {os.getpid()} ", flush=True)
 program, batch = built("noisy" if is_culprit and mishap == "another model" else "extremes")
 program = distributed.data_parallel(program)
 
