@@ -49,7 +49,7 @@ def test_the_result_is_valid_parses_back_and_is_not_split_twice(name):
 def test_buckets_fill_up_and_a_shared_weight_travels_once(monkeypatch):
     monkeypatch.setattr(parallelize, "BUCKET_ELEMENTS", 150)
     _, *buckets = all_reduces(split_batch(classifier(SGD(0.1))))
-    assert [sum(np.prod(x.shape) for x in op.inputs) for op in buckets] == [5 + 165, 33 + 660]
+    assert [sum(np.prod(x.shape) for x in op.inputs) for op in buckets] == [660, 33 + 165, 5]
 
     w, h = gd.parameter("w", np.eye(3, dtype="float32")), gd.data("x", [None, 3])
     SGD(0.1).minimize(layers.mean(h @ w @ w @ w))
@@ -128,6 +128,18 @@ def succeeded(job):
 def test_ranks_pass_every_check(ranks, tmp_path):
     output = succeeded(mpiexec(ranks, "-m", "ranks.checks", folder=tmp_path))
     assert output.endswith("ranks_share_the_cores\nall passed\n")
+
+
+def test_every_op_that_keeps_rows_apart_is_split_rightly():
+    counts, _, refused = succeeded(mpiexec(2, "-m", "ranks.every_op")).partition(":")
+    assert int(re.search(r"split (\d+)", counts)[1]) > 150
+    # Their samples cut or join along the batch.
+    assert {name.split("-")[0] for name in refused.split()} == {
+        "concat",
+        "slice",
+        "split",
+        "unslice",
+    }
 
 
 @pytest.mark.usefixtures("emulated")

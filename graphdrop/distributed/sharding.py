@@ -89,12 +89,13 @@ def mask_offset(
 
     None if no one offset would do. The op's mode is ignored, since a clone can make it live.
     """
-    probe = {"is_test": False, "offset": symbol(_OFFSET)}
-    attrs = {key: probe.get(key, value) for key, value in attrs.items()}
+    attrs = {**attrs, "is_test": False} if "is_test" in attrs else attrs
     if not definition.infer(types, attrs).is_random:
         return 0
     graph, shifts = _Primitives(), set[Dim]()
-    graph.trace(definition, types, attrs)
+    graph.trace(
+        definition, types, {**attrs, "offset": symbol(_OFFSET)} if "offset" in attrs else attrs
+    )
     for draw in (op.attrs for op in graph.ops if op.is_random):
         count = per_row(product(draw["shape"])) if has_shard(draw["shape"]) else 0
         first, second = (substitute(draw["offset"], {_OFFSET: i}) for i in (0, 1))
@@ -217,6 +218,9 @@ def _run_after_reshape(old: Shape, new: Shape, run: Dim | None) -> Dim:
     assert source is not None
     assert target is not None
     length, step = per_row(new[target]), product(new[target + 1 :])
+    # This needs no sizes after the batch, which may be equal only once they are fed.
+    if run in (None, per_row(old[source])) and product(old[:source]) == product(new[:target]):
+        return length
     for old_run in [per_row(old[source]), 1] if run is None else [run]:
         distance = old_run * product(old[source + 1 :])
         for found in (length, 1, distance // step):

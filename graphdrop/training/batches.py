@@ -22,7 +22,6 @@ from graphdrop.ops.checks import integer
 # Whole arrays, by name or in a tuple; or batches: an iterable, or a function from epoch to one.
 Data: TypeAlias = Mapping[Any, Any] | Iterable[Any] | Callable[[int], Iterable[Any]]
 
-DEFAULT_BATCH_SIZE = 32
 _SHUFFLING = (1,)  # Keeps the order of the rows apart from the weights, which the seed also fixes.
 
 
@@ -49,7 +48,7 @@ class Batches(ABC):
         self._axes = _batch_axes(program.inputs, self._job is not None)
 
     @staticmethod
-    def of(program: Program, data: Data, batch_size: int | None, shuffle: bool = False) -> Batches:
+    def of(program: Program, data: Data, batch_size: int, shuffle: bool = False) -> Batches:
         is_tuple_of_arrays = isinstance(data, tuple) and any(hasattr(x, "shape") for x in data)
         if isinstance(data, Mapping) or is_tuple_of_arrays or hasattr(data, "shape"):
             return _Arrays(program, data, batch_size, shuffle)
@@ -98,7 +97,7 @@ class Batches(ABC):
 
 
 class _Arrays(Batches):
-    def __init__(self, program: Program, data: Any, batch_size: int | None, shuffle: bool) -> None:
+    def __init__(self, program: Program, data: Any, batch_size: int, shuffle: bool) -> None:
         super().__init__(program)
         self._arrays, self._shuffle = self._by_name(data), shuffle
         self._axes = {name: axis for name, axis in self._axes.items() if name in self._arrays}
@@ -106,8 +105,7 @@ class _Arrays(Batches):
         shapes = {name: self._arrays[name].shape for name in self._axes}
         if any(shapes[name][axis:][:1] != (self._length,) for name, axis in self._axes.items()):
             raise ShapeError(f"the arrays must all have the same number of rows, got {shapes}")
-        size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
-        self._size = integer("batch_size", size, least=1)
+        self._size = integer("batch_size", batch_size, least=1)
 
     def count(self) -> int:
         return -(-self._length // self._size)

@@ -38,7 +38,7 @@ def evaluate(
     data: Data,
     metrics: Metrics = None,
     *,
-    batch_size: int | None = None,
+    batch_size: int = 32,
 ) -> dict[str, float]:
     """The mean over `data` of the loss and `metrics`, in test mode. It changes no state.
 

@@ -47,7 +47,7 @@ def fit(
     data: Data,
     *,
     epochs: int = 1,
-    batch_size: int | None = None,
+    batch_size: int = 32,
     shuffle: bool = True,
     metrics: Metrics = None,
     validation: Data | None = None,
