@@ -134,12 +134,7 @@ def test_every_op_that_keeps_rows_apart_is_split_rightly():
     counts, _, refused = succeeded(mpiexec(2, "-m", "ranks.every_op")).partition(":")
     assert int(re.search(r"split (\d+)", counts)[1]) > 150
     # Their samples cut or join along the batch.
-    assert {name.split("-")[0] for name in refused.split()} == {
-        "concat",
-        "slice",
-        "split",
-        "unslice",
-    }
+    assert {name.split("-")[0] for name in refused.split()} == {"concat", "slice", "unslice"}
 
 
 @pytest.mark.usefixtures("emulated")
