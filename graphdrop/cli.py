@@ -107,9 +107,10 @@ def optimize(
     """
     _check_destination(output, model)
     program = _read(model)
-    if program.is_test and not keep_dropout and (live := reports.live_dropouts(program)):
-        _complain("warning", f"switching off {live} live dropout ops; see --keep-dropout")
     trace = passes.trace_inference(program, fetch, keep_dropout)
+    live = reports.live_dropouts(program)
+    if live and not keep_dropout and not _is_checkpoint(program, model):
+        _complain("warning", f"switching off {live} live dropout ops; see --keep-dropout")
     reasons = {name: trace.why(name) for name in why or ()}
     if not as_json:
         typer.echo("\n\n".join([str(trace), *reasons.values()]) + "\n")
@@ -184,13 +185,16 @@ def run(
     jit: Annotated[bool, Option(help="Compile the model, or run it node by node.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Run a model on arrays from files. A training checkpoint runs in test mode."""
+    """Run a model on arrays from files.
+
+    A training checkpoint runs in test mode. Any other model runs as it was saved.
+    """
     program = _read(model)
     names = [y.name for y in program.fetches(fetch)]
     if output:
         _check_destination(output, model, *array_files.paths_in(feeds or (), program))
         array_files.check_destination(output, names)
-    if keep_dropout or not program.is_test:
+    if keep_dropout or _is_checkpoint(program, model):
         program = program.clone(for_test=True, keep_dropout=keep_dropout)
     program = passes.prune(program, names)
     program.seed = program.seed if seed is None else seed
@@ -206,6 +210,11 @@ def run(
 
 def _is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
+
+
+def _is_checkpoint(program: Program, path: Path) -> bool:
+    """In any other file, a live dropout was left live on purpose."""
+    return not program.is_test and not _is_onnx(path)
 
 
 def _read(path: Path) -> Program:

@@ -63,16 +63,12 @@ def test_show_as_json(graphdrop, suffix):
 @pytest.mark.parametrize("source", FORMATS)
 @pytest.mark.parametrize("target", FORMATS)
 def test_optimize_then_run(graphdrop, source, target):
-    code, out, _ = graphdrop(f"optimize net.{source} --fetch logits -o small.{target}")
-    assert code == 0
+    code, out, err = graphdrop(f"optimize net.{source} --fetch logits -o small.{target}")
+    assert (code, "switching off 2" in err) == (0, source == "onnx")
     assert "-2 dropout" in out
     assert "dropouts     none" in out
     assert graphdrop(f"run small.{target} x.npy -o y.npy").code == 0
-    if source == "safetensors":
-        np.testing.assert_allclose(np.load("y.npy"), logits(), atol=1e-5)
-    else:
-        graphdrop("run net.onnx x.npy -o original.npy --no-jit")
-        np.testing.assert_allclose(np.load("y.npy"), np.load("original.npy"), atol=1e-5)
+    np.testing.assert_allclose(np.load("y.npy"), logits(), atol=1e-5)
 
 
 def test_optimize_can_keep_dropout_and_warns_before_switching_it_off(graphdrop):
@@ -127,8 +123,9 @@ def test_a_checkpoint_runs_in_test_mode(graphdrop, feed):
     np.testing.assert_allclose(report["logits"]["values"], logits(), atol=1e-6)
 
 
-def test_run_draws_masks_from_a_seed(graphdrop):
-    line = "run net.safetensors batch.npz --keep-dropout --no-jit --seed"
+@pytest.mark.parametrize("model", ["net.safetensors --keep-dropout", "net.onnx"])
+def test_run_draws_masks_from_a_seed(graphdrop, model):
+    line = f"run {model} batch.npz --no-jit --seed"
     first, again, other = (graphdrop(f"{line} {seed}").out for seed in (1, 1, 2))
     assert first == again != other
 

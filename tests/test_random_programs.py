@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, note, settings
-from random_programs import programs
+from random_programs import WIDTH, programs
 from support import onnx_runner
 
 import graphdrop as gd
@@ -37,7 +37,10 @@ def the_pipeline_agrees(program):
 
 
 def compiled_code_agrees(program):
-    assert_same_outputs(program, program, executor=gd.Executor(jit=True), **tolerance(program))
+    # The made-up batches are too small to fill a tile or to be cut into chunks.
+    tall = {"x": np.random.default_rng(0).normal(size=(131, WIDTH))}
+    for feed in (None, tall):
+        assert_same_outputs(program, program, feed, executor=gd.Executor(), **tolerance(program))
 
 
 def files_agree(program):
