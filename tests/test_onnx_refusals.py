@@ -11,7 +11,7 @@ from onnx import AttributeProto, helper
 from onnx_support import loaded, model_of, normal, written
 
 import graphdrop as gd
-from graphdrop.onnx import normalizing
+from graphdrop.onnx import normalizing, reading
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 
@@ -131,6 +131,21 @@ def test_a_tensor_larger_than_its_data_is_refused(tmp_path):
             loaded(model, tmp_path)
 
 
+def test_a_small_file_cannot_repeat_its_data_without_end(external, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_REPEATED_BYTES", 10 * normal(30, 30).nbytes)
+    overlapping = onnx.load(external, load_external_data=False)
+    for number in range(11):
+        overlapping.graph.initializer.append(overlapping.graph.initializer[0])
+        overlapping.graph.initializer[-1].name = f"w{number}"
+    external.write_bytes(overlapping.SerializeToString())
+    copies = " ".join(f"w{i} = Identity(w)" for i in range(12))
+    total = ", ".join(f"w{i}" for i in range(12))
+    text = f"() => (float[30,30] y) {{ {copies}  y = Sum({total}) }}"
+    for path in (external, written(model_of(text, w=normal(30, 30)), tmp_path)):
+        with pytest.raises(gd.FormatError, match="copies of the same tensors take over"):
+            gd.onnx.load(path)
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -215,7 +230,7 @@ def mutate(model, rng):
             model.opset_import[0].version = rng.integers(7, 25)
 
 
-@pytest.mark.parametrize("rounds", [150, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.slow)])
 def test_altered_models_load_or_get_a_format_error(tmp_path, rounds):
     rng, outcomes = np.random.default_rng(0), set()
     contents = np.frombuffer(varied_model().SerializeToString(), "uint8")

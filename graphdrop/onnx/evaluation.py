@@ -172,7 +172,7 @@ def _is_modest(op: Op) -> bool:
     """Whether `op` gives the same in every run and mode, and is cheap to evaluate."""
     if op.is_random or op.is_test is not None or op.definition.host:
         return False
-    counts = [sizes.product(y.shape) for y in op.outputs]
+    counts = [sizes.product(size for size in y.shape if size != 0) for y in op.outputs]
     limit = math.inf if op.type == "constant" else MAX_ELEMENTS
     return all(isinstance(count, int) and count <= limit for count in counts)
 

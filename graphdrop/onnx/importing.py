@@ -62,7 +62,7 @@ class _Importer:
     def __init__(self, graph: GraphProto, initializers: dict[str, Array], source: str) -> None:
         self.graph, self.source = graph, source
         self.program = _program_for(graph)
-        self.tensors = Tensors(self.program, initializers, graph.node)
+        self.tensors = Tensors(self.program, initializers, graph)
         self.values: dict[str, Variable] = {}
         self.evaluators = Evaluator(self.program.state), Evaluator({})
         self.read_names = {name for node in graph.node for name in node.input if name}

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from graphdrop.errors import FormatError
 from graphdrop.ir.types import SHORT_NAMES, Array, DType
 
 MAX_FILE_BYTES = 2**31 - 1  # What protobuf can hold.
 MAX_WEIGHT_ELEMENTS = 1 << 32
+# What a model may take beyond its size on disk, by using the same data for several tensors.
+MAX_REPEATED_BYTES = 1 << 28
 
 DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SHORT_NAMES}
 
@@ -36,7 +39,20 @@ def read_tensors(tensors: Sequence[TensorProto], folder: str) -> list[Array]:
     """The tensors' values. The onnx package refuses external data from outside `folder`."""
     if sum(math.prod(map(abs, tensor.dims)) for tensor in tensors) > MAX_WEIGHT_ELEMENTS:
         raise ValueError(f"its tensors hold over {MAX_WEIGHT_ELEMENTS} elements")
-    return [_read_tensor(tensor, folder) for tensor in tensors]
+    arrays, files, surplus = [], set(), 0
+    for tensor in tensors:
+        arrays.append(_read_tensor(tensor, folder))
+        if uses_external_data(tensor):
+            file = os.stat(os.path.join(folder, ExternalDataInfo(tensor).location))
+            surplus += arrays[-1].nbytes - file.st_size * (file.st_ino not in files)
+            files.add(file.st_ino)
+            check_repeated(surplus)
+    return arrays
+
+
+def check_repeated(count: int) -> None:
+    if count > MAX_REPEATED_BYTES:
+        raise ValueError(f"its copies of the same tensors take over {MAX_REPEATED_BYTES} bytes")
 
 
 def dtype_of(code: int) -> DType:

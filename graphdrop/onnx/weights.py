@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
-from onnx import NodeProto
+from onnx import GraphProto
 
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.types import Array
-from graphdrop.ir.variable import Variable
+from graphdrop.ir.variable import Kind, Variable
 from graphdrop.layers.declarations import constant
+from graphdrop.onnx.reading import check_repeated
 
 # The inputs that are weights even if they have one element, or come from a Constant node.
 _WEIGHTS = {
@@ -32,15 +32,22 @@ _STATISTICS = {"BatchNormalization": (3, 4)}
 class Tensors:
     """The file's tensors by name. Each joins the program when it is first read."""
 
-    def __init__(
-        self, program: Program, initializers: dict[str, Array], nodes: Sequence[NodeProto]
-    ) -> None:
+    def __init__(self, program: Program, initializers: dict[str, Array], graph: GraphProto) -> None:
+        nodes = graph.node
         self.arrays = initializers
         self._program = program
         self._initializers = set(initializers)
         self._declared: dict[str, Variable] = {}
-        self._readers = Counter(name for node in nodes for name in node.input)
-        self._in_weight_position = _inputs_at(_WEIGHTS, nodes)
+        self._seen: set[int] = set()
+        self._repeated = 0
+        self._uses = Counter(name for node in nodes for name in node.input)
+        self._uses.update(output.name for output in graph.output)
+        self._in_weight_position = {
+            name
+            for node in nodes
+            for position, name in enumerate(node.input)
+            if position in _WEIGHTS.get(node.op_type, ())
+        }
         products = {node.output[0] for node in nodes if node.op_type == "MatMul"}
         adds = [n for n in nodes if n.op_type == "Add" and products.intersection(n.input)]
         self._biases = {name for node in adds for name in node.input}
@@ -51,18 +58,26 @@ class Tensors:
         self._initializers.update([name] * (original in self._initializers))
 
     def variable(self, name: str, reader: str = "", position: int = 0) -> Variable:
-        array, location = self.arrays[name], current_origin().location
         if position in _STATISTICS.get(reader, ()):
             # They are updated in training, so one that the file shares is copied.
-            own = name if self._readers[name] == 1 else self._program.fresh_name(f"{name}#")
-            if own not in self._declared:
-                self._declared[own] = self._program.store(own, array, "state", location)
-            return self._declared[own]
+            is_own = self._uses[name] == 1
+            return self._declare(name if is_own else self._copy_name(name), name, "state")
         if name not in self._declared:
-            if self._trains(name):
-                self._declared[name] = self._program.store(name, array, "parameter", location)
-            else:
-                self._declared[name] = constant(array, name=name)
+            self._declare(name, name, "parameter" if self._trains(name) else None)
+        return self._declared[name]
+
+    def _copy_name(self, name: str) -> str:
+        return self._program.lineage.fresh(f"{name}#", self._uses)
+
+    def _declare(self, name: str, source: str, kind: Kind | None) -> Variable:
+        array = self.arrays[source]
+        self._repeated += array.nbytes * (id(array) in self._seen)
+        self._seen.add(id(array))
+        check_repeated(self._repeated)
+        if kind is None:
+            self._declared[name] = constant(array, name=name)
+        else:
+            self._declared[name] = self._program.store(name, array, kind, current_origin().location)
         return self._declared[name]
 
     def _trains(self, name: str) -> bool:
@@ -75,12 +90,3 @@ class Tensors:
             or (name in self._initializers and array.size > 1)
         )
         return is_weight and bool(np.isfinite(array).all())  # An attention mask has infinities.
-
-
-def _inputs_at(positions: dict[str, tuple[int, ...]], nodes: Sequence[NodeProto]) -> set[str]:
-    return {
-        name
-        for node in nodes
-        for position, name in enumerate(node.input)
-        if position in positions.get(node.op_type, ())
-    }
