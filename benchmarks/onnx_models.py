@@ -30,10 +30,10 @@ def minilm_feed(batch: int, length: int, seed: int = 0) -> dict[str, np.ndarray]
     }
 
 
-def light_model(name: str, folder: Path, softmax: bool = True) -> Path:
+def light_model(name: str, folder: Path) -> Path:
     """Write one of the onnx package's weightless CNNs, such as "resnet50", with random weights.
 
-    They are scaled so that activations neither vanish nor saturate the final `softmax`.
+    They are scaled so that activations neither vanish nor saturate the final softmax.
     """
     model = onnx.load(LIGHT_MODELS / f"light_{name}.onnx")
     graph, rng = model.graph, np.random.default_rng(0)
@@ -46,11 +46,8 @@ def light_model(name: str, folder: Path, softmax: bool = True) -> Path:
     positive = {node.input[1]: 0.5 for node in norms} | {node.input[4]: 1.0 for node in norms}
     for key, shape in shapes.items():
         stored[key] = _random_weight(rng, shape, positive.get(key))
-    if not softmax and nodes[-1].op_type == "Softmax":
-        logits = nodes.pop().input[0]
-        nodes.append(helper.make_node("Identity", [logits], [graph.output[0].name]))
-    computed = {name for node in nodes for name in node.input}
-    inputs = [x for x in graph.input if x.name in computed and x.name not in stored]
+    read = {name for node in nodes for name in node.input}
+    inputs = [x for x in graph.input if x.name in read and x.name not in stored]
     weights = [numpy_helper.from_array(value, key) for key, value in stored.items()]
     graph = helper.make_graph(nodes, name, inputs, graph.output, weights)
     path = folder / f"{name}.onnx"

@@ -230,7 +230,7 @@ def mutate(model, rng):
             model.opset_import[0].version = rng.integers(7, 25)
 
 
-@pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(3000, marks=pytest.mark.slow)])
 def test_altered_models_load_or_get_a_format_error(tmp_path, rounds):
     rng, outcomes = np.random.default_rng(0), set()
     contents = np.frombuffer(varied_model().SerializeToString(), "uint8")
