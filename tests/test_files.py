@@ -1,14 +1,12 @@
-"""The text form, saved programs and ONNX exports."""
+"""The text form and saved programs."""
 
 import os
 
 import numpy as np
-import onnx
 import pytest
 import safetensors
 import safetensors.numpy
 from support import (
-    DOWNGRADE,
     UPSCALE,
     assert_same_state,
     batch,
@@ -130,36 +128,3 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch, save):
     with pytest.raises(OSError, match="No space"):
         save(classifier(), path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
-
-
-@pytest.mark.parametrize(("opset", "ir_version"), [(13, 7), (18, 8), (21, 10)])
-def test_onnx_has_a_symbolic_batch_and_the_oldest_ir_version(tmp_path, opset, ir_version):
-    program, path = classifier().clone(for_test=True), tmp_path / "model.onnx"
-    model = gd.optimize_for_inference(program, ["logits", "loss"])
-    run_exported = onnx_runner(model, path, opset=opset)
-    for size in (1, 9):
-        expected = gd.Executor().run(program, batch(size), ["logits", "loss"])
-        for actual, value in zip(run_exported(batch(size)), expected, strict=True):
-            np.testing.assert_allclose(actual, value, atol=1e-5)
-    exported = onnx.load(path)
-    assert exported.ir_version == ir_version
-    assert exported.graph.input[0].type.tensor_type.shape.dim[0].dim_param
-    assert [output.name for output in exported.graph.output] == ["logits", "loss"]
-
-
-@pytest.mark.parametrize(("implementation", "value"), [(DOWNGRADE, 0.7), (UPSCALE, 1)])
-def test_the_scale_survives_export(program, tmp_path, implementation, value):
-    layers.dropout(gd.data("x", [None]), 0.3, dropout_implementation=implementation)
-    for model in (program.clone(for_test=True), gd.optimize_for_inference(program)):
-        (y,) = onnx_runner(model, tmp_path / "model.onnx")({"x": np.ones(5, "float32")})
-        np.testing.assert_allclose(y, value)
-
-
-@pytest.mark.parametrize("shape", [[None], [4000]])
-def test_live_dropouts_stay_random_and_apart_in_onnx_runtime(program, tmp_path, shape):
-    x = gd.data("x", shape)
-    layers.dropout(x, 0.25), layers.dropout(x, 0.25)
-    run_exported = onnx_runner(program, tmp_path / "model.onnx")
-    masks = np.concatenate([run_exported({"x": np.ones(4000, "float32")}) for _ in range(3)])
-    np.testing.assert_allclose(masks.mean(axis=1), 0.75, atol=0.04)
-    np.testing.assert_allclose(np.corrcoef(masks), np.eye(6), atol=0.09)

@@ -7,96 +7,34 @@ op, so whatever else reads the middle of the chain still can, and what nothing r
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from graphdrop import ops
-from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.operators.node import Node
+from graphdrop.onnx.patterns import Matcher, Pattern
 from graphdrop.ops import add, cast, divide, multiply, reduce_mean, where
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
 
-# A number matches that constant. A name matches anything, but the same wherever it appears.
-# `(op, *operands)` matches that op's result, and `(name, op, *operands)` names the result too.
-# A list matches what any of its items does.
-Pattern: TypeAlias = "float | str | tuple[Any, ...] | list[Any]"
-# Variables, and numbers for the constants.
-Found: TypeAlias = dict[str, Any]
 # Given what its pattern found, an idiom builds the replacement, or gives None to decline.
 Idiom: TypeAlias = Callable[..., Variable | None]
 
 _IDIOMS: list[tuple[Pattern, Idiom]] = []
-_COMMUTATIVE = (add, multiply)
 
 
 def recognised(node: Node, value: Variable) -> Variable:
     """`value`, or the same computed by a named op."""
-    matcher = _Matcher(node, value)
+    matcher = Matcher(node, value)
     for pattern, build in _IDIOMS:
         for found in matcher.matches(pattern, value, {}):
             replacement = build(**found)
             if replacement is not None and replacement.type == value.type:
                 return replacement
     return value
-
-
-class _Matcher:
-    def __init__(self, node: Node, root: Variable) -> None:
-        self.node = node
-        # Files hold constants such as sqrt(2) rounded to their dtype, and some to fewer digits.
-        self.tolerance = 4 * float(np.finfo(root.dtype).eps) if root.dtype.kind == "f" else 0
-
-    def matches(self, pattern: Pattern, value: Any, found: Found) -> Iterator[Found]:
-        if isinstance(pattern, list):
-            for option in pattern:
-                yield from self.matches(option, value, found)
-        elif isinstance(pattern, str):
-            known = found.get(pattern, value)
-            is_number = not (isinstance(known, Variable) or isinstance(value, Variable))
-            if known is value or (is_number and known == value):
-                yield {**found, pattern: value}
-        elif not isinstance(pattern, tuple):
-            if isinstance(value, float) and math.isclose(value, pattern, rel_tol=self.tolerance):
-                yield found
-        elif isinstance(pattern[0], str):
-            for named in self.matches(pattern[0], value, found):
-                yield from self.matches(pattern[1:], value, named)
-        elif isinstance(value, Variable) and value.producer:
-            for operands in self._readings(value.producer, pattern[0]):
-                yield from self._all(pattern[1:], operands, found)
-
-    def _all(
-        self, patterns: Sequence[Pattern], values: Sequence[Any], found: Found
-    ) -> Iterator[Found]:
-        if patterns and values:
-            for more in self.matches(patterns[0], values[0], found):
-                yield from self._all(patterns[1:], values[1:], more)
-        elif not patterns and not values:
-            yield found
-
-    def _readings(self, op: Op, kind: OpDef) -> Iterator[Sequence[Any]]:
-        """The operands with which `op` is a `kind`, in each order that it allows."""
-        if op.definition is ops.scale and kind is multiply and op.attrs["bias"] == 0:
-            operands = [op.inputs[0], op.attrs["scale"]]
-        elif op.definition is ops.pow and kind is ops.pow:
-            operands = [op.inputs[0], float(op.attrs["factor"])]
-        elif op.definition is kind:
-            operands = [self._number_or(x) for x in op.inputs]
-        else:
-            return
-        yield operands
-        if kind in _COMMUTATIVE:
-            yield operands[::-1]
-
-    def _number_or(self, value: Variable) -> Any:
-        number = self.node.scalar(value) if value.dtype.kind == "f" else None
-        return value if number is None else number
 
 
 def idiom(pattern: Pattern) -> Callable[[Idiom], Idiom]:
@@ -236,11 +174,8 @@ def _dropout(
     drawn = _op_of(uniform).attrs
     is_fixed = isinstance(keep, float) and 0 <= keep <= 1
     is_fed = _are_tensors(rate) and rate.shape == ()
-    if (
-        (drawn["min"], drawn["max"]) != (0, 1)
-        or not (is_fixed or is_fed)
-        or not _covers(x, uniform)
-    ):
+    is_unit = (drawn["min"], drawn["max"]) == (0, 1)
+    if not (is_unit and (is_fixed or is_fed) and _covers(x, uniform)):
         return None
     return ops.dropout(
         *((x,) if is_fixed else (x, rate)),
@@ -256,9 +191,8 @@ def _covers(x: Any, mask: Variable) -> bool:
     """Whether `x` holds floats, and `mask` broadcasts to it."""
     if not _are_tensors(x) or x.dtype.kind != "f" or mask.ndim > x.ndim:
         return False
-    return not any(
-        own == 1 != size for own, size in zip(x.shape[::-1], mask.shape[::-1], strict=False)
-    )
+    pairs = zip(x.shape[::-1], mask.shape[::-1], strict=False)
+    return not any(own == 1 != size for own, size in pairs)
 
 
 def _varying_axes(x: Variable, mask: Variable) -> list[int] | None:

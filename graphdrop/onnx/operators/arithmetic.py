@@ -16,7 +16,7 @@ from graphdrop.onnx.reading import dtype_of
 from graphdrop.ops.checks import ANY, common_dtype
 from graphdrop.ops.shaping import reshaped
 
-# The operators that have no attributes and are exactly one op. Export reads this backward.
+# The operators that have no attributes and are exactly one op. Export draws on it too.
 SAME_OP = {
     "Abs": ops.abs,
     "Add": ops.add,
