@@ -1,6 +1,6 @@
 """Train mnist.py's network on several ranks: mpiexec -n 2 python examples/mnist_mpi.py
 
-Any number of ranks follows the same losses, and resumes the checkpoint of any other number.
+Any number of ranks takes the same steps, to rounding, and resumes the checkpoint of any other.
 """
 
 from digits import digits_parser, load_digits
