@@ -8,6 +8,7 @@ from support import DOWNGRADE, UPSCALE, batch, classifier, onnx_runner, op_types
 
 import graphdrop as gd
 from graphdrop import layers
+from graphdrop.distributed.parallelize import split_batch
 from graphdrop.onnx.export import NEWEST_OPSET, OLDEST_OPSET
 
 NODES = gd.Executor(jit=False)
@@ -103,3 +104,9 @@ def test_live_dropouts_stay_random_and_apart_in_onnx_runtime(program, tmp_path, 
     masks = np.concatenate([run_exported({"x": np.ones(4000, "float32")}) for _ in range(3)])
     np.testing.assert_allclose(masks.mean(axis=1), 0.75, atol=0.04)
     np.testing.assert_allclose(np.corrcoef(masks), np.eye(6), atol=0.09)
+
+
+def test_a_data_parallel_program_is_written_for_one_process(tmp_path):
+    program = classifier(gd.optimizer.SGD(0.1))
+    run_exported = onnx_runner(split_batch(program).clone(for_test=True), tmp_path / "m.onnx")
+    assert_agree(run_exported(batch()), NODES.run(program.clone(for_test=True), batch()))

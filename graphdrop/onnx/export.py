@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphdrop.compiler.lowering import lower
+from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
@@ -30,6 +31,7 @@ def to_model(program: Program, opset: int) -> onnx.ModelProto:
         raise TypeError(f"expected a Program, got {type(program).__name__}")
     if not OLDEST_OPSET <= integer("opset", opset) <= NEWEST_OPSET:
         raise ValueError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, got {opset}")
+    program = single_process(program) if is_data_parallel(program) else program
     opsets = [helper.make_opsetid("", opset)]
     oldest = helper.find_min_ir_version_for(opsets)  # Runtimes refuse an IR newer than theirs.
     model = helper.make_model(
