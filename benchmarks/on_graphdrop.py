@@ -1,6 +1,8 @@
 """The workloads as a user would write them: NumPy arrays in and out, default options."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import graphdrop as gd
 from benchmarks.workloads import LEARNING_RATE
@@ -101,9 +103,9 @@ def training(work, runner=_runner):
     return runner(training_program(work), ["loss"], work.batches())
 
 
-def inference_model(work, keep_dropout=False):
+def inference_model(work):
     with gd.program_guard(gd.Program(seed=0)) as program:
-        return gd.optimize_for_inference(program, [_logits(work)], keep_dropout)
+        return gd.optimize_for_inference(program, [_logits(work)])
 
 
 def inference(work):
@@ -121,3 +123,12 @@ def monte_carlo(work):
         return [found.mean]
 
     return step
+
+
+def imported(work, runner=_runner):
+    from benchmarks.onnx_models import file_and_feeds
+
+    with tempfile.TemporaryDirectory() as folder:
+        path, feeds = file_and_feeds(work, Path(folder))
+        model = gd.optimize_for_inference(gd.onnx.load(path))
+    return runner(model, None, [[feed[x.name] for x in model.inputs] for feed in feeds])

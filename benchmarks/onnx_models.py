@@ -68,3 +68,11 @@ def _random_weight(rng: np.random.Generator, shape: list[int], typical: float | 
     sizes = [size for size in shape if size != 1] if shape[0] == 1 else shape
     deviation = math.sqrt(2 / math.prod(sizes[1:])) if len(sizes) > 1 else 0.1
     return rng.standard_normal(shape, "float32") * np.float32(deviation)
+
+
+def file_and_feeds(work, folder: Path) -> tuple[Path, list[dict[str, np.ndarray]]]:
+    """For a workload of the kind "imported"."""
+    if work.model == "minilm":
+        return minilm(), [minilm_feed(*work.shape, seed) for seed in range(work.inputs)]
+    path = light_model("resnet50", folder, softmax=False)
+    return path, [image_feed(path, seed) for seed in range(work.inputs)]

@@ -107,6 +107,53 @@ def test_temporaries_share_memory(program):
     assert len(gd.Executor().compile(program).executable.plan.slots) == 2
 
 
+def test_a_kernel_writes_over_the_input_that_it_has_finished_with(program):
+    layers.fc(layers.fc(gd.data("x", [None, 64]), 64, act="tanh"), 5)
+    assert [len(slot) for slot in gd.Executor().compile(program).executable.plan.slots] == [2, 1]
+
+
+def test_what_is_derived_from_weights_follows_them(exe, program):
+    x, w = gd.data("x", [None, 3]), gd.parameter("w", np.ones((3, 2), "float32"))
+    y = x @ layers.exp(w)
+    gd.optimizer.SGD(0.1).minimize(layers.mean(y))
+    predict, feed = exe.compile(program.clone(for_test=True), [y]), np.eye(3)
+    assert len(gd.Executor().compile(program.clone(for_test=True), [y]).executable.plan.setup) == 1
+    for change in (
+        lambda: None,
+        lambda: exe.run(program, {"x": feed}),
+        lambda: exe.run(program, {"x": feed}),
+        lambda: program.state.update({"w": np.zeros((3, 2), "float32")}),
+    ):
+        change()
+        for rows in (3, 2):
+            expected = np.exp(program.state["w"])[:rows]
+            np.testing.assert_allclose(predict(feed[:rows])[0], expected, rtol=1e-6)
+
+
+@each_target
+@pytest.mark.parametrize("stride", [2, 3, 4, 5])
+def test_strided_reads(target, stride, program):
+    gd.data("x", [None, None])[:, 1::stride] + 1
+    for length in (2, 33, 16 * stride + 2, 200):
+        x = np.arange(3.0 * length).reshape(3, length)
+        (y,) = gd.Executor(Cpu(target, 1)).run(program, {"x": x})
+        np.testing.assert_array_equal(y, x[:, 1::stride] + 1)
+
+
+@each_target
+@pytest.mark.parametrize("shape", [(3, 70), (200, 97), (5, 4096), (5, 4097)])
+def test_every_variant_of_a_kernel_agrees(target, shape, program):
+    x = gd.data("x", [None, None])
+    y = layers.dropout(layers.softmax(x), 0.3)
+    fetches = [y, layers.softmax(x, axis=0), *gd.gradients(y * y, x)]
+    feed, results = {"x": np.random.default_rng(0).standard_normal(shape)}, []
+    for executor in (gd.Executor(Cpu(target, 2)), gd.Executor(jit=False)):
+        program.state.iteration = 0
+        results.append(executor.run(program, feed, fetches))
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6 * abs(expected).max())
+
+
 def test_updates_that_read_each_other_see_the_old_values(exe, program):
     a, b = gd.parameter("a", np.arange(40.0)), gd.parameter("b", -np.arange(40.0).reshape(4, 10))
     ops.assign.apply(a, layers.reshape(b, [40]))
@@ -114,26 +161,6 @@ def test_updates_that_read_each_other_see_the_old_values(exe, program):
     exe.run(program)
     np.testing.assert_array_equal(program.state["a"], -np.arange(40))
     np.testing.assert_array_equal(program.state["b"], np.arange(40).reshape(10, 4).T)
-
-
-@each_target
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
-def test_matmul_around_every_tile_boundary(target, dtype, flips, program):
-    layers.matmul(gd.data("a", [None, None], dtype), gd.data("b", [None, None], dtype), *flips)
-    multiply, rng = gd.Executor(Cpu(target, 2)).compile(program), np.random.default_rng(0)
-    for m, k, n in [
-        (1, 9, 300),
-        (1, 600, 7),
-        (7, 0, 5),
-        (6, 512, 64),
-        (13, 513, 65),
-        (250, 1030, 33),
-        (500, 17, 129),
-    ]:
-        a, b = rng.integers(-4, 5, (m, k)), rng.integers(-4, 5, (k, n))
-        (product,) = multiply(a.T if flips[0] else a, b.T if flips[1] else b)
-        np.testing.assert_array_equal(product, a @ b)
 
 
 def test_a_long_sum_keeps_its_precision(exe, program):

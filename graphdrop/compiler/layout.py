@@ -198,7 +198,7 @@ class Layout:
         count, source = self._axes_per_span, self._producers.get(x.buffer)
         if source and source.function == "copy" and _is_in_memory(source.arguments[0]):
             spanned = x.through(source.arguments[0], [1, 1, count, count])
-            if spanned and count > 1:
+            if spanned and count > 1 and 1 in (spanned.strides[-1], spanned.strides[-1 - count]):
                 return spanned
         has_unit_stride = any(size == 1 or stride == 1 for size, stride in x.axes[-2:])
         x = self._in_memory(x) if has_unit_stride else self._copy(x)

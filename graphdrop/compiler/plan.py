@@ -9,13 +9,15 @@ from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
 from graphdrop.compiler.lowering import Lowered
-from graphdrop.compiler.schedule import schedule
-from graphdrop.compiler.steps import Step
+from graphdrop.compiler.schedule import schedule, split_setup
+from graphdrop.compiler.steps import Kernel, Step
 from graphdrop.compiler.views import Buffer, View
 
 
 @dataclass(frozen=True)
 class Plan:
+    # Those that fill the derived buffers, and those of every run.
+    setup: list[Step]
     steps: list[Step]
     feeds: list[Buffer]
     # Contiguous views, each of all of its own buffer.
@@ -23,9 +25,13 @@ class Plan:
     slots: list[list[Buffer]]
 
     @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.setup + self.steps if isinstance(step, Kernel)]
+
+    @property
     def buffers(self) -> list[Buffer]:
         """Every buffer in memory: the feeds, then the results, then the rest."""
-        used = (buffer for step in self.steps for buffer in step.reads + step.writes)
+        used = (buffer for step in self.setup + self.steps for buffer in step.reads + step.writes)
         return list(dict.fromkeys([*self.feeds, *(view.buffer for view in self.results), *used]))
 
 
@@ -43,5 +49,5 @@ def make_plan(lowered: Lowered, axes_per_span: int) -> Plan:
         if op.writes:
             layout.add(op)
     fused = [build_kernel(item) if isinstance(item, Group) else item for item in fuse(layout.work)]
-    steps = schedule(fused)
-    return Plan(steps, feeds, results, allocate(steps))
+    setup, steps = split_setup(schedule(fused))
+    return Plan(setup, steps, feeds, results, allocate(steps))

@@ -1,15 +1,46 @@
-"""Orders the writes to state: each after the old value's last reader, and no later than that."""
+"""When each step runs."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from graphdrop.compiler.steps import Access, Guard, Instruction, Kernel, Step
-from graphdrop.compiler.views import Buffer
+from graphdrop.compiler.views import Buffer, typical
+from graphdrop.ir.sizes import symbols_in
 
 
 def schedule(steps: list[Step]) -> list[Step]:
+    """Each write to state goes after the old value's last reader, and no later than that."""
     return _with_early_updates(_with_safe_updates(steps))
+
+
+def split_setup(steps: list[Step]) -> tuple[list[Step], list[Step]]:
+    """The kernels that work on weights alone, and the rest. In training, all are of the rest."""
+    writers = Counter(buffer for step in steps for buffer in step.writes)
+    if any(buffer.kind == "state" for buffer in writers):
+        return [], steps
+    setup: list[Step] = []
+    rest: list[Step] = []
+    for step in steps:
+        is_setup = isinstance(step, Kernel) and _is_derived(step, writers)
+        (setup if is_setup else rest).append(step)
+        for buffer in step.writes if is_setup else ():
+            buffer.kind = "derived"
+    return setup, rest
+
+
+def _is_derived(kernel: Kernel, writers: Counter[Buffer]) -> bool:
+    if not all(buffer.kind in ("state", "constant", "derived") for buffer in kernel.reads):
+        return False
+    places = (tuple(step.access[1:]) for step in kernel.body if step.access)
+    if symbols_in((kernel.shape, kernel.limit, *places)):
+        return False
+    largest = max((typical(buffer.size) for buffer in kernel.reads), default=0)
+    return all(
+        b.kind == "temporary" and writers[b] == 1 and isinstance(b.size, int) and b.size <= largest
+        for b in kernel.writes
+    )
 
 
 def _with_safe_updates(steps: list[Step]) -> list[Step]:

@@ -16,7 +16,10 @@ BIT_GROUP = 256
 _TYPICAL_SIZE = 64
 
 # "literal" and "index" take no memory: every element is `source`, or is its own position.
-Kind = Literal["feed", "state", "constant", "host", "temporary", "result", "literal", "index"]
+# "derived" is computed from weights alone, and kept until they change.
+Kind = Literal[
+    "feed", "state", "constant", "derived", "host", "temporary", "result", "literal", "index"
+]
 
 
 @dataclass(eq=False, slots=True)

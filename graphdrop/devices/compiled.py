@@ -6,7 +6,7 @@ import ctypes
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
@@ -37,12 +37,13 @@ class _Binding:
     """A plan with its sizes filled in."""
 
     addresses: Addresses
+    setup: Launch
     launch: Launch
     # For each result: its place among the addresses, and what makes an array for it.
     results: list[tuple[int, Callable[[], Array]]]
     # The state's version, and its arrays, which must outlive their addresses here.
     version: int = -1
-    state: list[Array] = field(default_factory=list)
+    weights: dict[Buffer, Array] = field(default_factory=dict)
 
 
 class _Workspace(threading.local):
@@ -69,13 +70,15 @@ class CompiledPlan(ABC):
         self.places = {buffer: place for place, buffer in enumerate(self.plan.buffers)}
         self._lowered = lowered
         self._memory = memory
-        self._state, self._hosts, constants = (
+        self._state, self._hosts, self._derived, constants = (
             [buffer for buffer in self.places if buffer.kind == kind]
-            for kind in ("state", "host", "constant")
+            for kind in ("state", "host", "derived", "constant")
         )
         self._written = {op.inputs[0].name for op in lowered.ops if op.writes}
         self._constants = {buffer: memory.copy_in(buffer.source) for buffer in constants}
         self._workspace = _Workspace(self._hosts, memory)
+        # A version of the state, and its arrays together with those derived from them.
+        self._weights: tuple[int, dict[Buffer, Array]] = -1, {}
 
     @abstractmethod
     def source(self, step: Step, sizes: Sizes) -> str:
@@ -88,11 +91,14 @@ class CompiledPlan(ABC):
     def _wait(self) -> None:  # noqa: B027 (a device that runs ahead of the host overrides it)
         """Return once all that was launched has finished."""
 
+    def _inspect(self, weights: Mapping[Buffer, Array], version: int) -> None:  # noqa: B027
+        """Learn what helps of the weights, before a first run on them at some sizes."""
+
     def __call__(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> list[Array]:
         workspace, state = self._workspace, run.program.state
         binding = workspace.bindings.get(sizes) or self._bind(sizes)
         if binding.version != state.version:
-            self._point_at(state, binding)
+            self._point_at(state, binding, sizes)
         addresses, address = binding.addresses, self._memory.address
         for place, feed in enumerate(feeds):
             addresses[place] = address(feed)
@@ -104,6 +110,8 @@ class CompiledPlan(ABC):
             for slot, compute in workspace.writers:
                 slot[0] = compute(run)
             self._memory.upload(workspace.scalars, workspace.uploaded)
+        if self._written:  # Other plans may have derived something from the old values.
+            binding.version = state.version = state.version + 1
         if not binding.launch():
             self._explain_failure(feeds, sizes, run)
         return results
@@ -149,7 +157,10 @@ class CompiledPlan(ABC):
             (self.places[view.buffer], self._allocator(i, sizes.of(view.shape), view.buffer.dtype))
             for i, view in enumerate(self.plan.results)
         ]
-        binding = _Binding(addresses, self._prepare(self.plan.steps, sizes, addresses), results)
+        setup, launch = (
+            self._prepare(s, sizes, addresses) for s in (self.plan.setup, self.plan.steps)
+        )
+        binding = _Binding(addresses, setup, launch, results)
         workspace.bindings[sizes] = binding
         return binding
 
@@ -157,16 +168,26 @@ class CompiledPlan(ABC):
         recycled = self._workspace.recycled.setdefault(result, [])
         return self._memory.allocator(shape, dtype, recycled)
 
-    def _point_at(self, state: State, binding: _Binding) -> None:
+    def _point_at(self, state: State, binding: _Binding, sizes: Sizes) -> None:
+        memory = self._memory
         with state.lock:
-            names = [buffer.source for buffer in self._state]
-            binding.state = state.resident(names, self._memory, self._written)
-            binding.version = state.version
-        for buffer, array in zip(self._state, binding.state, strict=True):
-            binding.addresses[self.places[buffer]] = self._memory.address(array)
+            version, weights = self._weights
+            if is_stale := version != state.version:
+                names = [buffer.source for buffer in self._state]
+                weights = dict(
+                    zip(self._state, state.resident(names, memory, self._written), strict=True)
+                )
+                weights |= {b: memory.empty((sizes[b.size],), b.dtype) for b in self._derived}
+            for buffer, array in weights.items():
+                binding.addresses[self.places[buffer]] = memory.address(array)
+            if is_stale and self.plan.setup:
+                binding.setup()
+                self._wait()  # Another thread may be the first to read the results.
+            self._inspect(weights | self._constants, state.version)
+            self._weights = binding.version, binding.weights = state.version, weights
         for other in self._workspace.bindings.values():
             if other.version != binding.version:
-                other.state = []  # They will look again before they run.
+                other.weights = {}  # They will look again before they run.
 
     def _explain_failure(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> NoReturn:
         """Kernels only report that a check failed. The reference says which, and on what."""

@@ -84,7 +84,7 @@ class State(Mapping[str, Array]):
         self.notes: dict[str, Array] = {}
         # Held for a whole training run, so that nobody sees half a step.
         self.lock = threading.RLock()
-        # Changes whenever the arrays that `resident` handed out may have been replaced.
+        # Changes whenever the arrays that `resident` handed out may have been replaced or written.
         self.version = 0
 
     @property

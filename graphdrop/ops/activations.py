@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from graphdrop.ir.definition import op
@@ -17,52 +16,45 @@ from graphdrop.ops.elementwise import (
     log,
     maximum,
     minimum,
+    polynomial,
     stop_gradient,
     tanh,
     where,
 )
 from graphdrop.ops.reductions import reduce_max, reduce_sum
 
-# Chebyshev fits, highest power first: erf(x) / x in x**2 on [0, 1], and erfc(x) * exp(x**2) in
+# Lowest power first. For float32, a minimax fit of atanh(erf(x)) / x - 1 in x**2.
+# For float64, Chebyshev fits of erf(x) / x in x**2 on [0, 1], and of erfc(x) * exp(x**2) in
 # (x - 2) / (x + 2) from 1 up to the point at which erf rounds to 1.
 # fmt: off
-_ERF_SINGLE = (
-    [7.87587506e-05, -0.000801686429, 0.00518908742, -0.026854212, 0.112835947, -0.376126267,
-     1.12837917],
-    [0.00683736679, 0.0035926707, -0.0789719523, 0.241664025, -0.427185888, 0.25539564],
-    4.0,
-)
-_ERF_DOUBLE = (
-    [-7.795898827002142e-10, 1.3720064546777686e-08, -1.6208483801871705e-07,
-     1.6447424703317362e-06, -1.492473690741966e-05, 0.00012055294904839707,
-     -0.0008548325975389692, 0.0052239776071164225, -0.02686617064323777, 0.11283791670945006,
-     -0.37612638903183543, 1.1283791670955126],
-    [-1.1352571477273627e-06, 1.272567661840228e-06, 4.011749647325067e-06,
-     1.3058577122278017e-06, -1.3998283772784976e-05, -2.7562209161129353e-05,
-     2.7527175557227246e-05, 0.00017435947400205157, 4.355558686575482e-05,
-     -0.0009819769411038642, -0.00084714325299195, 0.006997461736971578, 0.0037328924043978336,
-     -0.07897858101570611, 0.24165819424246585, -0.4271858474139585, 0.25539567631050575],
-    6.0,
-)
+_ERF_SINGLE = [
+    0.128379247, 0.102769864, -0.000195288135, -0.000614838261, 8.4596588e-05, -4.79460519e-06,
+    2.75759995e-08, 5.42160883e-09,
+]
+_ERF_NEAR = [
+    1.1283791670955126, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777,
+    0.0052239776071164225, -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05,
+    1.6447424703317362e-06, -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10,
+]
+_ERF_FAR = [
+    0.25539567631050575, -0.4271858474139585, 0.24165819424246585, -0.07897858101570611,
+    0.0037328924043978336, 0.006997461736971578, -0.00084714325299195, -0.0009819769411038642,
+    4.355558686575482e-05, 0.00017435947400205157, 2.7527175557227246e-05, -2.7562209161129353e-05,
+    -1.3998283772784976e-05, 1.3058577122278017e-06, 4.011749647325067e-06, 1.272567661840228e-06,
+    -1.1352571477273627e-06,
+]
 # fmt: on
-
-
-def _polynomial(x: Variable, coefficients: Sequence[float]) -> Variable:
-    total = x * coefficients[0] + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total
 
 
 @op(lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * exp(-(x * x))], **ON_FLOATS)
 def erf(x: Variable) -> Variable:
     """The error function. NumPy has none, so this formula serves every device."""
-    common_dtype(FLOATS, x)
-    near, far, limit = _ERF_DOUBLE if x.dtype == FLOAT64 else _ERF_SINGLE
-    size = minimum(abs(x), limit)
+    if common_dtype(FLOATS, x) != FLOAT64:
+        return tanh(x + x * polynomial(minimum(x * x, 16), _ERF_SINGLE))
+    size = minimum(abs(x), 6)
     squared = size * size
-    tail = 1 - exp(-squared) * _polynomial((size - 2) / (size + 2), far)
-    return where(size < 1, x * _polynomial(squared, near), where(x < 0, -tail, tail))
+    tail = 1 - exp(-squared) * polynomial((size - 2) / (size + 2), _ERF_FAR)
+    return where(size < 1, x * polynomial(squared, _ERF_NEAR), where(x < 0, -tail, tail))
 
 
 @op(lambda g, y, x: [g / (1 + x)], **ON_FLOATS)
@@ -95,12 +87,22 @@ def sigmoid(x: Variable) -> Variable:
     return 1 / (1 + exp(-x))
 
 
-@op(**ON_FLOATS)
+def _normal_distribution(x: Variable) -> Variable:
+    return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+
+
+def _gelu_gradient(g: Variable, y: Variable, x: Variable, approximate: bool) -> Any:
+    if approximate:
+        return None
+    return [g * (_normal_distribution(x) + x * (exp(x * x * -0.5) * (2 * math.pi) ** -0.5))]
+
+
+@op(_gelu_gradient, **ON_FLOATS)
 def gelu(x: Variable, *, approximate: bool = False) -> Variable:
     """`x` times the normal distribution function of `x`, or its tanh approximation."""
     if flag("approximate", approximate):
         return x * (0.5 + 0.5 * tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+    return x * _normal_distribution(x)
 
 
 def below_peak(x: Variable, axis: int) -> Variable:

@@ -62,8 +62,9 @@ def _convolved_back(
     g = moved_axis(g, channels, -1)
     rows = product(g.shape[:-1])
     patches = reshaped(_patches(image, paths), (rows, product(window) * depth))
-    taps = matmul(patches, reshaped(g, (rows, filters)), transpose_x=True)
-    for_weight = transpose(reshaped(taps, (*window, depth, filters)), perm=(-1, -2, *range(rank)))
+    # `g` goes first, where the zeros that ReLU and pooling leave in it can be skipped.
+    taps = matmul(reshaped(g, (rows, filters)), patches, transpose_x=True)
+    for_weight = moved_axis(reshaped(taps, (filters, *window, depth)), -1, 1)
     return [for_x, for_weight, *(reduce_sum(g, dim=range(rank + 1)) for _ in bias)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from graphdrop.ir.definition import Gradient, OpDef, op, primitive
@@ -190,6 +191,12 @@ def _repeated_product(x: Variable, count: int) -> Variable:
     for bit in bin(count)[3:]:
         result = result * result * x if bit == "1" else result * result
     return result
+
+
+def polynomial(x: Variable, terms: Sequence[float | Variable]) -> Variable:
+    """Lowest power first. By Estrin's scheme, in which few operations wait on each other."""
+    pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+    return pairs[0] if len(terms) == 2 else polynomial(x * x, [*pairs, *terms[2 * len(pairs) :]])
 
 
 def _remainder_is_off(rest: Variable, divisor: Variable) -> Variable:

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
 
 from graphdrop.ir.types import FLOAT32, FLOAT64, DType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.elementwise import log, sqrt, where
+from graphdrop.ops.elementwise import log, polynomial, sqrt, where
 
 _SHIFT = 4  # Of those tried, it needs the fewest terms.
 # The range of sqrt(w + 4): the most extreme draw has w = 21.49.
@@ -31,13 +30,7 @@ def standard_normal(draws: Variable, dtype: DType) -> Variable:
     # 1 - |u|, counted in integers: float32 could not tell the draws of the tails apart.
     tail = _as_fraction(where(draws < 0, draws, -1 - draws) - np.iinfo(np.int32).min, dtype)
     z = (sqrt(_SHIFT - log(tail * (2 - tail))) - _MIDDLE) * (1 / _RADIUS)
-    return _polynomial(z, _coefficients(_DEGREES[dtype])) * u
-
-
-def _polynomial(z: Variable, terms: Sequence[float | Variable]) -> Variable:
-    """By Estrin's scheme, in which few operations wait on each other. Lowest power first."""
-    pairs = [low + high * z for low, high in zip(terms[::2], terms[1::2], strict=False)]
-    return pairs[0] if len(terms) == 2 else _polynomial(z * z, [*pairs, *terms[2 * len(pairs) :]])
+    return polynomial(z, _coefficients(_DEGREES[dtype])) * u
 
 
 def _as_fraction(count: Variable, dtype: DType) -> Variable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,6 +22,7 @@ from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.placement import default_threads
 from graphdrop.ir.sizes import Sizes
+from graphdrop.ir.types import Array
 from graphdrop.memory import HOST, Memory
 
 # Enough tasks to even out the threads' loads, and few enough to make claiming them free.
@@ -51,16 +52,16 @@ _devices: dict[int, Cpu] = {}
 class CpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Cpu) -> None:
         super().__init__(lowered, device.memory, AXES_PER_SPAN)
-        self._finite = np.zeros(1, np.int64)
+        # For matrices that one row multiplies: is it finite, and at which version of the state?
+        self._finite: dict[Buffer, Array] = {}
         self._device = device
-        kernels = [step for step in self.plan.steps if isinstance(step, Kernel)]
-        self._fused = {kernel: FusedKernel(kernel, device.target) for kernel in kernels}
+        self._fused = {kernel: FusedKernel(kernel, device.target) for kernel in self.plan.kernels}
         self._code: dict[str, jit.Code] = {}
 
     def call(self, step: Kernel | MatMul | Mask, sizes: Sizes) -> Call:
         if isinstance(step, MatMul):
-            is_finite = HOST.address(self._finite)
-            return matmul_call(step, self._device.target, self._device.threads, sizes, is_finite)
+            device = self._device
+            return matmul_call(step, device.target, device.threads, sizes, self._finite_flag)
         if isinstance(step, Mask):
             return mask_call(step, self._device.target, sizes)
         return self._fused[step].call(sizes)
@@ -85,6 +86,14 @@ class CpuPlan(CompiledPlan):
             arguments += map(self._number, values)
         helped = threads > 1 and shared_work >= _WORK_WORTH_THREADS
         return _Table(rows, arguments, addresses, threads if helped else 1).run
+
+    def _finite_flag(self, buffer: Buffer) -> int:
+        return HOST.address(self._finite.setdefault(buffer, np.array([False, -1], np.int64)))
+
+    def _inspect(self, weights: Mapping[Buffer, Array], version: int) -> None:
+        for buffer, known in self._finite.copy().items():
+            if known[1] != version and buffer in weights and not self._written:
+                known[:] = np.isfinite(weights[buffer]).all(), version
 
     def _number(self, argument: Argument) -> int:
         if not isinstance(argument, str):

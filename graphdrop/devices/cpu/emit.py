@@ -212,9 +212,6 @@ class Cell:
 
     @value.setter
     def value(self, value: Value) -> None:
-        self.set(value)
-
-    def set(self, value: Value) -> None:
         value.code.write(f"store {value}, ptr {self._address}")
 
 

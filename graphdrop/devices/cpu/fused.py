@@ -3,35 +3,57 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from graphdrop.compiler.fusion import COSTLY
 from graphdrop.compiler.steps import REDUCTIONS, WRITES, Access, Instruction, Kernel, identity_of
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cpu.calling import Call, KernelFunction
-from graphdrop.devices.cpu.emit import UINT8, UINT16, UINT32, Cell, Pointer, Value
+from graphdrop.devices.cpu.emit import UINT8, UINT32, UINT64, Cell, Pointer, Value
+from graphdrop.devices.cpu.loops import (
+    LONGEST_SHUFFLED_STRIDE,
+    computed_once,
+    vector_axis,
+    has_series,
+)
 from graphdrop.devices.cpu.scalars import FUNCTIONS, cast
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Dim, Size, Sizes, ceil_divide, product
 from graphdrop.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType
 
-# How much of an independent vector axis makes one item: with and without a long sweep under it.
-_SHORT_RUN, _LONG_RUN = 256, 2048
+# How much of an independent vector axis makes one item.
+_SHORT_RUN, _LONG_RUN = 256, 1024
 # Serial axes with no more positions than this are swept one vector at a time, in registers.
 _SHORT_SWEEP = 16
 # Along a row no longer than this, what one phase computes is kept for the next.
 _LONGEST_KEPT_ROW = 4096
-_READ_AGAIN = ("literal", "load", "index")
+# Several vectors at once take longer to compile, which only a large kernel repays.
+_MOST_LANES, _WORTH_WIDENING = 32, 1 << 14
+
+# Writes a loop around the code that its argument writes.
+_Loop: TypeAlias = Callable[[Callable[[], None]], None]
+_Totals: TypeAlias = "Mapping[int, Cell | _Kept]"
+
+
+class _Variant(NamedTuple):
+    """What a kernel's code depends on of its run-time sizes."""
+
+    lanes: int
+    keeps_rows: bool
 
 
 class FusedKernel:
-    """A kernel's source, and the call that runs it at given sizes."""
+    """Gives the call that runs a kernel at given sizes."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self._kernel, self._target = kernel, target
-        self._axis = _vector_axis(kernel)
-        self._rendered: dict[bool, tuple[str, list[Buffer | Size], Dim]] = {}
+        self._kernel, self._target, self._lanes = kernel, target, target.lanes(FLOAT32)
+        self._axis = axis = vector_axis(kernel, self._lanes)
+        self._has_series = axis is not None and has_series(kernel, axis)
+        self._rendered: dict[_Variant, tuple[str, list[Buffer | Size], Dim]] = {}
         steps = [
             kernel.body[i].function for phase in kernel.phases for i in phase.before + phase.loop
         ]
@@ -39,33 +61,37 @@ class FusedKernel:
         self._work_per_vector = sum(weights.get(function, 1) for function in steps)
 
     def call(self, sizes: Sizes) -> Call:
-        shape, axis = sizes.of(self._kernel.shape), self._axis
-        keeps = (
-            axis is not None and self._kernel.serial == {axis} and shape[axis] <= _LONGEST_KEPT_ROW
-        )
-        if keeps not in self._rendered:
-            renderer = _Renderer(self._kernel, self._target, axis, keeps)
+        shape = sizes.of(self._kernel.shape)
+        if (variant := self._variant(shape)) not in self._rendered:
+            renderer = _Renderer(self._kernel, self._target, self._axis, variant)
             counts = renderer.item_counts.values()
-            self._rendered[keeps] = renderer.render(), renderer.arguments, product(counts)
-        source, arguments, count = self._rendered[keeps]
-        items, lanes = sizes[count], 1 if axis is None else self._target.lanes(FLOAT32)
+            self._rendered[variant] = renderer.render(), renderer.arguments, product(counts)
+        source, arguments, count = self._rendered[variant]
+        items, lanes = sizes[count], min(variant.lanes, self._lanes)
         work = (math.prod(shape) // max(items * lanes, 1) + 1) * self._work_per_vector
         return Call(
             source, [a if isinstance(a, Buffer) else sizes[a] for a in arguments], items, work
         )
 
+    def _variant(self, shape: Sequence[int]) -> _Variant:
+        if self._axis is None:
+            return _Variant(1, False)
+        length, widest = shape[self._axis], min(4 * self._lanes, _MOST_LANES)
+        is_wide = self._has_series and length >= 2 * widest and math.prod(shape) >= _WORTH_WIDENING
+        keeps_rows = self._kernel.serial == {self._axis} and length <= _LONGEST_KEPT_ROW
+        return _Variant(widest if is_wide else self._lanes, keeps_rows)
+
 
 class _Renderer:
-    def __init__(self, kernel: Kernel, target: Target, axis: int | None, keeps_rows: bool) -> None:
-        self.kernel, self.target, self.axis, self.keeps_rows = kernel, target, axis, keeps_rows
+    def __init__(self, kernel: Kernel, target: Target, axis: int | None, variant: _Variant) -> None:
+        self.kernel, self.target, self.axis = kernel, target, axis
+        self.lanes, self.keeps_rows = variant
         self.code = KernelFunction()
-        self.lanes = 1 if axis is None else target.lanes(FLOAT32)
         self.serial = sorted(kernel.serial, key=lambda each: (each == axis, each))
         sweep = product(kernel.shape[each] for each in self.serial)
         self.is_long_sweep = not isinstance(sweep, int) or sweep > _SHORT_SWEEP
-        self.run = _SHORT_RUN if self.is_long_sweep else _LONG_RUN
-        if self.is_long_sweep and kernel.limit is not None:  # The chunks make items enough.
-            self.run *= 4
+        has_few_items = self.is_long_sweep and kernel.limit is None
+        self.run = _SHORT_RUN if has_few_items else _LONG_RUN
         self.item_counts = {
             axis: ceil_divide(size, self.run) if axis == self.axis else size
             for axis, size in enumerate(kernel.shape)
@@ -85,7 +111,7 @@ class _Renderer:
         self.mask: Value | None = None
         self.values: dict[int, Value] = {}
         self.kept: dict[int, _Kept] = {}
-        self.start = self.integer(0)
+        self.start, self.active = self.integer(0), self.integer(self.lanes)
 
     def render(self) -> str:
         code, axes = self.code, list(self.item_counts)
@@ -94,33 +120,36 @@ class _Renderer:
                 count = self.integer(self.item_counts[axis])
                 self.position[axis], item = item % count, item // count
             self.position.update(dict.fromkeys(axes[:1], item))
-            if self.axis is None or self.axis in self.kernel.serial:
+            if self.axis is None or self.axis in self.serial:
                 self.phases()
             else:
                 self.start = self.position[self.axis] * self.run
                 stop = (self.start + self.run).at_most(self.integer(self.kernel.shape[self.axis]))
                 along = partial(self.vector_loop, self.axis, self.start, stop)
-                self.phases_by_rows(along) if self.is_long_sweep else along(self.phases)
+                if self.is_long_sweep:
+                    self.phases_by_rows(along)
+                else:
+                    along(self.phases)
         return str(code)
 
     def phases(self) -> None:
         """Every phase for one position of the independent axes, or for one vector of them."""
-        loops = [phase.loop for phase in self.kernel.phases]
+        kernel, loops = self.kernel, [phase.loop for phase in self.kernel.phases]
         if self.keeps_rows:
-            loops, shared = _computed_once(self.kernel)
-            self.kept = {i: self.keep(self.kernel.body[i].dtype, _LONGEST_KEPT_ROW) for i in shared}
-        for (before, _), loop in zip(self.kernel.phases, loops, strict=True):
+            loops, handed_on = computed_once(kernel)
+            self.keep(handed_on)
+        for (before, _), loop in zip(kernel.phases, loops, strict=True):
             self.instructions(before, {})
-            totals = {i: Cell(self.identity(self.kernel.body[i])) for i in self.folds(loop)}
+            totals = {i: Cell(self.identity(kernel.body[i])) for i in self.folds(loop)}
             if loop:
                 self.serial_loops(self.serial, partial(self.instructions, loop, totals))
             for i, cell in totals.items():
-                step, total = self.kernel.body[i], cell.value
+                step, total = kernel.body[i], cell.value
                 if self.axis in self.serial:
                     total = total.folded(FUNCTIONS[REDUCTIONS[step.function]]).repeated(self.lanes)
                 self.values[i] = cast(total, step.dtype, self.target)
 
-    def phases_by_rows(self, along: Callable[[Callable[[], None]], None]) -> None:
+    def phases_by_rows(self, along: _Loop) -> None:
         """The same with the serial loops outside the vector loop, so memory is read in order."""
         body, totals = self.kernel.body, dict[int, _Kept]()
 
@@ -133,25 +162,25 @@ class _Renderer:
 
         for before, loop in self.kernel.phases:
             ended = totals
-            totals = {
-                i: self.keep(self.identity(body[i]).dtype, self.run) for i in self.folds(loop)
-            }
-            outliving = (
-                i for i in [*ended, *before] if body[i].function not in ("literal", *WRITES)
-            )
-            self.kept |= {i: self.keep(body[i].dtype, self.run) for i in outliving}
+            totals = {i: self.array(self.identity(body[i]).dtype) for i in self.folds(loop)}
+            self.keep(i for i in [*ended, *before] if body[i].function not in ("literal", *WRITES))
             along(partial(begin, before, ended))
             if loop:
-                self.serial_loops(
-                    self.serial, partial(along, partial(self.instructions, loop, totals))
-                )
+                row = partial(along, partial(self.instructions, loop, totals))
+                self.serial_loops(self.serial, row)
 
     def folds(self, loop: Sequence[int]) -> list[int]:
         return [i for i in loop if self.kernel.body[i].function in REDUCTIONS]
 
-    def keep(self, dtype: DType, length: int) -> _Kept:
+    def keep(self, numbers: Iterable[int]) -> None:
+        for i in sorted(numbers):
+            self.kept[i] = self.array(self.kernel.body[i].dtype)
+
+    def array(self, dtype: DType) -> _Kept:
         assert self.axis is not None
-        array, axis = self.code.scratch(_stored_as(dtype), length), self.axis
+        axis, length = self.axis, _LONGEST_KEPT_ROW if self.keeps_rows else self.run
+        # The spare elements keep the arrays out of each other's cache sets.
+        array = self.code.scratch(_stored_as(dtype), length + 80)
         return _Kept(lambda: array + (self.position[axis] - self.start), dtype, self.lanes)
 
     def serial_loops(self, axes: Sequence[int], body: Callable[[], None]) -> None:
@@ -175,10 +204,11 @@ class _Renderer:
         part = not isinstance(size, int) or size % self.lanes != 0 or is_cut
         for position, mask in self.code.vectors(start, stop, self.lanes, whole, part):
             self.position[axis], self.mask = position, mask
+            self.active = stop - position if mask else self.integer(self.lanes)
             body()
         self.mask = None
 
-    def instructions(self, numbers: Sequence[int], totals: Mapping[int, Cell | _Kept]) -> None:
+    def instructions(self, numbers: Sequence[int], totals: _Totals) -> None:
         here = set(numbers)
         for i in numbers:
             step = self.kernel.body[i]
@@ -212,7 +242,7 @@ class _Renderer:
 
     def fold(self, step: Instruction, total: Cell | _Kept, value: Value) -> None:
         old = total.value
-        new = FUNCTIONS[REDUCTIONS[step.function]](old, cast(value, old.dtype, self.target))
+        new = FUNCTIONS[REDUCTIONS[step.function]](cast(value, old.dtype, self.target), old)
         total.value = self.mask.select(new, old) if self.mask else new
 
     def elements(self, step: Instruction) -> tuple[Value, bool]:
@@ -235,11 +265,15 @@ class _Renderer:
         return self.code.vector(range(self.lanes), INT64) * self.integer(stride) + element, False
 
     def read(self, step: Instruction) -> Value:
-        buffer = _access_of(step).buffer
+        buffer, _, strides, _ = _access_of(step)
         element, is_run = self.elements(step)
         if buffer.is_packed:
             return self.read_bits(self.pointers[buffer], element, is_run)
-        value = self.load(self.pointers[buffer] + element, is_run)
+        stride = 0 if self.axis is None or step.arguments else strides[self.axis]
+        if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
+            value = self.load_every(stride, self.pointers[buffer] + element.lane(0))
+        else:
+            value = self.load(self.pointers[buffer] + element, is_run)
         return value.differs(0) if step.dtype == BOOL else value
 
     def load(self, address: Pointer, is_run: bool) -> Value:
@@ -247,15 +281,22 @@ class _Renderer:
             return address.load(self.lanes, self.mask)
         return address.load().repeated(self.lanes)
 
+    def load_every(self, stride: int, address: Pointer) -> Value:
+        """One load that spans all the lanes' elements, and stops at the last of them."""
+        span = self.lanes << (stride - 1).bit_length()
+        reach = (self.active - 1) * stride + 1
+        wide = address.load(span, self.code.first_lanes(reach, span))
+        return wide.shuffled(range(0, stride * self.lanes, stride))
+
     def read_bits(self, bits: Pointer, element: Value, is_run: bool) -> Value:
         address, shift = bits + (element >> 3), element & 7
         if not is_run:
             return ((self.load(address, False) >> shift.resized(UINT8)) & 1).differs(0)
-        word = address.to(UINT32).load() >> shift.resized(UINT32)
-        if self.lanes == 16:  # AVX-512 takes its masks as bits.
-            return word.resized(UINT16).bits_as(BOOL, 16)
+        word = address.to(UINT64).load() >> shift
+        if self.target.vector_bytes == 64:  # AVX-512 takes its masks as bits.
+            return word.resized(np.dtype(f"uint{self.lanes}")).bits_as(BOOL, self.lanes)
         each = self.code.vector([1 << lane for lane in range(self.lanes)], UINT32)
-        return (word & each).equals(each)
+        return (word.resized(UINT32) & each).equals(each)
 
     def write(self, step: Instruction, value: Value) -> None:
         element, is_run = self.elements(step)
@@ -288,20 +329,6 @@ class _Kept:
         self._address().store(value.resized(UINT8) if self._is_bool else value)
 
 
-def _computed_once(kernel: Kernel) -> tuple[list[list[int]], set[int]]:
-    """Each phase's loop without what an earlier one computed, and those values that it needs."""
-    body, loops, done, shared = kernel.body, [], set[int](), set[int]()
-    for _, loop in kernel.phases:
-        needed = {i for i in loop if body[i].function in (*REDUCTIONS, *WRITES)}
-        for i in reversed(loop):
-            if i in needed and i not in done:
-                needed.update(j for j in body[i].arguments if j in loop)
-        loops.append(sorted(needed - done))
-        shared |= needed & done
-        done.update(i for i in needed if body[i].function not in _READ_AGAIN)
-    return loops, shared
-
-
 def _stored_as(dtype: DType) -> DType:
     return UINT8 if dtype == BOOL else dtype
 
@@ -309,19 +336,3 @@ def _stored_as(dtype: DType) -> DType:
 def _access_of(step: Instruction) -> Access:
     assert step.access is not None
     return step.access
-
-
-def _vector_axis(kernel: Kernel) -> int | None:
-    """The axis with the fullest vectors and the fewest gathers, among those that are safe."""
-    used = [step for step in kernel.body if step.access and not step.access.buffer.is_virtual]
-    sums = [_access_of(step) for step in used if step.function == "accumulate"]
-
-    def cost(axis: int) -> float:
-        size = kernel.shape[axis]
-        strided = sum(_access_of(step).strides[axis] not in (0, 1) for step in used)
-        filled = size / (size + -size % 16) if isinstance(size, int) and size else 0.9
-        return (len(kernel.body) + 16 * strided) / filled
-
-    # Two lanes must never add to one element, and chunks are told apart by a scalar.
-    axes = [axis for axis in range(len(kernel.shape)) if all(a.strides[axis] != 0 for a in sums)]
-    return min(reversed(axes[kernel.limit is not None :]), key=cost, default=None)

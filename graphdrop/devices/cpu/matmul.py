@@ -7,10 +7,11 @@ whatever the blocks, the threads and the batch.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 from graphdrop.compiler.steps import MatMul
-from graphdrop.compiler.views import View
+from graphdrop.compiler.views import Buffer, View
 from graphdrop.devices.cpu import blocks, panels
 from graphdrop.devices.cpu.blocks import BLOCK_DEPTH, BLOCK_ROWS, PANEL_VECTORS, Tile
 from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
@@ -24,35 +25,49 @@ from graphdrop.ir.types import INT64, DType
 _BLOCK_COLUMNS = 512
 # Below this many terms, skipping zeros cannot repay the time to compile it.
 _TERMS_WORTH_SKIPPING = 1 << 18
-# A block skips zeros if a sample of its factors has no more nonzero ones than this.
-_SAMPLED, _MOST_NONZERO = 64, 38
+# A block skips zeros if a sample of its factors has no more nonzero ones than this, by the
+# vectors in a panel. With half a panel, each sum waits for the one before.
+_SAMPLED, _MOST_NONZERO = 64, {PANEL_VECTORS: 38, PANEL_VECTORS // 2: 16}
+_DEPTH_READ_IN_PLACE = 64
+# Bringing in a block's operands takes as long as this many more rows and columns would.
+_PACKING_COST = 12
 
 
 def matmul_call(
-    step: MatMul, target: Target, threads: int, sizes: Sizes, is_finite: Argument
+    step: MatMul, target: Target, threads: int, sizes: Sizes, finite_flag: Callable[[Buffer], int]
 ) -> Call:
-    """`is_finite` is where to read whether `b` is known to be."""
+    """`finite_flag` gives the address of a word that is 1 while a buffer is known to be finite."""
     dtype, (outer, inner, rows, columns) = step.out.buffer.dtype, sizes.of(step.out.shape)
     (a, a_rows, a_depth), (b, b_depth, b_columns) = _operand(step.a, sizes), _operand(step.b, sizes)
     lanes, depth, count = target.lanes(dtype), sizes[step.depth], outer * inner
     b_order = order_of(b_depth, b_columns, lanes)
     is_plain = all(size == 1 for span in (a_depth, b_depth, b_columns) for size, _ in span[:-1])
     if rows == 1 and count == 1 and is_plain and b_order == "rows":
-        operands = [*a[:2], a_depth[-1][1], *b[:2], b_depth[-1][1], step.out.buffer, is_finite]
+        operands = [*a[:2], a_depth[-1][1], *b[:2], b_depth[-1][1], step.out.buffer]
+        operands.append(finite_flag(step.b.buffer))
         return matvec_call(target, dtype, threads, operands, depth, columns)
-    strip, panel = panels.strip_vectors(target), PANEL_VECTORS * lanes
+    strip, a_order = panels.strip_vectors(target), order_of(a_rows, a_depth, lanes)
     tile = Tile(6, strip) if columns > strip // 2 * lanes else Tile(8, 1)
-    height, width = _block_shape(count, rows, columns, tile.rows, panel, threads)
-    skipping: list[Argument] = [0, 0]
-    if columns >= panel and depth >= 16 and rows * depth * columns >= _TERMS_WORTH_SKIPPING:
-        a_order = order_of(a_rows, a_depth, lanes)
-        skipping = [blocks.sparse_source(target, dtype), panels.pack_source(target, dtype, a_order)]
-    spans = [
-        number for span in (a_rows, a_depth, b_depth, b_columns) for axis in span for number in axis
+    height, width = _block_shape(count, rows, columns, tile.rows, PANEL_VECTORS * lanes, threads)
+    packer = functools.partial(panels.pack_source, target, dtype)
+    is_turned = a_order == "columns" and depth > _DEPTH_READ_IN_PLACE and columns > strip * lanes
+    dense: Sequence[Argument] = [
+        blocks.dense_source(target, dtype, tile),
+        packer("rows") if is_turned else 0,
     ]
+    sparse: Sequence[Argument] = [0, 0, -1]
+    vectors = max((v for v in _MOST_NONZERO if v * lanes <= columns), default=0)
+    if vectors and depth >= 16 and rows * depth * columns >= _TERMS_WORTH_SKIPPING:
+        sparse = [
+            blocks.sparse_source(target, dtype, vectors),
+            packer(a_order),
+            _MOST_NONZERO[vectors],
+        ]
     arguments = [*a, *b, step.out.buffer, inner, rows, columns, depth, height, width]
-    arguments += [panels.offsets_source(), blocks.dense_source(target, dtype, tile), *skipping]
-    arguments += [panels.pack_source(target, dtype, b_order), b_order == "rows", *spans]
+    arguments += [panels.offsets_source(), packer(b_order), b_order != "columns", *dense, *sparse]
+    arguments += [
+        n for span in (a_rows, a_depth, b_depth, b_columns) for axis in span for n in axis
+    ]
     items = count * -(-rows // height) * -(-columns // width)
     work = (min(height, rows) + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
     return Call(_driver_source(dtype), arguments, items, work + 1)
@@ -65,22 +80,24 @@ def _operand(view: View, sizes: Sizes) -> tuple[list[Argument], Span, Span]:
     return start, axes[2 : 2 + AXES_PER_SPAN], axes[2 + AXES_PER_SPAN :]
 
 
+@functools.lru_cache(maxsize=1024)
 def _block_shape(
     count: int, rows: int, columns: int, tile_rows: int, panel: int, threads: int
 ) -> tuple[int, int]:
     """Large blocks, which pack least, but enough of them to keep all threads evenly busy."""
-    tiles, strips = max(-(-rows // tile_rows), 1), max(-(-columns // panel), 1)
-    down, across = -(-tiles // (BLOCK_ROWS // tile_rows)), -(-strips // (_BLOCK_COLUMNS // panel))
-    while True:
-        height, width = -(-tiles // down), -(-strips // across)
-        items = count * -(-tiles // height) * -(-strips // width)
-        longest = -(-items // threads) * height * width
-        if longest * threads <= 1.07 * count * tiles * strips or height * width == 1:
-            return height * tile_rows, width * panel
-        if width > 1 and (width * panel >= height * tile_rows or height == 1):
-            across = -(-strips // (width - 1))
-        else:
-            down = -(-tiles // (height - 1))
+
+    def lengths(size: int, unit: int, most: int) -> list[int]:
+        units = max(-(-size // unit), 1)
+        fewest = -(-units // (most // unit))
+        return sorted({-(-units // n) * unit for n in range(fewest, fewest + 2 * threads)})
+
+    def cost(shape: tuple[int, int]) -> int:
+        height, width = shape
+        turns = -(-count * -(-rows // height) * -(-columns // width) // threads)
+        return turns * (height + _PACKING_COST) * (width + _PACKING_COST)
+
+    heights = lengths(rows, tile_rows, BLOCK_ROWS)
+    return min(itertools.product(heights, lengths(columns, panel, _BLOCK_COLUMNS)), key=cost)
 
 
 @functools.cache
@@ -90,7 +107,9 @@ def _driver_source(dtype: DType) -> str:
     b, b_outer, b_inner = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
     out = code.next_buffer(dtype)
     inner, rows, columns, depth, block_rows, block_columns = code.next_integers(6)
-    offsets, dense, sparse, a_packer, b_packer, b_is_by_rows = code.next_integers(6)
+    offsets, b_packer, b_is_by_rows = code.next_integers(3)
+    # Each is a routine, and the packer that it wants for `a`.
+    dense, sparse, most_nonzero = code.next_integers(2), code.next_integers(2), code.next_integer()
     spans = [code.next_array(2 * AXES_PER_SPAN) for _ in range(4)]
     lengths = BLOCK_ROWS, BLOCK_DEPTH, 2 * BLOCK_DEPTH, _BLOCK_COLUMNS
     tables = [code.scratch(INT64, length + TABLE_SLACK) for length in lengths]
@@ -117,14 +136,12 @@ def _driver_source(dtype: DType) -> str:
             after = (depth - k - length).at_most(BLOCK_DEPTH)
             fill(1, k, length)
             fill(2, k, length + after)
-            routine = Cell(dense)
-            with code.when(sparse.differs(0)):
-                is_sparse = _sample(starts[0], tables[:2], (height, length)) <= _MOST_NONZERO
-                routine.value = is_sparse.select(sparse, dense)
+            skips = Cell(most_nonzero >= 0)
+            with code.when(skips.value):
+                skips.value = _sample(starts[0], tables[:2], (height, length)) <= most_nonzero
+            routine, a_packer = map(skips.value.select, sparse, dense)
             shape = height, length, after, width, columns
-            code.invoke(
-                routine.value, *starts, *tables, *shape, a_packer, b_packer, b_is_by_rows, k
-            )
+            code.invoke(routine, *starts, *tables, *shape, a_packer, b_packer, b_is_by_rows, k)
     return str(code)
 
 

@@ -66,10 +66,10 @@ def offsets_source() -> str:
 
 @functools.cache
 def pack_source(target: Target, dtype: DType, order: Order) -> str:
-    """`(out, stride, matrix, rows, height, columns, width)` copies one strip of a matrix.
+    """`(out, row_stride, strip_stride, matrix, rows, height, columns, width)` copies a matrix.
 
-    Its rows land `stride` apart, and there must be room for a whole number of vectors of them.
-    Columns past `width` are filled with zeros or repeats. Gives 1 if all elements are finite.
+    It is cut into strips of columns. The last is filled up with zeros or repeats, and there must
+    be room for a whole number of vectors of rows. Gives 1 if all the elements are finite.
     """
     return _Packer(target, dtype).render(order)
 
@@ -78,11 +78,13 @@ class _Packer:
     def __init__(self, target: Target, dtype: DType) -> None:
         self.code = code = Routine()
         self.lanes = target.lanes(dtype)
-        self.starts = range(0, strip_vectors(target) * self.lanes, self.lanes)
-        self.out, self.stride = code.next_pointer(dtype), code.next_integer()
+        self.strip = strip_vectors(target) * self.lanes
+        self.out = code.next_pointer(dtype)
+        self.row_stride, self.strip_stride = code.next_integer(), code.next_integer()
         self.matrix = code.next_pointer(dtype)
         self.rows, self.height = code.next_pointer(INT64), code.next_integer()
         self.columns, self.width = code.next_pointer(INT64), code.next_integer()
+        self.padded_width = (self.width + self.strip - 1) & -self.strip
         # x - x has no bits set, unless x is infinite or NaN.
         self.faults = Cell(code.value(0, INT64, target.lanes(INT64)))
 
@@ -92,38 +94,49 @@ class _Packer:
         return str(self.code)
 
     def by_rows(self) -> None:
-        parts = [
-            (at, self.column(at), self.code.first_lanes(self.width - at, self.lanes))
-            for at in self.starts
-        ]
-        with self.code.loop(0, self.height) as row:
-            offset = (self.rows + row).load()
-            for start, column, mask in parts:
-                self.store(row, start, (column + offset).load(self.lanes, mask))
+        code, whole = self.code, self.width & -self.strip
+        with code.loop(0, self.height) as row:
+            source = self.matrix + (self.rows + row).load()
+            with code.loop(0, whole, self.strip) as start:
+                out = self.place(start) + row * self.row_stride
+                for at in range(0, self.strip, self.lanes):
+                    self.store(
+                        out + at, (source + (self.columns + start + at).load()).load(self.lanes)
+                    )
+        with code.loop(whole, self.padded_width, self.lanes) as start:
+            column, mask = self.column(start), code.first_lanes(self.width - start, self.lanes)
+            with code.loop(0, self.height) as row:
+                vector = (column + (self.rows + row).load()).load(self.lanes, mask)
+                self.store(self.place(start) + row * self.row_stride, vector)
 
     def by_columns(self) -> None:
         code, lanes = self.code, self.lanes
-        with code.loop(0, self.starts.stop, lanes) as start:
-            columns = [self.column(start + j) for j in range(lanes)]
+        with code.loop(0, self.padded_width, lanes) as start:
+            out, columns = self.place(start), [self.column(start + j) for j in range(lanes)]
             with code.loop(0, self.height, lanes) as row:
                 offset, mask = (self.rows + row).load(), code.first_lanes(self.height - row, lanes)
                 square = [(column + offset).load(lanes, mask) for column in columns]
                 for i, vector in enumerate(transposed(square)):
-                    self.store(row + i, start, vector)
+                    self.store(out + (row + i) * self.row_stride, vector)
 
     def one_by_one(self) -> None:
         code = self.code
-        with code.loop(0, self.starts.stop, self.lanes) as start:
-            columns = [self.column(start + j) for j in range(self.lanes)]
+        with code.loop(0, self.padded_width, self.lanes) as start:
+            out, columns = self.place(start), [self.column(start + j) for j in range(self.lanes)]
             with code.loop(0, self.height) as row:
                 offset = (self.rows + row).load()
-                self.store(row, start, code.joined([(c + offset).load() for c in columns]))
+                vector = code.joined([(column + offset).load() for column in columns])
+                self.store(out + row * self.row_stride, vector)
 
-    def column(self, number: Value | int) -> Pointer:
+    def column(self, number: Value) -> Pointer:
         return self.matrix + (self.columns + (self.width - 1).at_most(number)).load()
 
-    def store(self, row: Value, start: Value | int, vector: Value) -> None:
-        (self.out + (row * self.stride + start)).store(vector)
+    def place(self, column: Value) -> Pointer:
+        strips = column >> (self.strip.bit_length() - 1)
+        return self.out + (strips * self.strip_stride + (column & self.strip - 1))
+
+    def store(self, place: Pointer, vector: Value) -> None:
+        place.store(vector)
         self.faults.value |= (vector - vector).bits_as(INT64, self.faults.value.lanes)
 
 

@@ -28,33 +28,34 @@ def _integer_twin(x: Value) -> DType:
     return INT32 if x.dtype == FLOAT32 else INT64
 
 
-def _power_of_two(exponent: Value, dtype: DType) -> Value:
-    format = np.finfo(dtype)
-    return ((exponent + (format.maxexp - 1)) << format.nmant).bits_as(dtype)
+def _power_of_two(biased: Value, dtype: DType) -> Value:
+    """The float whose exponent field is the low bits of `biased`."""
+    return (biased << np.finfo(dtype).nmant).bits_as(dtype)
 
 
-def _reduced_exp(x: Value) -> tuple[Value, Value]:
-    """n and q for which exp(x) = 2**n * (1 + q), with q from Taylor's series."""
+def _reduced_exp(x: Value, biases: int) -> tuple[Value, Value]:
+    """With exp(x) = 2**n * (1 + q): n plus that many exponent biases, in the low bits, and q."""
+    format = np.finfo(x.dtype)
     # Adding this pushes the fraction out, and leaves the nearest integer in the low bits.
-    shift = x.code.value(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype, x.lanes)
+    shift = 1.5 * 2.0**format.nmant + biases * (format.maxexp - 1)
     shifted = x.intrinsic("fmuladd", 1 / math.log(2), shift)
     n = shifted - shift
     r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, x))
     degree = 7 if x.dtype == FLOAT32 else 13
     series = _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)])
-    exponent = shifted.bits_as(_integer_twin(x)) - shift.bits_as(_integer_twin(x))
-    return exponent, (r * r).intrinsic("fmuladd", series, r)
+    return shifted.bits_as(_integer_twin(x)), (r * r).intrinsic("fmuladd", series, r)
 
 
 def exp(x: Value) -> Value:
     limit = 110 if x.dtype == FLOAT32 else 750  # Beyond this the result is 0 or infinite.
-    n, q = _reduced_exp(x.at_most(limit).at_least(-limit))
+    n, q = _reduced_exp(x.at_most(limit).at_least(-limit), biases=2)
     half = n >> 1  # In two steps, since 2**n itself may be out of range.
-    return (q + 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
+    scale = _power_of_two(half, x.dtype)
+    return q.intrinsic("fmuladd", scale, scale) * _power_of_two(n - half, x.dtype)
 
 
 def tanh(x: Value) -> Value:
-    n, q = _reduced_exp(x.intrinsic("fabs").at_most(20) * 2)
+    n, q = _reduced_exp(x.intrinsic("fabs").at_most(20) * 2, biases=1)
     scale = _power_of_two(n, x.dtype)
     grown = scale.intrinsic("fmuladd", q, scale - 1)  # exp(2|x|) - 1, exact near 0.
     return (grown / (grown + 2)).intrinsic("copysign", x)
@@ -79,8 +80,8 @@ def log(x: Value) -> Value:
 
 def _extreme(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     def choose(a: Value, b: Value) -> Value:
-        wins = compare(a, b)
-        return (wins | a.differs(a) if a.dtype.kind == "f" else wins).select(a, b)
+        best = compare(a, b).select(a, b)
+        return a.differs(a).select(a, best) if a.dtype.kind == "f" else best
 
     return choose
 

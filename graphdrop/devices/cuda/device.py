@@ -72,7 +72,7 @@ class GpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Gpu) -> None:
         super().__init__(lowered, device.memory)
         self._device = device
-        self._fused = {s: FusedKernel(s) for s in self.plan.steps if isinstance(s, Kernel)}
+        self._fused = {kernel: FusedKernel(kernel) for kernel in self.plan.kernels}
         self._products = {s: Product(s) for s in self.plan.steps if isinstance(s, MatMul)}
 
     def calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call | Gemm | Guard]:

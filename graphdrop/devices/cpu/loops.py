@@ -1,0 +1,51 @@
+"""How a kernel's instructions are best arranged into loops on a CPU."""
+
+from __future__ import annotations
+
+from graphdrop.compiler.steps import REDUCTIONS, WRITES, Kernel
+
+# A load at up to this stride is one wide load and a shuffle. Past it, it is a gather.
+LONGEST_SHUFFLED_STRIDE = 4
+
+
+def vector_axis(kernel: Kernel, lanes: int) -> int | None:
+    """The axis with the fullest vectors and the fewest gathers, among those that are safe."""
+    used = [
+        (s.function, s.access) for s in kernel.body if s.access and not s.access.buffer.is_virtual
+    ]
+    sums = [access for function, access in used if function == "accumulate"]
+
+    def cost(axis: int) -> float:
+        size, total = kernel.shape[axis], len(kernel.body)
+        for function, access in used:
+            if (stride := access.strides[axis]) not in (0, 1):
+                is_short = function == "load" and stride in range(LONGEST_SHUFFLED_STRIDE + 1)
+                total += 4 if is_short and not access.buffer.is_packed else 2 * lanes
+        vectors = -(-size // lanes) if isinstance(size, int) else 0
+        # A reduction along the lanes has to fold them at the end.
+        total += lanes * (axis in kernel.serial) // vectors if vectors else 0
+        return total * (vectors * lanes / size if isinstance(size, int) and size else 1.1)
+
+    # Two lanes must never add to one element, and chunks are told apart by a scalar.
+    axes = [axis for axis in range(len(kernel.shape)) if all(a.strides[axis] != 0 for a in sums)]
+    return min(reversed(axes[kernel.limit is not None :]), key=cost, default=None)
+
+
+def has_series(kernel: Kernel, axis: int) -> bool:
+    """Whether each vector goes through a long chain, which gains from having others beside it."""
+    steps = zip(kernel.body, kernel.varies, strict=True)
+    return any(step.function in ("exp", "log", "tanh") and axis in axes for step, axes in steps)
+
+
+def computed_once(kernel: Kernel) -> tuple[list[list[int]], set[int]]:
+    """Each phase's loop without what an earlier one computed, and the values so handed on."""
+    body, loops, done, handed_on = kernel.body, [], set[int](), set[int]()
+    for _, loop in kernel.phases:
+        needed = {i for i in loop if body[i].function in (*REDUCTIONS, *WRITES)}
+        for i in reversed(loop):
+            if i in needed and i not in done:
+                needed.update(j for j in body[i].arguments if j in loop)
+        loops.append(sorted(needed - done))
+        handed_on |= needed & done
+        done.update(i for i in needed if body[i].function not in ("literal", "load", "index"))
+    return loops, handed_on

@@ -1,0 +1,95 @@
+"""The CPU's matrix products, on small whole numbers, whose sums are exact in any order."""
+
+import numpy as np
+import pytest
+from support import OLDER_TARGETS
+
+import graphdrop as gd
+from graphdrop import layers, ops
+from graphdrop.compiler.steps import MatMul
+from graphdrop.devices.cpu.device import Cpu
+from graphdrop.devices.cpu.target import host_target
+
+each_target = pytest.mark.parametrize(
+    "target", [host_target(), *OLDER_TARGETS], ids=lambda target: target.cpu
+)
+SHAPES = [
+    (1, 9, 300),
+    (1, 600, 7),
+    (1, 1100, 4200),
+    (7, 0, 5),
+    (6, 256, 64),
+    (13, 513, 65),
+    (250, 1030, 33),
+    (500, 17, 129),
+    (41, 65, 600),
+]
+
+
+def whole_numbers(shape, density=1.0, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    return rng.integers(-4, 5, shape) * (rng.random(shape) < density) * 1.0
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
+def test_dense_and_sparse_around_every_boundary(target, dtype, flips, program):
+    layers.matmul(gd.data("a", [None, None], dtype), gd.data("b", [None, None], dtype), *flips)
+    multiply = gd.Executor(Cpu(target, 2)).compile(program)
+    for m, k, n in SHAPES:
+        for density in (1, 0.1):
+            a, b = whole_numbers((m, k), density), whole_numbers((k, n), seed=1)
+            (product,) = multiply(a.T if flips[0] else a, b.T if flips[1] else b)
+            np.testing.assert_array_equal(product, a @ b)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("fault", [np.inf, np.nan])
+@pytest.mark.parametrize("flip", [False, True])
+def test_zero_times_infinity_is_nan(rows, fault, flip, program):
+    a, b = whole_numbers((rows, 300), 0.1), whole_numbers((300, 150)).astype("float32")
+    a[:, 70] = 0
+    layers.matmul(gd.data("a", [None, 300]), gd.parameter("b", b.T if flip else b), False, flip)
+    multiply = gd.Executor().compile(program.clone(for_test=True))
+    np.testing.assert_array_equal(multiply(a)[0], a @ b)
+    expected = a @ b
+    b[70, 149], expected[:, 149] = fault, np.nan
+    program.state["b"] = b.T if flip else b
+    np.testing.assert_array_equal(multiply(a)[0], expected)
+
+
+def test_weights_that_training_makes_infinite_are_noticed(program):
+    y = gd.data("a", [None, 2]) @ gd.parameter("b", np.ones((2, 20), "float32"))
+    gd.optimizer.SGD(1.0).minimize(layers.mean(y))
+    executor = gd.Executor()
+    predict = executor.compile(program.clone(for_test=True), [y])
+    assert np.isfinite(predict([[0, 1]])).all()
+    executor.run(program, {"a": [[np.inf, 0]]})
+    assert np.isnan(predict([[0, 1]])).all()
+
+
+def test_a_row_gives_the_same_bits_in_any_batch(program):
+    layers.fc(layers.relu(gd.data("x", [None, 700])), 200)
+    x = np.random.default_rng(0).standard_normal((50, 700))
+    x[25:] = abs(x[25:])
+    predict = gd.Executor().compile(program.clone(for_test=True))
+    (whole,) = predict(x)
+    for part in (slice(0, 1), slice(0, 20), slice(20, 50), slice(48, 50)):
+        np.testing.assert_array_equal(predict(x[part])[0], whole[part])
+
+
+@each_target
+@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize("density", [1, 0.1])
+def test_a_convolutions_patches_are_read_in_place(target, channels, density, program):
+    x, w = gd.data("x", [None, 9, 11, channels]), gd.data("w", [70, channels, 3, 2])
+    y = ops.conv2d(x, w, data_format="NHWC")
+    g = gd.data("g", y.shape)
+    program.outputs = [y, *gd.gradients(y, [x, w], g)]
+    shapes = {"x": (5, 9, 11, channels), "w": w.shape, "g": (5, *y.shape[1:])}
+    feed = {name: whole_numbers(shape, density) for name, shape in shapes.items()}
+    executor = gd.Executor(Cpu(target, 2))
+    np.testing.assert_equal(executor.run(program, feed), gd.Executor(jit=False).run(program, feed))
+    steps = executor.compile(program, [y]).executable.plan.steps
+    assert [step.a.buffer.kind for step in steps if isinstance(step, MatMul)] == ["feed"]
