@@ -17,8 +17,8 @@ from graphdrop.devices.cpu.emit import UINT8, UINT32, UINT64, Cell, Pointer, Val
 from graphdrop.devices.cpu.loops import (
     LONGEST_SHUFFLED_STRIDE,
     computed_once,
-    vector_axis,
     has_series,
+    vector_axis,
 )
 from graphdrop.devices.cpu.scalars import FUNCTIONS, cast
 from graphdrop.devices.cpu.target import Target
