@@ -13,9 +13,9 @@ from importlib.metadata import version
 
 import numpy as np
 
-from benchmarks.__main__ import summary
 from benchmarks.loopback import mpiexec
 from benchmarks.on_graphdrop import training_program
+from benchmarks.report import summary
 from benchmarks.workloads import WORKLOADS
 from graphdrop.devices.cpu.target import host_target
 from graphdrop.distributed.parallelize import split_batch

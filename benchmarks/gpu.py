@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 import graphdrop as gd
 from benchmarks import on_graphdrop
-from benchmarks.__main__ import summary
 from benchmarks.measure import fingerprint, seconds_per_step, stepper
+from benchmarks.report import summary
 from benchmarks.workloads import HEADLINE
 from graphdrop.errors import import_extra
 

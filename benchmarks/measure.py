@@ -1,10 +1,14 @@
-"""Times one library on one workload. Each gets a process, so no other pool spins beside it."""
+"""Measures one library on one workload. Each gets a process, so no other pool spins beside it."""
 
 import importlib
 import json
+import os
+import resource
 import statistics
+import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +24,26 @@ LIBRARIES = {
     "ONNX Runtime": ("on_onnxruntime", None),
 }
 CHECKED_STEPS = 3
-WARM_UP_SECONDS, TIMED_SECONDS, SLICES = 0.5, 1.5, 15
+WARM_UP_SECONDS, TIMED_SECONDS, SLICES = 0.3, 1.0, 9
+# By then, the moments of weights that get no gradient have decayed to subnormal numbers.
+LATE_STEP = 2000
+# These hold a peer's BLAS to an older processor's kernels, or have every import compile anew.
+_UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
+
+
+def in_new_process(*arguments, **variables):
+    """What Python prints when run with these arguments and environment variables."""
+    environment = {key: value for key, value in os.environ.items() if key not in _UNSET}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command[1:])} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def measured(action, library, name, **variables):
+    output = in_new_process("-m", "benchmarks.measure", action, library, name, **variables)
+    return json.loads(output.splitlines()[-1])
 
 
 def stepper(library, work):
@@ -35,8 +58,9 @@ def fingerprint(step):
     return [float(np.abs(result).mean()) for result in results]
 
 
-def seconds_per_step(step):
-    step(0)
+def seconds_per_step(step, untimed=1):
+    for i in range(untimed):
+        step(i)
     count, start = 0, time.perf_counter()
     while time.perf_counter() - start < WARM_UP_SECONDS:
         step(count := count + 1)
@@ -50,9 +74,22 @@ def seconds_per_step(step):
     return statistics.median(times)
 
 
+def peak_bytes(step):
+    for i in range(10):
+        step(i)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+ACTIONS = {
+    "check": lambda start, work: fingerprint(start(work.without_dropout())),
+    "time": lambda start, work: seconds_per_step(start(work), work.inputs),
+    "time-late": lambda start, work: seconds_per_step(start(work), LATE_STEP),
+    "first-step": lambda start, work: start(work)(0) and time.time(),
+    "peak": lambda start, work: peak_bytes(start(work)),
+    "peak-of-one": lambda start, work: peak_bytes(start(replace(work, shape=(1,)))),
+}
+
 if __name__ == "__main__":
     action, library, name = sys.argv[1:]
-    if action == "check":
-        print(json.dumps(fingerprint(stepper(library, WORKLOADS[name].without_dropout()))))
-    else:
-        print(json.dumps(seconds_per_step(stepper(library, WORKLOADS[name]))))
+    found = ACTIONS[action](lambda work: stepper(library, work), WORKLOADS[name])
+    print(json.dumps(found))

@@ -5,8 +5,10 @@ import tempfile
 from pathlib import Path
 
 import graphdrop as gd
-from benchmarks.workloads import LEARNING_RATE
+from benchmarks.workloads import FIT_BATCH, LEARNING_RATE
 from graphdrop import layers, ops
+
+_FOLDER = tempfile.TemporaryDirectory()
 
 relu, gelu, conv = layers.relu, layers.gelu, ops.conv2d
 
@@ -125,10 +127,39 @@ def monte_carlo(work):
     return step
 
 
-def imported(work, runner=_runner):
+def _onnx_file(work):
     from benchmarks.onnx_models import file_and_feeds
 
-    with tempfile.TemporaryDirectory() as folder:
-        path, feeds = file_and_feeds(work, Path(folder))
-        model = gd.optimize_for_inference(gd.onnx.load(path))
+    return file_and_feeds(work, Path(_FOLDER.name))
+
+
+def imported(work, runner=_runner):
+    path, feeds = _onnx_file(work)
+    model = gd.optimize_for_inference(gd.onnx.load(path))
     return runner(model, None, [[feed[x.name] for x in model.inputs] for feed in feeds])
+
+
+def opening(work):
+    path, feeds = _onnx_file(work)
+    return lambda i: gd.Executor().run(gd.optimize_for_inference(gd.onnx.load(path)), feeds[0])
+
+
+def fitting(work):
+    program, (x, y) = training_program(work), work.batches()[0]
+
+    def step(i):
+        options = {"epochs": program.state.epoch + 1, "batch_size": FIT_BATCH, "progress": False}
+        gd.fit(gd.Executor(), program, {"x": x, "y": y}, **options)
+        return []
+
+    return step
+
+
+def saving(work):
+    model, path = inference_model(work), Path(_FOLDER.name, "model")
+    return lambda i: gd.save(model, path) or []
+
+
+def loading(work):
+    saving(work)(0)
+    return lambda i: [gd.load(Path(_FOLDER.name, "model")).state["fc0.1"]]

@@ -62,3 +62,8 @@ def imported(work):
         path, feeds = file_and_feeds(work, Path(folder))
         session = _session(path)
     return lambda i: session.run(None, feeds[i % work.inputs])
+
+
+def opening(work):
+    path, feeds = file_and_feeds(work, None)
+    return lambda i: _session(path).run(None, feeds[0])

@@ -1,13 +1,17 @@
 """The workloads in PyTorch, eager or through `torch.compile`, with fused Adam."""
 
+import os
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 from torch.nn import functional
 
-from benchmarks.workloads import LEARNING_RATE
+from benchmarks.workloads import FIT_BATCH, LEARNING_RATE
 
 COMPILED = {"prepare": torch.compile}
+_FOLDER = tempfile.TemporaryDirectory()
 
 relu, gelu, conv = functional.relu, functional.gelu, functional.conv2d
 drop, linear, embed = functional.dropout, functional.linear, functional.embedding
@@ -89,17 +93,51 @@ def loss_of(work, weights, x, labels):
     return functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def training(work, prepare=lambda function: function):
-    weights, batches = parameters_of(work), _tensors(work.batches())
+def _trainer(work, prepare=lambda function: function):
+    weights = parameters_of(work)
     every = [tensor for layer in weights.values() for tensor in layer]
     optimizer = torch.optim.Adam(every, LEARNING_RATE, fused=True)
     forward = prepare(lambda x, labels: loss_of(work, weights, x, labels))
 
-    def step(i):
+    def train(x, labels):
         optimizer.zero_grad()
-        loss = forward(*batches[i % work.inputs])
+        loss = forward(x, labels)
         loss.backward()
         optimizer.step()
         return [loss.detach()]
 
+    return train
+
+
+def training(work, **options):
+    train, batches = _trainer(work, **options), _tensors(work.batches())
+    return lambda i: train(*batches[i % work.inputs])
+
+
+def fitting(work):
+    train, (x, labels) = _trainer(work), _tensors(work.batches())[0]
+
+    def step(i):
+        for rows in torch.randperm(len(x)).split(FIT_BATCH):
+            train(x[rows], labels[rows])
+        return []
+
     return step
+
+
+def saving(work):
+    weights = parameters_of(work)
+
+    def step(i):
+        with open(Path(_FOLDER.name, "model"), "wb") as file:
+            torch.save(weights, file)
+            file.flush()
+            os.fsync(file.fileno())  # As graphdrop does.
+        return []
+
+    return step
+
+
+def loading(work):
+    saving(work)(0)
+    return lambda i: [torch.load(Path(_FOLDER.name, "model"))["fc0"][1].detach()]

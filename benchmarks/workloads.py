@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.models import Cnn, Mlp, Transformer
 
 LEARNING_RATE = 1e-3
+FIT_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -112,5 +113,9 @@ WIDE = {
         variant: _dropout(f"{variant} dropout,", 1, _MEMBERS, variant=variant)
         for variant in ("strided", "spatial", "alpha", "Gaussian", "DL4J")
     },
+    "fit": Workload("an epoch of `fit`, odd MLP, 2,000 rows", "fitting", 1, 0.3, (2000,), ODD),
+    "save": Workload("`save`, large MLP", "saving", 1, 0, (1,), LARGE),
+    "load": Workload("`load`, large MLP", "loading", 1, 0, (1,), LARGE),
+    "open": replace(HEADLINE["minilm"], title="MiniLM from file to first result", kind="opening"),
 }
 WORKLOADS = HEADLINE | WIDE

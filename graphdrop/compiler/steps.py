@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -80,6 +81,22 @@ class Kernel:
     @property
     def writes(self) -> list[Buffer]:
         return self._buffers(*WRITES)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """Those in memory, in the order of their first use."""
+        return self._buffers("load", *WRITES)
+
+    @property
+    def pattern(self) -> Hashable:
+        """Equal for kernels that do the same to different `buffers`, as a model's layers do."""
+        roles = {b: (i, b.is_packed) for i, b in enumerate(self.buffers)}
+        body = (
+            (*step[:3], access and (roles.get(access.buffer), *access[1:]), repr(step.value))
+            for step in self.body
+            for access in [step.access]
+        )
+        return self.shape, self.serial, self.limit, *body
 
     @cached_property
     def varies(self) -> list[frozenset[int]]:

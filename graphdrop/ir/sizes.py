@@ -6,6 +6,7 @@ were reached. Arithmetic that comes out constant gives a plain `int`.
 
 from __future__ import annotations
 
+import functools
 import json
 import keyword
 import math
@@ -66,18 +67,10 @@ class Size:
         return next((name for name in self.symbols if self._text == _spell(name)), None)
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Size):
-            return NotImplemented
-        return _collect([*self.terms.items(), *_terms(other).items()])
+        return _sum(self, other) if isinstance(other, int | Size) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Size):
-            return NotImplemented
-        return _collect(
-            (tuple(sorted(left + right)), a * b)
-            for left, a in self.terms.items()
-            for right, b in _terms(other).items()
-        )
+        return _product(self, other) if isinstance(other, int | Size) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -223,6 +216,21 @@ class Requirement(NamedTuple):
     def holds(self, sizes: Sizes) -> bool:
         left, right = sizes[self.left], sizes[self.right]
         return left == right if self.relation == "==" else left >= right
+
+
+# A deep model asks the same few questions of its sizes again and again.
+@functools.lru_cache(maxsize=4096)
+def _sum(a: Size, b: Dim) -> Dim:
+    return _collect([*a.terms.items(), *_terms(b).items()])
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(a: Size, b: Dim) -> Dim:
+    return _collect(
+        (tuple(sorted(left + right)), m * n)
+        for left, m in a.terms.items()
+        for right, n in _terms(b).items()
+    )
 
 
 def _terms(size: Dim) -> _Terms:

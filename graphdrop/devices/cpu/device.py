@@ -55,7 +55,10 @@ class CpuPlan(CompiledPlan):
         # For matrices that one row multiplies: is it finite, and at which version of the state?
         self._finite: dict[Buffer, Array] = {}
         self._device = device
-        self._fused = {kernel: FusedKernel(kernel, device.target) for kernel in self.plan.kernels}
+        patterns = {kernel: kernel.pattern for kernel in self.plan.kernels}
+        examples = {pattern: kernel for kernel, pattern in patterns.items()}
+        shared = {pattern: FusedKernel(one, device.target) for pattern, one in examples.items()}
+        self._fused = {kernel: shared[pattern] for kernel, pattern in patterns.items()}
         self._code: dict[str, jit.Code] = {}
 
     def call(self, step: Kernel | MatMul | Mask, sizes: Sizes) -> Call:
@@ -64,7 +67,7 @@ class CpuPlan(CompiledPlan):
             return matmul_call(step, device.target, device.threads, sizes, self._finite_flag)
         if isinstance(step, Mask):
             return mask_call(step, self._device.target, sizes)
-        return self._fused[step].call(sizes)
+        return self._fused[step].call(step.buffers, sizes)
 
     def source(self, step: Step, sizes: Sizes) -> str:
         if isinstance(step, Guard):

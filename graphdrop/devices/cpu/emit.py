@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32,
 Operand: TypeAlias = "Value | int | float"
 
 
+@functools.cache
 def element_type(dtype: DType) -> str:
     """float16 is held as its bits: it is only ever loaded, stored and converted."""
     named = {"bool": "i1", "float32": "float", "float64": "double"}

@@ -47,31 +47,29 @@ class _Variant(NamedTuple):
 
 
 class FusedKernel:
-    """Gives the call that runs a kernel at given sizes."""
+    """Gives the call that runs any kernel of one pattern."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target, self._lanes = kernel, target, target.lanes(FLOAT32)
         self._axis = axis = vector_axis(kernel, self._lanes)
         self._has_series = axis is not None and has_series(kernel, axis)
-        self._rendered: dict[_Variant, tuple[str, list[Buffer | Size], Dim]] = {}
+        self._rendered: dict[_Variant, tuple[str, list[Dim], Dim]] = {}
         steps = [
             kernel.body[i].function for phase in kernel.phases for i in phase.before + phase.loop
         ]
         weights = {"literal": 0, "load": 2, **dict.fromkeys(WRITES, 3), **dict.fromkeys(COSTLY, 10)}
         self._work_per_vector = sum(weights.get(function, 1) for function in steps)
 
-    def call(self, sizes: Sizes) -> Call:
+    def call(self, buffers: Sequence[Buffer], sizes: Sizes) -> Call:
         shape = sizes.of(self._kernel.shape)
         if (variant := self._variant(shape)) not in self._rendered:
             renderer = _Renderer(self._kernel, self._target, self._axis, variant)
             counts = renderer.item_counts.values()
-            self._rendered[variant] = renderer.render(), renderer.arguments, product(counts)
-        source, arguments, count = self._rendered[variant]
+            self._rendered[variant] = renderer.render(), list(renderer.sizes), product(counts)
+        source, dims, count = self._rendered[variant]
         items, lanes = sizes[count], min(variant.lanes, self._lanes)
         work = (math.prod(shape) // max(items * lanes, 1) + 1) * self._work_per_vector
-        return Call(
-            source, [a if isinstance(a, Buffer) else sizes[a] for a in arguments], items, work
-        )
+        return Call(source, [*buffers, *sizes.of(dims)], items, work)
 
     def _variant(self, shape: Sequence[int]) -> _Variant:
         if self._axis is None:
@@ -98,12 +96,10 @@ class _Renderer:
             if axis not in kernel.serial
         }
         accesses = [step.access for step in kernel.body if step.access]
-        buffers = dict.fromkeys(a.buffer for a in accesses if not a.buffer.is_virtual)
         dims = [*kernel.shape, kernel.limit, *self.item_counts.values()]
         dims += [dim for a in accesses for dim in (a.offset, *a.strides, a.step)]
         sizes = dict.fromkeys(dim for dim in dims if isinstance(dim, Size))
-        self.arguments: list[Buffer | Size] = [*buffers, *sizes]
-        self.pointers = {b: self.code.next_buffer(_stored_as(b.dtype)) for b in buffers}
+        self.pointers = {b: self.code.next_buffer(_stored_as(b.dtype)) for b in kernel.buffers}
         self.sizes: dict[Dim, Value] = {size: self.code.next_integer() for size in sizes}
         # Where the code being written stands: its loops' counters, the lanes in range, and
         # the instructions' latest values. Those in `kept` outlive a loop over the vector axis.
