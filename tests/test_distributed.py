@@ -213,15 +213,29 @@ def test_a_mishap_on_one_rank_ends_the_job_with_its_cause(ranks, mishap, cause, 
     assert not any(map(is_running, processes))
 
 
-def test_a_rank_that_fails_before_it_joins_ends_the_job():
+def test_a_rank_that_fails_before_it_joins_ends_the_job_and_loses_nothing(tmp_path):
     code = """
-import os, graphdrop as gd
+import atexit, os, sys
+log = open(sys.argv[1] + os.environ["PMI_RANK"], "w")
+log.write("results")
+atexit.register(log.write, ", and the rest")
+import graphdrop as gd
 assert os.environ["PMI_RANK"] == "0", "no data here"
 gd.distributed.rank()
 """
-    job = mpiexec(2, "-c", code)
+    job = mpiexec(2, "-c", code, tmp_path / "log")
     assert job.returncode != 0
     assert "no data here" in job.stderr
+    assert (tmp_path / "log1").read_text() == "results, and the rest"
+
+
+def test_shard_says_what_it_cannot_cut():
+    code = """
+import numpy as np, pytest, graphdrop as gd
+pytest.raises(TypeError, gd.distributed.shard, {"x": np.ones(4)}).match("one array, got dict")
+pytest.raises(gd.ShapeError, gd.distributed.shard, np.ones(4), 1).match("no axis 1")
+"""
+    succeeded(mpiexec(1, "-c", code))
 
 
 def test_ranks_that_feed_different_rates_or_lengths_are_told():

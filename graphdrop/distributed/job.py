@@ -25,6 +25,7 @@ from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array
 from graphdrop.memory import Memory
+from graphdrop.ops.checks import axis_of
 
 T = TypeVar("T")
 
@@ -71,9 +72,12 @@ class Job:
         return shared
 
     def shard(self, array: Array, axis: int = 0) -> Array:
+        if not hasattr(array, "ndim"):
+            raise TypeError(f"shard takes one array, got {type(array).__name__}")
+        axis = axis_of(axis, array.ndim)
         rows = array.shape[axis]
         start, end = (-(-rows * rank // self.size) for rank in (self.rank, self.rank + 1))
-        return array[(slice(None),) * (axis % array.ndim) + (slice(start, end),)]
+        return array[(slice(None),) * axis + (slice(start, end),)]
 
     def follow_first(self, program: Program) -> None:
         """Take rank 0's seed and state."""
@@ -155,5 +159,7 @@ def _fail_before_joining() -> None:
     """MPICH's mpiexec lets the others wait for a rank that exits early, but not for one killed."""
     rank = os.environ.get("PMI_RANK")
     if rank is not None and not current_job.cache_info().currsize and _announced_failure(rank):
+        # C's exit handlers run last, when Python has run its own and has closed its files.
+        libc = ctypes.CDLL(None)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
+        libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGTERM), None)

@@ -67,7 +67,15 @@ def extremes(dtype):
     return labelled(4)
 
 
-MODELS = {model.__name__: model for model in (cnn, noisy, transformer, extremes)}
+def penalized(dtype):
+    """A gradient is part of its forward pass, and so has a test mode."""
+    x = gd.data("x", [None, 4], dtype)
+    h = layers.dropout(layers.batch_norm(layers.fc(x, 4), act="tanh", epsilon=0.1), 0.2)
+    classified(h + gd.gradients(layers.reduce_sum(h * h), x)[0] ** 2, SGD(0.01))
+    return labelled(4)
+
+
+MODELS = {model.__name__: model for model in (cnn, noisy, transformer, extremes, penalized)}
 
 
 def built(name, dtype="float32", seed=1):
