@@ -20,7 +20,9 @@ def resumable(seed=5):
     with gd.program_guard(gd.Program(seed=seed)) as program:
         x, y = gd.data("x", [None, 20]), gd.data("y", [None], "int64")
         h = layers.batch_norm(layers.fc(x, 16), act="relu")
-        logits = layers.fc(layers.dropout(h, schedules.Linear("epoch", 0.1, 0.4, 3)), 5)
+        logits = layers.fc(
+            layers.dropout(h, schedules.Linear("epoch", 0.1, 0.4, 3)), 5, name="logits"
+        )
         loss = layers.mean(layers.softmax_with_cross_entropy(logits, y), name="loss")
         layers.accuracy(logits, y, name="accuracy")
         Adam(schedules.Exponential("iteration", 0.05, 0.97)).minimize(loss)
@@ -93,6 +95,7 @@ ROWS = np.arange(10)
     [
         ROWS,
         (ROWS,),
+        (ROWS.tolist(),),
         {"row": ROWS.tolist()},
         [ROWS[:3], ROWS[3:3], ROWS[3:]],
         [{"row": ROWS[:3]}, [ROWS[3:]]],
@@ -138,7 +141,11 @@ def test_evaluate_weighs_a_short_batch_and_changes_nothing(exe):
 
 
 @pytest.mark.parametrize(
-    "options", [{"monitor": "distance"}, {"monitor": "val_nearness", "higher_is_better": True}]
+    "options",
+    [
+        {"monitor": "distance", "higher_is_better": False},
+        {"monitor": "val_nearness", "higher_is_better": True},
+    ],
 )
 @pytest.mark.parametrize(("epochs", "ran"), [(20, 5), (4, 4)])
 def test_early_stopping_puts_back_the_best_weights(options, epochs, ran):
@@ -147,6 +154,15 @@ def test_early_stopping_puts_back_the_best_weights(options, epochs, ran):
     history = gd.fit(EXE, program, goal, epochs=epochs, **options)
     assert history["val_distance"] == pytest.approx([2.2, 1.2, 0.2, 0.8, 1.8][:ran], abs=1e-6)
     assert (history.best_epoch, program.state["w"], program.state.epoch) == (2, 3, ran)
+
+
+def test_a_second_fit_need_not_beat_a_score_on_other_data():
+    program = walker()
+    options = {"patience": 2, "monitor": "distance", "higher_is_better": False}
+    options["metrics"] = ["distance"]
+    for goal, epochs in [(1, 2), (3.5, 10)]:
+        gd.fit(EXE, program, {"goal": [0]}, epochs=epochs, validation={"goal": [goal]}, **options)
+    assert program.state["w"] == 3
 
 
 def test_a_loss_that_turns_nan_stops_fit_and_spoils_nothing(exe, tmp_path):
@@ -198,12 +214,14 @@ SETTINGS = {"epochs": 12, "batch_size": 8, "validation": HELD_OUT, "patience": 3
 
 
 def interrupt_after(steps, monkeypatch):
+    """As a real Ctrl-C does, it comes when the step is done and its results are not yet back."""
     call = gd.executor.CompiledProgram.__call__
 
     def until_interrupted(compiled, **feed):
+        results = call(compiled, **feed)
         if compiled._program.state.iteration == steps:
             raise KeyboardInterrupt
-        return call(compiled, **feed)
+        return results
 
     monkeypatch.setattr(gd.executor.CompiledProgram, "__call__", until_interrupted)
 
@@ -268,11 +286,14 @@ def test_another_runs_checkpoint_is_not_overwritten(tmp_path):
         (DATA, {"resume": True}, ValueError, "resume has no effect without checkpoint"),
         (DATA, {"metrics": ["logits"]}, gd.ShapeError, "must be one number"),
         (DATA, {"validation": DATA, "patience": 1, "monitor": "acc"}, ValueError, "'acc'"),
+        (DATA, {**SETTINGS, "monitor": "accuracy"}, ValueError, "say higher_is_better=True or"),
+        (DATA, {"validation": {"x": DATA["x"]}}, ValueError, "the input 'y'"),
+        (DATA, {"validation": (DATA["x"][:, 1:], DATA["y"])}, gd.ShapeError, r"\[32,19\]"),
         (DATA, {"checkpoint": "no/such/folder"}, FileNotFoundError, "there is no folder"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_step(data, options, error, message):
-    program = classifier(SGD(0.1))
+    program = resumable()
     with pytest.raises(error, match=message):
         gd.fit(EXE, program, data, **options)
     assert program.state.iteration == 0

@@ -41,15 +41,20 @@ class Position(NamedTuple):
 class Batches(ABC):
     """Data that can be gone through, epoch after epoch."""
 
+    count: int | None  # The batches in an epoch, if that is known.
+    is_single_use = False
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._names = [x.name for x in program.inputs]
-        self._job = current_job() if is_data_parallel(program) else None
-        self._axes = _batch_axes(program.inputs, self._job is not None)
+        self.job = current_job() if is_data_parallel(program) else None
+        self._axes = _batch_axes(program.inputs, self.job is not None)
 
     @staticmethod
     def of(program: Program, data: Data, batch_size: int, shuffle: bool = False) -> Batches:
-        is_tuple_of_arrays = isinstance(data, tuple) and any(hasattr(x, "shape") for x in data)
+        is_tuple_of_arrays = isinstance(data, tuple) and not all(
+            isinstance(item, tuple | Mapping) for item in data
+        )
         if isinstance(data, Mapping) or is_tuple_of_arrays or hasattr(data, "shape"):
             return _Arrays(program, data, batch_size, shuffle)
         if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or callable(data)):
@@ -58,17 +63,13 @@ class Batches(ABC):
             )
         return _Stream(program, data)
 
-    @property
-    def is_single_use(self) -> bool:
-        return False
-
-    @abstractmethod
-    def count(self) -> int | None:
-        """The number of batches in an epoch, if it is known."""
-
     @abstractmethod
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
         """What is left of an epoch. In a data-parallel program, this rank's rows of it."""
+
+    def preview(self) -> Iterable[Batch]:
+        """The first batch, if it can be had without disturbing the data's source."""
+        return ()
 
     def _by_name(self, arrays: Any) -> dict[str, Any]:
         """A feed as a dict of arrays, from a mapping, a sequence in order, or a lone array."""
@@ -106,9 +107,10 @@ class _Arrays(Batches):
         if any(shapes[name][axis:][:1] != (self._length,) for name, axis in self._axes.items()):
             raise ShapeError(f"the arrays must all have the same number of rows, got {shapes}")
         self._size = integer("batch_size", batch_size, least=1)
+        self.count = -(-self._length // self._size)
 
-    def count(self) -> int:
-        return -(-self._length // self._size)
+    def preview(self) -> Iterable[Batch]:
+        return islice(self.epoch(0, Position()), 1)
 
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
         order = np.arange(self._length)
@@ -117,7 +119,7 @@ class _Arrays(Batches):
             np.random.default_rng(seed).shuffle(order)
         for start in range(done.rows, self._length, self._size):
             rows = order[start : start + self._size]
-            own = self._job.shard(rows) if self._job else rows
+            own = self.job.shard(rows) if self.job else rows
             taken = {
                 name: self._arrays[name][(slice(None),) * axis + (own,)]
                 for name, axis in self._axes.items()
@@ -129,23 +131,17 @@ class _Stream(Batches):
     def __init__(self, program: Program, data: Any) -> None:
         super().__init__(program)
         self._data = data
-
-    @property
-    def is_single_use(self) -> bool:
-        return isinstance(self._data, Iterator)
-
-    def count(self) -> int | None:
-        # A loader may have the method and yet not know its length.
-        return length_hint(self._data) or None
+        self.is_single_use = isinstance(data, Iterator)
+        self.count = length_hint(data) or None  # A loader may have `__len__` and yet not know.
 
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
         source = self._data if isinstance(self._data, Iterable) else self._data(number)
         for arrays in islice(source, done.batches, None):
             feed = self._by_name(arrays)
             rows = self._rows(feed)
-            if self._job:
+            if self.job:
                 for name in self._axes.keys() & feed.keys():
-                    feed[name] = self._job.shard(feed[name], self._axes[name])
+                    feed[name] = self.job.shard(feed[name], self._axes[name])
             yield Batch(feed, rows)
 
 

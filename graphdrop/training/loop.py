@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.distributed.job import current_job
-from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.errors import unknown_name
 from graphdrop.executor import Executor
 from graphdrop.files import PathLike
@@ -53,7 +51,7 @@ def fit(
     validation: Data | None = None,
     patience: int | None = None,
     monitor: str | None = None,
-    higher_is_better: bool = False,
+    higher_is_better: bool | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_every: int | None = None,
     resume: bool = False,
@@ -79,6 +77,7 @@ def fit(
     for option, value, needed, other in (
         ("patience", patience, "validation", validation),
         ("monitor", monitor, "patience", patience),
+        ("higher_is_better", higher_is_better, "patience", patience),
         ("checkpoint_every", checkpoint_every, "checkpoint", checkpoint),
         ("resume", flag("resume", resume) or None, "checkpoint", checkpoint),
     ):
@@ -86,11 +85,10 @@ def fit(
             raise ValueError(f"{option} has no effect without {needed}")
     fetches, stopping = measured(program, metrics), None
     if patience is not None:
-        monitor = next(iter(fetches)) if monitor is None else monitor
-        label = monitor if monitor in fetches else monitor.removeprefix(VALIDATION)
-        if label not in fetches:
-            raise unknown_name("loss or metric", monitor, fetches)
-        sign = -1 if flag("higher_is_better", higher_is_better) else 1
+        label = _monitored(monitor, fetches)
+        if higher_is_better is None and fetches[label] not in set(losses(program)):
+            raise ValueError(f"{label!r} is not a loss, so say higher_is_better=True or False")
+        sign = -1 if flag("higher_is_better", higher_is_better or False) else 1
         stopping = _Stopping(integer("patience", patience, least=1), VALIDATION + label, sign)
     batches = Batches.of(program, data, batch_size, flag("shuffle", shuffle))
     held_out = None if validation is None else Batches.of(program, validation, batch_size)
@@ -108,6 +106,17 @@ def fit(
             stacklevel=2,
         )
     return loop.run(epochs, flag("progress", progress))
+
+
+def _monitored(monitor: str | None, fetches: dict[str, Variable]) -> str:
+    if monitor is None:
+        return next(iter(fetches))
+    if not isinstance(monitor, str):
+        raise TypeError(f"monitor must be one of the labels {list(fetches)}, got {monitor!r}")
+    label = monitor if monitor in fetches else monitor.removeprefix(VALIDATION)
+    if label not in fetches:
+        raise unknown_name("loss or metric", monitor, fetches)
+    return label
 
 
 @dataclass
@@ -129,7 +138,7 @@ class _Loop:
     checkpoint_every: int | None
 
     def __post_init__(self) -> None:
-        self.job = current_job() if is_data_parallel(self.program) else None
+        self.job = self.batches.job
         self.is_first = self.job is None or self.job.rank == 0
 
     def open_checkpoint(self, resume: bool) -> None:
@@ -141,7 +150,7 @@ class _Loop:
     def run(self, epochs: int, show: bool) -> History:
         from tqdm.auto import tqdm  # Slow to import, and only training needs it.
 
-        state, count = self.program.state, self.batches.count()
+        state, count = self.program.state, self.batches.count
         if epochs - state.epoch > 1 and any(
             b.is_single_use for b in (self.batches, self.held_out) if b
         ):
@@ -154,6 +163,7 @@ class _Loop:
             progress.best = None
         self.step = self.executor.compile(*self._guarded())
         self.test = self.program.clone(for_test=True)
+        self._check_held_out()
         bar = tqdm(
             total=count and count * max(epochs, state.epoch),
             initial=(count or 0) * state.epoch + progress.position.batches,
@@ -168,14 +178,21 @@ class _Loop:
                     bar.set_postfix(self._end_epoch(), refresh=False)
                     self._save()
             self._check_weights()
-            if progress.best:
-                state.update(progress.best.arrays)
-                progress.best.misses = 0
+            # The next `fit` may validate on other data, so it starts with no score to beat.
+            best, progress.best = progress.best, None
+            if best:
+                state.update(best.arrays)
         finally:
             progress.note_in(state)
         if self.job:  # So that no rank looks for the checkpoint before it is there.
             self.job.roll_call("finish fit")
-        return History(progress.records, progress.best.epoch if progress.best else None)
+        return History(progress.records, best.epoch if best else None)
+
+    def _check_held_out(self) -> None:
+        """Find validation data of the wrong type now, and not after an epoch's work."""
+        for feed, _ in self.held_out.preview() if self.held_out else ():
+            feeder = self.executor.compile(self.test, self.fetches.values()).feeder
+            feeder.convert(feeder.arrange(feed))
 
     def _guarded(self) -> tuple[Program, list[Variable]]:
         """A clone and its fetches, whose run fails on a loss that is not finite.
@@ -190,13 +207,15 @@ class _Loop:
         return clone, [checked.get(x, x) for x in self.fetches.values()]
 
     def _train(self, bar: Any) -> None:
-        progress, every = self.progress, self.checkpoint_every
+        progress, every, state = self.progress, self.checkpoint_every, self.program.state
         for feed, rows in self.batches.epoch(progress.epoch, progress.position):
-            if rows:
-                progress.means.add(self.fetches, self._take_step(feed), rows)
-            batches, seen = progress.position
-            progress.position = Position(batches + 1, seen + rows)
-            progress.iteration = self.program.state.iteration
+            after = Position(progress.position.batches + 1, progress.position.rows + rows)
+            try:
+                if rows:
+                    progress.means.add(self.fetches, self._take_step(feed), rows)
+            finally:  # Ctrl-C mostly arrives just after a step has been taken.
+                if not rows or state.iteration != progress.iteration:
+                    progress.position, progress.iteration = after, state.iteration
             if every and progress.iteration % every == 0:
                 self._save()
             if bar.update():
