@@ -20,6 +20,7 @@ from graphdrop.ir.types import FLOAT64, Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import integer
 from graphdrop.philox import STEP_BITS
+from graphdrop.training.evaluation import check_arguments
 
 # As many samples run at once as keep the largest value within this, and at least one.
 CHUNK_BYTES = 16 << 20
@@ -66,9 +67,7 @@ def mc_predict(
     >>> f"{prediction.mean[0]:.2f} +- {prediction.std[0]:.2f}"
     '0.80 +- 0.40'
     """
-    if not isinstance(executor, Executor) or not isinstance(program, Program):
-        got = f"{type(executor).__name__} and {type(program).__name__}"
-        raise TypeError(f"mc_predict takes an Executor and then a Program, got {got}")
+    check_arguments(executor, program)
     if not isinstance(feed, Mapping | None):
         raise TypeError(f"feed must map input names to arrays, got {type(feed).__name__}")
     samples = checked_integer("samples", integer("samples", samples, least=1), STEP_BITS)

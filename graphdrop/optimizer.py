@@ -19,7 +19,9 @@ from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.sizes import SHARD, symbols_in
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT64, Array
 from graphdrop.ir.variable import Variable
+from graphdrop.layers.weights import state_prefix
 from graphdrop.ops.checks import flag
+from graphdrop.ops.elementwise import widened
 from graphdrop.ops.rates import BELOW_ONE, FINITE, Rate, checked_rate, in_range
 from graphdrop.ops.updates import norm_limit, shrinkage
 from graphdrop.schedules import Schedule
@@ -30,7 +32,7 @@ __all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
 class Options(TypedDict, total=False):
     """What every optimizer takes by keyword. `Optimizer` says what they mean."""
 
-    weight_decay: float
+    weight_decay: float | None
     apply_decay_param_fun: Callable[[str], bool] | None
     grad_clip: float | None
     max_norm: float | Mapping[str, float] | None
@@ -55,7 +57,7 @@ class _Step(NamedTuple):
         """The gradient, with that of the penalty `weight_decay * param**2 / 2`."""
         if not self.weight_decay:
             return self.grad
-        return self.grad + self.weight_decay * _widened(self.param)
+        return self.grad + self.weight_decay * widened(self.param)
 
 
 class Optimizer(ABC):
@@ -67,11 +69,13 @@ class Optimizer(ABC):
     number for all weights of two or more dimensions, or one for each that it names.
     """
 
+    _DEFAULT_DECAY = 0.0
+
     def __init__(
         self,
         learning_rate: Rate,
         *,
-        weight_decay: float = 0.0,
+        weight_decay: float | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         grad_clip: float | None = None,
         max_norm: float | Mapping[str, float] | None = None,
@@ -86,7 +90,8 @@ class Optimizer(ABC):
             if limit is not None:
                 norm_limit("max_norm", limit)
         self._learning_rate = learning_rate
-        self._weight_decay = in_range("weight_decay", weight_decay, FINITE)
+        decay = self._DEFAULT_DECAY if weight_decay is None else weight_decay
+        self._weight_decay = in_range("weight_decay", decay, FINITE)
         self._decays = apply_decay_param_fun or (lambda name: True)
         self._grad_clip = None if grad_clip is None else norm_limit("grad_clip", grad_clip)
         self._max_norm = max_norm
@@ -118,9 +123,7 @@ class Optimizer(ABC):
         self, program: Program, pairs: list[tuple[Variable, Variable]], here: str
     ) -> None:
         constraints = self._constraints(program, [param for param, _ in pairs])
-        name = program.fresh_name(type(self).__name__.lower() + "_")
-        while f"{name}.step" in program.state:
-            name = program.fresh_name(type(self).__name__.lower() + "_")
+        name = state_prefix(type(self).__name__.lower(), None)
         steps_taken = program.store(f"{name}.step", np.zeros((), INT64), "state", here)
         number = steps_taken + 1
         ops.assign.apply(steps_taken, number)
@@ -145,10 +148,10 @@ class Optimizer(ABC):
     def _clipped(self, gradients: list[Variable]) -> list[Variable]:
         if self._grad_clip is None:
             return gradients
-        gradients = list(map(_widened, gradients))
-        first, *others = (ops.reduce_sum(grad * grad).astype(FLOAT64) for grad in gradients)
+        # In float32, the squares of the very gradients that need clipping may overflow.
+        first, *others = (ops.reduce_sum(ops.square(grad.astype(FLOAT64))) for grad in gradients)
         factor = shrinkage(ops.sqrt(sum(others, first)), self._grad_clip)
-        return [grad * factor.astype(grad.dtype) for grad in gradients]
+        return [grad * factor.astype(grad.dtype) for grad in map(widened, gradients)]
 
     def _constraints(
         self, program: Program, parameters: list[Variable]
@@ -224,23 +227,10 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam whose `weight_decay`, 0.01 unless given, shrinks the weights apart from the gradient."""
 
-    def __init__(
-        self,
-        learning_rate: Rate = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        epsilon: float = 1e-8,
-        **options: Unpack[Options],
-    ) -> None:
-        options.setdefault("weight_decay", 0.01)
-        super().__init__(learning_rate, beta1, beta2, epsilon, **options)
+    _DEFAULT_DECAY = 0.01
 
     def _update(self, step: _Step) -> None:
         self._add_adam(step, step.grad, step.weight_decay)
-
-
-def _widened(x: Variable) -> Variable:
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
 
 
 def _unit_axis(program: Program, weight: Variable) -> int:

@@ -81,7 +81,7 @@ def test_a_fed_rate_follows_the_feed(exe, program):
 
 def test_wrong_arguments_name_the_cause():
     x = gd.data("x", [3])
-    with pytest.raises(ValueError, match="'downgrade_in_infer' or 'upscale_in_train'.*'upscale'"):
+    with pytest.raises(ValueError, match="'downgrade_in_infer', 'upscale_in_train'.*'upscale'"):
         layers.dropout(x, 0.5, dropout_implementation="upscale")
     with pytest.raises(TypeError, match="dropout_prob must be a number"):
         layers.dropout(x, "0.5")

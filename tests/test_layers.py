@@ -341,6 +341,14 @@ def test_a_query_that_sees_no_key_gives_zeros_and_no_nan(kind, dtype, exe, progr
         assert result[1].any()
 
 
+def test_float16_attention_takes_scores_past_float16s_range(exe, program):
+    x = gd.data("x", [1, 2, 64], "float16")
+    y = layers.scaled_dot_product_attention(x, x, x)
+    (found,) = exe.run(program, {"x": np.broadcast_to([[100], [110]], (1, 2, 64))}, [y])
+    assert found.dtype == "float16"
+    assert (found == 110).all()
+
+
 def test_passes_see_the_dropout_in_attention(program):
     layers.multi_head_attention(gd.data("x", [None, None, 4]), dropout_prob=0.1)
     assert op_types(program).count("dropout") == 1

@@ -114,6 +114,13 @@ def test_decay_reaches_only_the_chosen_parameters(exe, program):
     assert (program.state["fc.w"], program.state["fc.b"]) == (1.5, 2)
 
 
+def test_a_gradient_whose_square_overflows_is_clipped(exe, program):
+    w = gd.parameter("w", np.zeros(2, "float32"))
+    SGD(1.0, grad_clip=5.0).minimize(layers.reduce_sum(w * gd.data("x", [2])))
+    exe.run(program, {"x": [3e25, 4e25]})
+    np.testing.assert_allclose(program.state["w"], [-3, -4], rtol=1e-6)
+
+
 def test_a_zero_gradient_survives_clipping_and_max_norm(exe, program):
     loss = layers.reduce_sum(gd.parameter("w", np.zeros((2, 2))) ** 2)
     SGD(0.1, grad_clip=1.0, max_norm=1.0).minimize(loss)

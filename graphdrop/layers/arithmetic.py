@@ -28,6 +28,7 @@ def _aligned(definition: OpDef) -> Callable[..., Variable]:
                 y = reshaped(y, y.shape + (1,) * (x.ndim - y.ndim - axis))
             return activated(partial(definition, x, y), act, name)
 
+    layer.__name__ = layer.__qualname__ = f"elementwise_{definition.name[:3]}"
     layer.__doc__ = f"`{definition.name}`, with the axes of `y` matched to `x`'s from `axis` on."
     return layer
 
@@ -50,6 +51,7 @@ def _reduction(definition: OpDef) -> Callable[..., Variable]:
             x = input.astype(INT64) if counts else input
             return definition(x, dim=dim, keep_dim=keep_dim, name=name)
 
+    layer.__name__ = layer.__qualname__ = definition.name
     layer.__doc__ = definition.__doc__
     return layer
 

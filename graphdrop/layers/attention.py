@@ -13,6 +13,7 @@ from graphdrop.layers.dropouts import dropout
 from graphdrop.layers.networks import fc
 from graphdrop.layers.weights import Attr, as_param_attr, state_prefix
 from graphdrop.ops.checks import integer
+from graphdrop.ops.elementwise import widened
 from graphdrop.ops.random import UPSCALE
 from graphdrop.ops.rates import Rate
 
@@ -90,12 +91,10 @@ def scaled_dot_product_attention(
         _check_sequences(queries, keys, values)
         q, k, v = (_heads(x, integer("num_heads", num_heads, 1)) for x in (queries, keys, values))
         depth = fixed_size(q.shape[-1], "features", queries)
-        scores = ops.matmul(q, k, transpose_y=True, alpha=max(depth, 1) ** -0.5)
-        weights = ops.masked_softmax(
-            *_masked(scores, key_padding_mask, attn_mask),
-            causal=causal,
-            name=weights_name,
-        )
+        # A score past float16's range would turn its whole row into NaN.
+        scores = ops.matmul(widened(q), widened(k), transpose_y=True, alpha=max(depth, 1) ** -0.5)
+        masked = _masked(scores, key_padding_mask, attn_mask)
+        weights = ops.masked_softmax(*masked, causal=causal, name=weights_name).astype(v.dtype)
         if not isinstance(dropout_prob, int | float) or dropout_prob != 0:
             weights = dropout(weights, dropout_prob, dropout_implementation=dropout_implementation)
         context = ops.transpose(weights @ v, perm=(0, 2, 1, 3))

@@ -19,6 +19,8 @@ from graphdrop.layers.declarations import parameter
 from graphdrop.ops.checks import flag, integer
 
 ZEROS, ONES = Constant(0.0), Constant(1.0)
+# Whatever has state under a prefix has one of these.
+_FIRST_PARTS = ("w", "b", "mean", "query.w", "step")
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,8 @@ def state_prefix(kind: str, name: str | None) -> str:
     program = target_program()
     while name is None:
         prefix = program.fresh_name(f"{kind}_")
-        # A loaded program has such names, but not the counters that made them.
-        if not any(f"{prefix}.{part}" in program.state for part in ("w", "b", "mean", "query.w")):
+        # A parsed program has such names, but not the counters that made them.
+        if not any(f"{prefix}.{part}" in program.state for part in _FIRST_PARTS):
             name = prefix
     return name
 

@@ -34,12 +34,6 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
-def fraction(name: str, value: Any) -> float:
-    if not 0 <= number(name, value) <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, got {value}")
-    return float(value)
-
-
 def integer(name: str, value: Any, least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphdrop.ir.definition import Gradient, OpDef, op, primitive
-from graphdrop.ir.types import BOOL, DType, TensorType, as_dtype
+from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, DType, TensorType, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import (
     ANY,
@@ -241,3 +241,8 @@ def clip(x: Variable, *, min: float, max: float) -> Variable:
     if not number("min", min) <= number("max", max):
         raise ValueError(f"min must not exceed max, got {min} and {max}")
     return where(x < min, min, where(x > max, max, x))
+
+
+def widened(x: Variable) -> Variable:
+    """`x` in float32, if it is in float16."""
+    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from graphdrop.ir.definition import as_variable, op
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT32, INT64
@@ -18,14 +16,14 @@ from graphdrop.ops.checks import (
     broadcast,
     common_dtype,
     flag,
-    fraction,
     integer,
     same_shape,
     spliced,
 )
 from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import exp, log, maximum, square, where
+from graphdrop.ops.elementwise import exp, log, maximum, square, where, widened
 from graphdrop.ops.indexing import check_range
+from graphdrop.ops.rates import in_range
 from graphdrop.ops.rectifiers import softplus
 from graphdrop.ops.reductions import mean, reduce_mean, reduce_sum
 from graphdrop.ops.shaping import reshaped
@@ -79,7 +77,7 @@ def label_smooth(
     label: Variable, prior: Variable | None = None, *, epsilon: float = 0.1, axis: int = -1
 ) -> Variable:
     """The distributions along `axis`, with the share `epsilon` spread evenly, or by `prior`."""
-    dtype, share = common_dtype(FLOATS, label), fraction("epsilon", epsilon)
+    dtype, share = common_dtype(FLOATS, label), in_range("epsilon", epsilon, 1)
     if prior is None:
         prior = 1 / as_variable(label.shape[axis_of(axis, label.ndim)], dtype)
     same_shape(broadcast(label.shape, prior.shape), label.shape, "the prior is larger than a label")
@@ -97,7 +95,7 @@ def softmax_with_cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Variable:
     """Each row's negative log-likelihood under `softmax(logits)`, with size 1 on `axis`."""
-    axis, share = axis_of(axis, logits.ndim), fraction("label_smoothing", label_smoothing)
+    axis, share = axis_of(axis, logits.ndim), in_range("label_smoothing", label_smoothing, 1)
     if flag("soft_label", soft_label):
         label = label_smooth(label, epsilon=share, axis=axis) if share else label
         return _weighted(log_softmax(logits, axis=axis), label, axis)
@@ -150,7 +148,7 @@ def _bounded_log(p: Variable) -> Variable:
 
 
 def _binary_gradient(g: Variable, y: Variable, input: Variable, label: Variable) -> list[Variable]:
-    p = input.astype(np.promote_types(input.dtype, FLOAT32))
+    p = widened(input)
     for_input = g * (p - _chances(label, p)) / maximum(p * (1 - p), 1e-12)
     return [for_input, reshaped(g * (_bounded_log(1 - p) - _bounded_log(p)), label.shape)]
 

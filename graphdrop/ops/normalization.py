@@ -13,13 +13,13 @@ from graphdrop.ops.checks import (
     broadcast,
     common_dtype,
     flag,
-    fraction,
     integer,
     number,
     same_shape,
 )
 from graphdrop.ops.creation import fill_constant
 from graphdrop.ops.elementwise import sqrt, where
+from graphdrop.ops.rates import FINITE, in_range
 from graphdrop.ops.reductions import Axes, reduce_mean, reduce_sum
 from graphdrop.ops.shaping import reshaped
 from graphdrop.ops.sliding import Slide, channel_axis, windowed
@@ -34,9 +34,7 @@ def _moments(x: Variable, dim: Axes | list[int]) -> tuple[Variable, Variable]:
 
 
 def _inverse_deviation(variance: Variable, epsilon: float) -> Variable:
-    if not number("epsilon", epsilon) >= 0:
-        raise ValueError(f"epsilon must be at least 0, got {epsilon}")
-    return 1 / sqrt(variance + epsilon)
+    return 1 / sqrt(variance + in_range("epsilon", epsilon, FINITE))
 
 
 def _standardize_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, epsilon: float) -> Any:
@@ -128,7 +126,7 @@ def batch_norm(
     toward them; with a `momentum` of 1 they stay as they are, and need not be state.
     """
     common_dtype(FLOATS, x)
-    channels, is_tracking = _Channels(x, data_layout), fraction("momentum", momentum) < 1
+    channels, is_tracking = _Channels(x, data_layout), in_range("momentum", momentum, 1) < 1
     centre, spread = channels.spread(mean), channels.spread(variance)
     if not uses_running_statistics(is_test, use_global_stats):
         centre, spread = _moments(x, channels.others)

@@ -12,7 +12,7 @@ from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.state import checked_integer
 from graphdrop.ir.types import BOOL, FLOAT64, INT32, INT64, DType, TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, axes_of, common_dtype, flag, integer, shape_of
+from graphdrop.ops.checks import FLOATS, axes_of, choice, common_dtype, flag, integer, shape_of
 from graphdrop.ops.elementwise import scale, where
 from graphdrop.ops.rates import checked_rate
 from graphdrop.ops.reductions import Axes
@@ -124,11 +124,7 @@ def dropout(
     offset: Dim = 0,
 ) -> Variable:
     """Zero each element with a probability given as `dropout_prob` or as the input `rate`."""
-    if dropout_implementation not in IMPLEMENTATIONS:
-        raise ValueError(
-            f"dropout_implementation must be {DOWNGRADE!r} or {UPSCALE!r}, "
-            f"got {dropout_implementation!r}"
-        )
+    choice("dropout_implementation", dropout_implementation, IMPLEMENTATIONS)
     draws, p = Draws.of(x, seed, axis, stream, offset), checked_rate(rate, dropout_prob)
     if flag("is_test", is_test):
         return x if dropout_implementation == UPSCALE else downscaled(x, p)
