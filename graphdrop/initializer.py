@@ -15,6 +15,8 @@ import numpy as np
 from graphdrop.errors import ShapeError
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.types import Array
+from graphdrop.ops.checks import flag, number
+from graphdrop.ops.rates import FINITE, in_range
 
 
 class Fans(NamedTuple):
@@ -35,7 +37,7 @@ def _generator() -> np.random.Generator:
 
 
 def _centred(shape: tuple[int, ...], variance: float, uniform: bool) -> Array:
-    if uniform:
+    if flag("uniform", uniform):
         limit = math.sqrt(3 * variance)
         return _generator().uniform(-limit, limit, shape)
     return _generator().normal(0, math.sqrt(variance), shape)
@@ -48,7 +50,7 @@ class Constant(Initializer):
     value: float = 0.0
 
     def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
-        return np.full(shape, self.value, np.float64)
+        return np.full(shape, number("value", self.value))
 
 
 @dataclass(frozen=True)
@@ -70,19 +72,23 @@ class Normal(Initializer):
     scale: float = 1.0
 
     def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
-        return _generator().normal(self.loc, self.scale, shape)
+        loc, scale = number("loc", self.loc), in_range("scale", self.scale, FINITE)
+        return loc + scale * self._standard(shape)
+
+    def _standard(self, shape: tuple[int, ...]) -> Array:
+        return _generator().standard_normal(shape)
 
 
 @dataclass(frozen=True)
 class TruncatedNormal(Normal):
     """`Normal`, drawn again wherever it is over two deviations from `loc`."""
 
-    def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
+    def _standard(self, shape: tuple[int, ...]) -> Array:
         generator = _generator()
         values = generator.standard_normal(shape)
         while (is_far := np.abs(values) > 2).any():
             values[is_far] = generator.standard_normal(is_far.sum())
-        return self.loc + self.scale * values
+        return values
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphdrop import ops
 from graphdrop.initializer import Constant
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import fixed_size, layer
+from graphdrop.layers.building import fixed_size, layer, placeholders
 from graphdrop.layers.weights import Attr, state_prefix, weight
 from graphdrop.ops.checks import FLOATS, choice, common_dtype
 from graphdrop.ops.rectifiers import SELU_ALPHA, SELU_SCALE
@@ -22,8 +22,7 @@ def softmax(
     input: Variable, use_cudnn: bool = False, name: str | None = None, axis: int = -1
 ) -> Variable:
     """Softmax along `axis`. `use_cudnn` only holds its place in Paddle's argument order."""
-    if not isinstance(use_cudnn, bool):
-        raise TypeError(f"softmax's second argument is use_cudnn; did you mean axis={use_cudnn}?")
+    placeholders(use_cudnn=use_cudnn)
     return ops.softmax(input, axis=axis, name=name)
 
 

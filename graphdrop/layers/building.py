@@ -65,6 +65,16 @@ def variable(value: object, layer: str) -> Variable:
     return value
 
 
+def placeholders(**flags: object) -> None:
+    """Flags that only keep Paddle's argument order. Anything else there was meant for another."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(
+                f"got {value!r} in the place of {name}; pass it by keyword\n"
+                f"  built at {current_origin().location}"
+            )
+
+
 def fixed_size(size: Dim, what: str, x: Variable) -> int:
     """A size of `x` that a weight's shape depends on."""
     if not isinstance(size, int):

@@ -8,19 +8,15 @@ from typing import Any, TypeAlias
 from graphdrop import ops
 from graphdrop.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.scope import current_origin
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import one_layer, variable
+from graphdrop.layers.building import layer
 from graphdrop.ops.noise import SELU_FLOOR
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
 from graphdrop.ops.rates import Rate
 
 Axis: TypeAlias = int | Sequence[int] | None
 
-_CHANNEL_AXES = {
-    **dict.fromkeys(["NCL", "NCHW", "NCDHW"], 1),
-    **dict.fromkeys(["NLC", "NHWC", "NDHWC"], -1),
-}
+_CHANNEL_AXES = {"NCL": 1, "NCHW": 1, "NCDHW": 1, "NLC": -1, "NHWC": -1, "NDHWC": -1}
 
 
 def dropout(
@@ -58,15 +54,13 @@ def spatial_dropout(
 
     `data_format` says whether the channels come second, as in "NCHW", or last, as in "NHWC".
     """
-    if data_format not in _CHANNEL_AXES:
-        raise unknown_name("data_format", data_format, _CHANNEL_AXES)
-    if not 3 <= variable(x, "spatial_dropout").ndim <= 5:
-        raise ShapeError(
-            f"spatial_dropout expects samples, channels and 1 to 3 spatial axes, got {x!r}\n"
-            f"  built at {current_origin().location}"
-        )
-    axes = (0, _CHANNEL_AXES[data_format] % x.ndim)
-    return dropout(x, dropout_prob, is_test, seed, name, UPSCALE, axis=axes)
+    with layer("spatial_dropout", x):
+        if data_format not in _CHANNEL_AXES:
+            raise unknown_name("data_format", data_format, _CHANNEL_AXES)
+        if not 3 <= x.ndim <= 5:
+            raise ShapeError(f"expected samples, channels and 1 to 3 spatial axes, got {x!r}")
+        axes = (0, _CHANNEL_AXES[data_format] % x.ndim)
+        return dropout(x, dropout_prob, is_test, seed, name, UPSCALE, axis=axes)
 
 
 def drop_path(
@@ -146,17 +140,16 @@ def dropout_mask(dropped: Variable, name: str | None = None) -> Variable:
     >>> mask.tolist() == [value != 0 for value in values]
     True
     """
-    op = variable(dropped, "dropout_mask").producer
-    if op is None or op.definition not in (ops.dropout, ops.alpha_dropout):
-        source = f"the result of {op.type}" if op else f"a declared {dropped.kind}"
-        raise ValueError(
-            f"dropout_mask takes the result of a dropout that draws a mask, but {dropped!r} is "
-            f"{source}\n  built at {current_origin().location}"
-        )
-    # The same stream draws the same bits, and the compiler draws them once.
-    attrs = {key: value for key, value in op.attrs.items() if key in ops.dropout.defaults}
-    attrs["dropout_implementation"] = UPSCALE
-    with one_layer(dropped):
+    with layer("dropout_mask", dropped):
+        op = dropped.producer
+        if op is None or op.definition not in (ops.dropout, ops.alpha_dropout):
+            source = f"the result of {op.type}" if op else f"a declared {dropped.kind}"
+            raise ValueError(
+                f"expected the result of a dropout that draws a mask, but {dropped!r} is {source}"
+            )
+        # The same stream draws the same bits, and the compiler draws them once.
+        attrs = {key: value for key, value in op.attrs.items() if key in ops.dropout.defaults}
+        attrs["dropout_implementation"] = UPSCALE
         ones = ops.fill_constant(shape=dropped.shape, dtype="float32", value=1.0)
         return ops.not_equal(ops.dropout(ones, *op.inputs[1:], **attrs), 0, name=name)
 

@@ -11,7 +11,7 @@ from graphdrop import ops
 from graphdrop.errors import ShapeError
 from graphdrop.initializer import MSRA
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import activated, fixed_size, layer
+from graphdrop.layers.building import activated, fixed_size, layer, placeholders
 from graphdrop.layers.weights import Attr, optional_bias, state_prefix, weight
 from graphdrop.ops.checks import FLOATS, common_dtype, integer
 from graphdrop.ops.sliding import Padding, PerAxis, channel_axis, per_axis
@@ -38,6 +38,7 @@ def conv2d(
     The weight starts He-normal and the bias at zero; `bias_attr=False` leaves the bias out.
     """
     with layer("conv2d", input):
+        placeholders(use_cudnn=use_cudnn)
         dtype, filters = common_dtype(FLOATS, input), integer("num_filters", num_filters, 1)
         channels = fixed_size(input.shape[channel_axis(input, data_format, 2)], "channels", input)
         groups = 1 if groups is None else integer("groups", groups, least=1)
@@ -81,6 +82,7 @@ def pool2d(
     As in Paddle, the stride is 1 unless given. `ceil_mode` keeps a last, partial window. An
     `exclusive` average does not count the padding.
     """
+    placeholders(use_cudnn=use_cudnn)
     return ops.pool2d(
         input,
         pool_size=pool_size,

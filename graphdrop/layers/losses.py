@@ -7,7 +7,7 @@ from typing import Any
 from graphdrop import ops
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import layer, without_unit_axis
+from graphdrop.layers.building import layer, placeholders, without_unit_axis
 
 
 def softmax_with_cross_entropy(
@@ -28,6 +28,7 @@ def softmax_with_cross_entropy(
     Rows labelled `ignore_index` get a loss of 0. `label_smoothing` is the share of each label
     that is spread evenly over all classes. The stable formula is always used.
     """
+    placeholders(numeric_stable_mode=numeric_stable_mode)
     loss = ops.softmax_with_cross_entropy(
         logits,
         label,

@@ -11,7 +11,7 @@ from graphdrop.initializer import Xavier
 from graphdrop.ir.sizes import product
 from graphdrop.ir.types import as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import activated, fixed_size, layer, without_unit_axis
+from graphdrop.layers.building import activated, fixed_size, layer, placeholders, without_unit_axis
 from graphdrop.layers.weights import Attr, optional_bias, state_prefix, weight
 from graphdrop.ops.checks import FLOATS, common_dtype, integer
 
@@ -60,8 +60,7 @@ def embedding(
     with layer("embedding", input):
         if not isinstance(size, Sequence) or len(size) != 2:
             raise TypeError(f"size must be [rows, width], got {size!r}")
-        if not isinstance(is_sparse, bool):
-            raise TypeError(f"the third argument is is_sparse, got {is_sparse!r}")
+        placeholders(is_sparse=is_sparse, is_distributed=is_distributed)
         rows, width = (integer("size", item, least=1) for item in size)
         if padding_idx is not None:
             if not -rows <= integer("padding_idx", padding_idx) < rows:

@@ -9,7 +9,7 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import activated, fixed_size, layer
+from graphdrop.layers.building import activated, fixed_size, layer, placeholders
 from graphdrop.layers.weights import ONES, ZEROS, Attr, ParamAttr, state_prefix, weight
 from graphdrop.ops.checks import FLOATS, axis_of, common_dtype, flag
 from graphdrop.ops.sliding import channel_axis
@@ -42,6 +42,9 @@ def batch_norm(
     `do_model_average_for_mean_and_var` only hold their places.
     """
     with layer("batch_norm", input):
+        placeholders(
+            in_place=in_place, do_model_average_for_mean_and_var=do_model_average_for_mean_and_var
+        )
         # A running average in float16 would stall once its steps fell below the rounding.
         dtype = np.promote_types(common_dtype(FLOATS, input), FLOAT32)
         shape = (fixed_size(input.shape[channel_axis(input, data_layout)], "channels", input),)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from graphdrop import ops
@@ -12,7 +12,7 @@ from graphdrop.ir.scope import current_origin
 from graphdrop.ir.sizes import Dim, Size, ceil_divide, floor_divide, maximum, product
 from graphdrop.ir.types import as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import layer, one_layer, variable
+from graphdrop.layers.building import layer
 from graphdrop.ops.checks import axes_of, axis_of, integer
 from graphdrop.ops.slicing import Bounds
 
@@ -26,54 +26,63 @@ def fill_constant(
 
 def zeros_like(x: Variable, name: str | None = None) -> Variable:
     """Zeros of `x`'s shape and dtype."""
-    with one_layer(x):
-        return fill_constant(variable(x, "zeros_like").shape, x.dtype, 0, name)
+    with layer("zeros_like", x):
+        return fill_constant(x.shape, x.dtype, 0, name)
 
 
 def ones_like(x: Variable, name: str | None = None) -> Variable:
     """Ones of `x`'s shape and dtype."""
-    with one_layer(x):
-        return fill_constant(variable(x, "ones_like").shape, x.dtype, 1, name)
+    with layer("ones_like", x):
+        return fill_constant(x.shape, x.dtype, 1, name)
 
 
 def reshape(x: Variable, shape: Sequence[Dim], name: str | None = None) -> Variable:
     """`x` under another shape, in which 0 copies that axis's size and one -1 takes the rest."""
-    old = variable(x, "reshape").shape
-    new = [old[i] if size == 0 and i < len(old) else size for i, size in enumerate(shape)]
-    if new.count(-1) > 1:
-        where = current_origin().location
-        raise ShapeError(f"reshape: only one size may be -1, got {new}\n  built at {where}")
-    if -1 in new:
-        # Sizes on both sides cancel first, which keeps the result simple, and right when empty.
-        before, after = Counter(old), Counter(size for size in new if size != -1)
-        rest = floor_divide(
-            product((before - after).elements()), product((after - before).elements())
-        )
-        new[new.index(-1)] = rest
-    return ops.reshape(x, shape=new, name=name)
+    with layer("reshape", x):
+        if not isinstance(shape, Iterable):
+            raise TypeError(f"the shape must be a list of sizes, got {shape!r}")
+        new = [x.shape[i] if size == 0 and i < x.ndim else size for i, size in enumerate(shape)]
+        if _leaves_a_rest(new):
+            # Sizes on both sides cancel first, which keeps the result simple, and right when empty.
+            before, after = Counter(x.shape), Counter(size for size in new if size != -1)
+            new[new.index(-1)] = floor_divide(
+                product((before - after).elements()), product((after - before).elements())
+            )
+        return ops.reshape(x, shape=new, name=name)
+
+
+def _leaves_a_rest(sizes: Sequence[Dim]) -> bool:
+    if sizes.count(-1) > 1:
+        raise ShapeError(f"only one size may be -1, got {list(sizes)}")
+    return -1 in sizes
 
 
 def flatten(x: Variable, axis: int = 1, name: str | None = None) -> Variable:
     """A matrix whose rows span the axes before `axis`."""
-    shape = variable(x, "flatten").shape
-    axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
-    return ops.reshape(x, shape=(product(shape[:axis]), product(shape[axis:])), name=name)
+    with layer("flatten", x):
+        axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
+        return ops.reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])), name=name)
 
 
 def squeeze(input: Variable, axes: Sequence[int] = (), name: str | None = None) -> Variable:
     """`input` without `axes`, which must have size 1; by default, all those declared as 1."""
-    shape = variable(input, "squeeze").shape
-    gone = axes_of(axes, input.ndim) or [axis for axis, size in enumerate(shape) if size == 1]
-    kept = [size for axis, size in enumerate(shape) if axis not in gone]
-    return ops.reshape(input, shape=kept, name=name)
+    with layer("squeeze", input):
+        shape = input.shape
+        gone = axes_of(axes, input.ndim) or [axis for axis, size in enumerate(shape) if size == 1]
+        for axis in gone:
+            if isinstance(shape[axis], int) and shape[axis] != 1:
+                raise ShapeError(f"axis {axis} of {input!r} does not have size 1")
+        kept = [size for axis, size in enumerate(shape) if axis not in gone]
+        return ops.reshape(input, shape=kept, name=name)
 
 
 def unsqueeze(input: Variable, axes: int | Sequence[int], name: str | None = None) -> Variable:
     """`input` with a new axis of size 1 at each of `axes` in turn."""
-    shape = list(variable(input, "unsqueeze").shape)
-    for axis in axes if isinstance(axes, Sequence) else [axes]:
-        shape.insert(axis_of(axis, len(shape) + 1), 1)
-    return ops.reshape(input, shape=shape, name=name)
+    with layer("unsqueeze", input):
+        shape = list(input.shape)
+        for axis in axes if isinstance(axes, Sequence) else [axes]:
+            shape.insert(axis_of(axis, len(shape) + 1), 1)
+        return ops.reshape(input, shape=shape, name=name)
 
 
 def transpose(x: Variable, perm: Sequence[int], name: str | None = None) -> Variable:
@@ -107,9 +116,16 @@ def strided_slice(
 
 def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
     """The tensors of `input`, end to end along `axis`."""
-    if isinstance(input, Variable) or not input:
-        raise TypeError(f"concat takes a list of one or more Variables, got {input!r}")
-    return ops.concat(*input, axis=axis, name=name)
+    return ops.concat(*_parts("concat", input), axis=axis, name=name)
+
+
+def _parts(kind: str, parts: Sequence[Variable]) -> Sequence[Variable]:
+    if isinstance(parts, Variable) or not parts:
+        raise TypeError(
+            f"{kind} takes a list of one or more Variables, got {parts!r}\n"
+            f"  built at {current_origin().location}"
+        )
+    return parts
 
 
 def gather(input: Variable, index: Variable, axis: int = 0, name: str | None = None) -> Variable:
@@ -143,10 +159,9 @@ def split(
         axis = axis_of(dim, input.ndim)
         length = input.shape[axis]
         if isinstance(num_or_sections, Sequence):
-            if list(num_or_sections).count(-1) > 1:
-                raise ShapeError(f"only one size may be -1, got {list(num_or_sections)}")
-            rest = length - sum(size for size in num_or_sections if size != -1)
-            sizes = [rest if size == -1 else size for size in num_or_sections]
+            sizes = list(num_or_sections)
+            if _leaves_a_rest(sizes):
+                sizes[sizes.index(-1)] = length - sum(size for size in sizes if size != -1)
         else:
             sizes = [length // integer("num_or_sections", num_or_sections, 1)] * num_or_sections
         return list(ops.split.apply(input, sections=sizes, axis=axis, name=name))
@@ -154,9 +169,7 @@ def split(
 
 def stack(x: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
     """The tensors of `x`, which have one shape, side by side along a new `axis`."""
-    if isinstance(x, Variable) or not x:
-        raise TypeError(f"stack takes a list of one or more Variables, got {x!r}")
-    with layer("stack", *x):
+    with layer("stack", *_parts("stack", x)):
         return ops.concat(*(unsqueeze(part, axis) for part in x), axis=axis, name=name)
 
 
