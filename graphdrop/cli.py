@@ -75,7 +75,8 @@ def show(
     if as_json:
         return _print_json(reports.describe(program))
     if not summary:
-        typer.echo(format_program(program, arrays={}) + "\n")
+        header, body = format_program(program, arrays={}).split("\n", 1)
+        typer.echo(f"{body}\n" if _is_onnx(model) else f"{header}\n{body}\n")
     typer.echo(reports.summarize(program))
 
 
@@ -108,8 +109,10 @@ def optimize(
     _check_destination(output, model)
     program = _read(model)
     trace = passes.trace_inference(program, fetch, keep_dropout)
-    live = reports.live_dropouts(program)
-    if live and not keep_dropout and not _is_checkpoint(program, model):
+    live = sum(op.is_test is False for op in reports.dropouts(program))
+    if keep_dropout:
+        _warn_if_no_dropout(trace.after, model)
+    elif live and not _is_checkpoint(program, model):
         _complain("warning", f"switching off {live} live dropout ops; see --keep-dropout")
     reasons = {name: trace.why(name) for name in why or ()}
     if not as_json:
@@ -144,7 +147,8 @@ def diff(
 ) -> None:
     """Compare two models' graphs and weights. Exits with 1 if they differ."""
     difference = compare(_read(before), _read(after))
-    report = reports.describe_diff(difference, has_seeds=not (_is_onnx(before) or _is_onnx(after)))
+    # An ONNX file has no mode or seed of its own.
+    report = reports.describe_diff(difference, not (_is_onnx(before) or _is_onnx(after)))
     if as_json:
         _print_json(report)
     else:
@@ -197,6 +201,8 @@ def run(
     if keep_dropout or _is_checkpoint(program, model):
         program = program.clone(for_test=True, keep_dropout=keep_dropout)
     program = passes.prune(program, names)
+    if keep_dropout:
+        _warn_if_no_dropout(program, model)
     program.seed = program.seed if seed is None else seed
     feed = array_files.read_feed(feeds or (), program)
     results = dict(zip(names, Executor(device, jit).run(program, feed), strict=True))
@@ -215,6 +221,11 @@ def _is_onnx(path: Path) -> bool:
 def _is_checkpoint(program: Program, path: Path) -> bool:
     """In any other file, a live dropout was left live on purpose."""
     return not program.is_test and not _is_onnx(path)
+
+
+def _warn_if_no_dropout(program: Program, path: Path) -> None:
+    if not reports.dropouts(program):
+        _complain("warning", f"{path} has no dropout to keep; passes.insert_dropout adds some")
 
 
 def _read(path: Path) -> Program:

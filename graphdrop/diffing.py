@@ -41,9 +41,9 @@ class Diff:
     """`removed` are ops of `before`. `added` are ops of `after`, and so are `changed`, which
     stayed but have other attributes or weights."""
 
-    def __init__(self, before: Program, after: Program) -> None:
+    def __init__(self, before: Program, after: Program, loose_names: bool = False) -> None:
         self.before, self.after = before, after
-        matching = Matching(before, after)
+        matching = Matching(before, after, loose_names)
         self._names, twins = matching.names, matching.twins
         kept = set(twins.values())
         self.removed = [op for op in before.ops if op not in kept]
@@ -65,7 +65,9 @@ class Diff:
             for sign, ops in (("-", self.removed), ("+", self.added), ("~", self.changed))
             for type, count in Counter(op.type for op in ops).most_common()
         ]
-        return ", ".join(parts) or ("the same ops, wired otherwise" if self else "no change")
+        return ", ".join(parts) or (
+            "the same ops, named or wired otherwise" if self else "no change"
+        )
 
     def draw(self, path: PathLike) -> None:
         """Write a .svg, .png or .pdf of both programs, with the ops that differ marked."""

@@ -22,11 +22,12 @@ class Matching:
     """`twins` maps ops of `after` to ops of `before`, one to one.
 
     `names` gives the temporaries of `after` the names of those they stand for in `before`. It is
-    one to one as well, so two programs that print alike under it are the same graph.
+    one to one as well, so two programs that print alike under it are the same graph. With
+    `loose_names`, a temporary may also stand for a result whose name only one program has.
     """
 
-    def __init__(self, before: Program, after: Program) -> None:
-        self._before, self._after = before, after
+    def __init__(self, before: Program, after: Program, loose_names: bool = False) -> None:
+        self._before, self._after, self._loose_names = before, after, loose_names
         self.twins: dict[Op, Op] = {}
         self.names: dict[str, str] = {}
         self._taken: set[str] = set()
@@ -48,9 +49,15 @@ class Matching:
     def _name(self, new: Sequence[Variable], old: Sequence[Variable]) -> None:
         for value, twin in zip(new, old, strict=False):
             is_free = value.name not in self.names and twin.name not in self._taken
-            if is_free and value.is_temporary and twin.is_temporary:
+            if is_free and self._may_stand_for(value, twin):
                 self.names[value.name] = twin.name
                 self._taken.add(twin.name)
+
+    def _may_stand_for(self, new: Variable, old: Variable) -> bool:
+        if new.is_temporary == old.is_temporary:
+            return new.is_temporary
+        named, other = (old, self._after) if new.is_temporary else (new, self._before)
+        return self._loose_names and named.kind == "result" and named.name not in other.variables
 
     def _pair_equal(self, old_key: Key, new_key: Key) -> None:
         """Pair the ops that are still single and have equal keys, in order."""

@@ -15,7 +15,7 @@ from graphdrop.ir.op import REGISTRY, Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
 from graphdrop.ir.verify import VerifyError, verify
-from graphdrop.rewrite import Skipped, recording_skips
+from graphdrop.rewrite import Rule, Skipped, recording_skips
 
 Pass: TypeAlias = Callable[[Program], Program]
 
@@ -53,8 +53,9 @@ class Pipeline:
         if not isinstance(program, Program):
             raise TypeError(f"expected a Program, got {type(program).__name__}")
         verify(program)  # Or the first pass would take the blame.
+        original = program
         for graph_pass in self.passes:
-            step = _run(graph_pass, program)
+            step = _run(graph_pass, program, original)
             yield step
             program = step.after
 
@@ -145,11 +146,12 @@ def _row(step: Step, width: int) -> str:
     return f"{step.name:<{width}} {size:>6} ops {milliseconds:>8.1f} ms  {step.diff.summary}"
 
 
-def _run(graph_pass: Pass, program: Program) -> Step:
+def _run(graph_pass: Pass, program: Program, original: Program) -> Step:
     name, start = _name_of(graph_pass), time.perf_counter()
+    rule = graph_pass if isinstance(graph_pass, Rule) else None
     try:
         with recording_skips() as skipped:
-            result = graph_pass(program)
+            result = rule.apply(program, original) if rule else graph_pass(program)
     except Exception as error:
         error.add_note(f"  in the pass {name}")
         raise
@@ -157,7 +159,8 @@ def _run(graph_pass: Pass, program: Program) -> Step:
     if not isinstance(result, Program):
         raise TypeError(f"the pass {name} must return a Program, not {type(result).__name__}")
     try:
-        verify(result)
+        if not (rule and result is program):  # Any other pass may have changed it in place.
+            verify(result)
     except VerifyError as error:
         raise VerifyError(f"the pass {name} broke the program: {error}") from error
     return Step(name, program, result, seconds, skipped)

@@ -22,13 +22,13 @@ from graphdrop.testing import op_counts
 def summarize(program: Program) -> str:
     counts = ", ".join(f"{count} {type}" for type, count in op_counts(program).most_common())
     rows = {
-        "mode": ["test" if program.is_test else "training"],
+        "mode": [_mode(program)],
         "inputs": [f"{format_name(x.name)}: {x.type}" for x in program.inputs],
         "outputs": [f"{format_name(y.name)}: {y.type}" for y in program.outputs],
         "ops": [f"{len(program.ops):,}" + (f": {counts}" if counts else "")],
         "parameters": [_stock(program, "parameter")],
         "other state": [_stock(program, "state")],
-        "dropouts": [_dropout_line(op) for op in _dropouts(program)],
+        "dropouts": [_dropout_line(op) for op in dropouts(program)],
     }
     return "\n".join(
         f"{'' if number else heading:<13}{line}"
@@ -39,6 +39,7 @@ def summarize(program: Program) -> str:
 
 def describe(program: Program) -> dict[str, Any]:
     return {
+        "mode": _mode(program),
         "is_test": program.is_test,
         "seed": program.seed,
         "inputs": [_value(x) for x in program.inputs],
@@ -46,13 +47,15 @@ def describe(program: Program) -> dict[str, Any]:
         "parameter_count": sum(map(_elements, program.parameters())),
         "state": [{**_value(v), "kind": v.kind} for v in program.declarations if v.is_stored],
         "op_counts": op_counts(program),
-        "dropouts": [{**_op(op), "is_live": op.is_random} for op in _dropouts(program)],
+        "dropouts": [{**_op(op), "is_live": op.is_random} for op in dropouts(program)],
         "ops": [_op(op) for op in program.ops],
     }
 
 
-def live_dropouts(program: Program) -> int:
-    return sum(op.is_test is False for op in _dropouts(program))
+def dropouts(program: Program) -> list[Op]:
+    """The dropouts in either mode, their relatives, and any other op that is random."""
+    forward = [op for op in program.ops if op.role == "forward" and op.outputs]
+    return [op for op in forward if op.is_random or op.definition in FAMILY]
 
 
 def describe_steps(trace: Trace) -> list[dict[str, Any]]:
@@ -62,13 +65,13 @@ def describe_steps(trace: Trace) -> list[dict[str, Any]]:
     ]
 
 
-def describe_diff(diff: Diff, has_seeds: bool) -> dict[str, Any]:
+def describe_diff(diff: Diff, has_settings: bool) -> dict[str, Any]:
     """Beside the graphs, two files may differ in their mode, their masks and their weights."""
     before, after = diff.before, diff.after
     settings: dict[str, list[int]] = {"is_test": [before.is_test, after.is_test]}
-    if has_seeds and all(any(op.is_random for op in side.ops) for side in (before, after)):
+    if all(any(op.is_random for op in side.ops) for side in (before, after)):
         settings["seed"] = [before.seed, after.seed]
-    settings = {key: pair for key, pair in settings.items() if pair[0] != pair[1]}
+    settings = {key: pair for key, pair in settings.items() if has_settings and pair[0] != pair[1]}
     weights = [
         name
         for name in before.state
@@ -105,9 +108,12 @@ def list_arrays(arrays: Mapping[str, Array], with_values: bool) -> str:
     )
 
 
-def _dropouts(program: Program) -> list[Op]:
-    forward = [op for op in program.ops if op.role == "forward" and op.outputs]
-    return [op for op in forward if op.is_random or op.definition in FAMILY]
+def _mode(program: Program) -> str:
+    """An ONNX model always loads as a training program, so there the ops must tell."""
+    if program.is_test:
+        return "test"
+    trains = any(op.is_test is False or op.writes for op in program.ops)
+    return "training" if trains else "inference"
 
 
 def _dropout_line(op: Op) -> str:

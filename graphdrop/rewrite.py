@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
-from graphdrop import ops
+from graphdrop.errors import unknown_name
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.op import Op, needed_ops
+from graphdrop.ir.draft import Draft
+from graphdrop.ir.op import REGISTRY, Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
 from graphdrop.ir.variable import Variable
@@ -43,31 +44,50 @@ class Skipped(NamedTuple):
     reason: str
 
 
-RuleFunction: TypeAlias = Callable[[Op], Variable | Sequence[Variable] | Skip]
+RuleFunction: TypeAlias = Callable[[Op], Variable | Sequence[Variable] | Skip | None]
 
 _skipped: ContextVar[list[Skipped] | None] = ContextVar("skipped", default=None)
 
 
+@overload
 def rule(
-    *kinds: OpDef, preserves_values: bool = False, reads_weights: bool = False
-) -> Callable[[RuleFunction], Rule]:
+    *kinds: OpDef | str, preserves_values: bool = False, reads_weights: bool = False
+) -> Callable[[RuleFunction], Rule]: ...
+@overload
+def rule(function: RuleFunction, /) -> Rule: ...
+def rule(*kinds: Any, preserves_values: bool = False, reads_weights: bool = False) -> Any:
     """Make a pass of a function that builds the replacement for one op of `kinds`.
 
-    With no `kinds` it sees every op. Unless it `preserves_values`, the rule is refused on an op
-    that has been differentiated, whose gradient would go stale. One that `reads_weights` may
-    declare parameters computed from them, and its pass returns a snapshot of the state.
+    A kind is an op such as `ops.relu`, its layer or its name. With none, the rule sees every op.
+    Unless it `preserves_values`, it is refused on an op that has been differentiated, whose
+    gradient would go stale. One that `reads_weights` may declare parameters computed from them,
+    and its pass returns a snapshot of the state.
 
     >>> from graphdrop import layers, parse
-    >>> @rule(ops.relu)
+    >>> @rule("relu")
     ... def use_gelu(op):
     ...     return layers.gelu(op.inputs[0])
     >>> use_gelu(parse("input %x: f32[4]\\n%y = relu(%x)")).ops
     [%y: f32[4] = gelu(%x)]
     """
+    if len(kinds) == 1 and callable(kinds[0]) and _type_of(kinds[0]) is None:
+        return Rule(kinds[0], frozenset(), preserves_values, reads_weights)  # A bare `@rule`.
+    types = set()
     for kind in kinds:
-        if not isinstance(kind, OpDef):
-            raise TypeError(f"a rule applies to definitions such as ops.dropout, got {kind!r}")
-    return lambda function: Rule(function, frozenset(kinds), preserves_values, reads_weights)
+        if (type := _type_of(kind)) is None:
+            raise TypeError(f'a rule applies to ops such as ops.dropout or "dropout", got {kind!r}')
+        if type not in REGISTRY:
+            raise unknown_name("type of op", type, REGISTRY)
+        types.add(type)
+    return lambda function: Rule(function, frozenset(types), preserves_values, reads_weights)
+
+
+def _type_of(kind: Any) -> str | None:
+    if isinstance(kind, OpDef):
+        return kind.name
+    if getattr(kind, "__module__", "").startswith("graphdrop.layers"):
+        return str(kind.__name__)
+    return kind if isinstance(kind, str) else None
 
 
 def program_of(value: Variable) -> Program:
@@ -112,14 +132,14 @@ class Rule:
     def __init__(
         self,
         function: RuleFunction,
-        kinds: frozenset[OpDef],
+        types: frozenset[str],
         preserves_values: bool,
         reads_weights: bool,
     ) -> None:
         functools.update_wrapper(self, function)
         self.name = function.__name__
         self.function = function
-        self.kinds = kinds
+        self.types = types
         self.preserves_values = preserves_values
         self.reads_weights = reads_weights
 
@@ -127,120 +147,76 @@ class Rule:
         """The rewritten program. `program` and its state are left as they were."""
         if not isinstance(program, Program):
             raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
-        if self.reads_weights:
-            program = program.extract(program.ops, program.declarations, program.outputs, True)
-        is_a_copy = self.reads_weights
-        stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
-        while not is_a_copy or any(map(self.applies_to, program.ops)):
-            sweep = _Sweep(self, program)
-            program, is_a_copy = sweep.run(), True
-            if not sweep.rewrites:
-                if (skipped := _skipped.get()) is not None:
-                    skipped += sweep.skipped
-                break
-            stalls += len(program.ops) >= len(sweep.old.ops)
-            if stalls >= MAX_SWEEPS or sweep.rewrites > most_rewrites:
-                raise ValueError(f"{self.name} never settles: it keeps rewriting its own results")
-        return program
+        return self.apply(program, original=program)
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
 
-    def applies_to(self, op: Op) -> bool:
-        return bool(op.outputs) and (op.definition in self.kinds or not self.kinds)
+    def apply(self, program: Program, original: Program) -> Program:
+        """One of several passes over `original`. If nothing changes, it may return `program`."""
+        stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
+        while True:
+            draft, rewrites = self._sweep(program)
+            if not rewrites:
+                break
+            program = draft.finished(snapshot=self.reads_weights)
+            stalls += len(program.ops) >= len(draft.old.ops)
+            if stalls >= MAX_SWEEPS or rewrites > most_rewrites:
+                raise ValueError(
+                    f"{self.name} never settles: it keeps rewriting its own results; "
+                    "return Skip for an op that is already as it should be"
+                )
+        snapshot = self.reads_weights and program.state is original.state
+        if snapshot or program is original:
+            return program.extract(program.ops, program.declarations, program.outputs, snapshot)
+        return program
 
-
-class _Sweep:
-    """One visit to each op. The rule looks at the old program and builds in the new."""
-
-    def __init__(self, rule: Rule, old: Program) -> None:
-        self.rule, self.old = rule, old
-        self.new = old.blank(old.declarations)
-        self.rewrites = 0
-        self.skipped: list[Skipped] = []
-        self.differentiated = old.differentiated()
-        # Identities that keep an old name alive until the end of the sweep.
-        self.bridges: set[Op | None] = set()
-
-    def run(self) -> Program:
-        for op in self.old.ops:
-            if self.rule.applies_to(op) and (replacements := self._replacements(op)):
-                self.rewrites += 1
-                for result, replacement in zip(op.outputs, replacements, strict=True):
-                    self._stand_in(op, result, replacement)
-            else:
-                self.new.adopt(op)
-        if self.rewrites:
-            return self._tidied()
-        self.new.keep_outputs(self.old.outputs, like=self.old)
-        return self.new
-
-    def _replacements(self, op: Op) -> list[Variable]:
-        wanted: list[Variable] = []
-        stored = len(self.new.state)
-        with Building(self.new, op.origin), self.new.keeping_only(wanted):
-            outcome = self.rule.function(op)
-            if len(self.new.state) > stored and not self.rule.reads_weights:
-                raise ValueError(f"{self.rule.name} declares state, so it needs reads_weights=True")
-            if isinstance(outcome, Skip):
-                self.skipped.append(Skipped(self.rule.name, op, outcome.reason))
-            else:
-                wanted += self._checked(op, outcome)
-        return wanted
+    def _sweep(self, old: Program) -> tuple[Draft, int]:
+        """Visit each op once. The rule looks at the old program, and builds in the draft."""
+        draft, rewrites, skipped = Draft(old), 0, []
+        for op in old.ops:
+            if not op.outputs or (self.types and op.type not in self.types):
+                draft.keep(op)
+                continue
+            with Building(draft, op.origin):
+                outcome = self.function(op)
+            if outcome is None or isinstance(outcome, Skip):
+                reason = outcome.reason if outcome else "it returned None"
+                skipped.append(Skipped(self.name, op, reason))
+                draft.keep(op)
+                continue
+            rewrites += 1
+            replacements = draft.fetches(self._checked(op, outcome))
+            for result, replacement in zip(op.outputs, replacements, strict=True):
+                draft.replace(result, replacement)
+        if draft.state and not self.reads_weights:
+            raise ValueError(f"{self.name} declares state, so it needs reads_weights=True")
+        if not rewrites and (record := _skipped.get()) is not None:
+            record += skipped
+        return draft, rewrites
 
     def _checked(self, op: Op, outcome: Any) -> list[Variable]:
-        about = f"\n  on {op!r}\n  built at {op.location}"
+        def about(complaint: str) -> str:
+            return f"{self.name} {complaint}\n  on {op!r}\n  built at {op.location}"
+
         values = list(outcome) if isinstance(outcome, list | tuple) else [outcome]
         if len(values) != len(op.outputs) or not all(isinstance(v, Variable) for v in values):
-            raise TypeError(
-                f"{self.rule.name} must return Variables or Skip, not {outcome!r}{about}"
-            )
-        if not self.rule.preserves_values and op in self.differentiated:
+            raise TypeError(about(f"must return a Variable per result, or Skip, not {outcome!r}"))
+        if not self.preserves_values and op in _differentiated(program_of(op.outputs[0])):
             raise ValueError(
-                f"{self.rule.name} would change an op whose gradient is already built; run it "
-                f"before minimize, or declare preserves_values=True if it does{about}"
+                about(
+                    "would change an op whose gradient is already built; run it before minimize, "
+                    "or declare preserves_values=True if it does"
+                )
             )
         for old, new in zip(op.outputs, values, strict=True):
             if new is old:
-                raise ValueError(f"{self.rule.name} must return Skip to leave an op alone{about}")
+                raise ValueError(about("must return Skip to leave an op alone"))
             sizes = zip(old.shape, new.shape, strict=False)
-            differs = any(isinstance(a - b, int) and a != b for a, b in sizes)
+            differs = any(a != b and isinstance(a - b, int) for a, b in sizes)
             if differs or (old.dtype, old.ndim) != (new.dtype, new.ndim):
-                raise ValueError(f"{self.rule.name} replaced {old.type} with {new.type}{about}")
-        return self.new.fetches(values)
+                raise ValueError(about(f"replaced {old.type} with {new.type}"))
+        return values
 
-    def _stand_in(self, op: Op, result: Variable, replacement: Variable) -> None:
-        if replacement.name in self.old.variables or not replacement.is_temporary:
-            (replacement,) = self.new.append(ops.identity, [replacement], {}, op.origin)
-            self.bridges.add(replacement.producer)
-        self.new.rename(replacement, result)
 
-    def _tidied(self) -> Program:
-        """The new program without the bridges, and without what the rule left unread."""
-        old, new = self.old, self.new
-        outputs = new.fetches(old.outputs)
-        unread = [v for v in old.variables.values() if v.kind == "input" or not old.readers(v)]
-        wanted = outputs + new.fetches(unread)
-        kept = needed_ops(new.ops, wanted, {op for op in new.ops if op.writes})
-        in_use = {*wanted, *(x for op in kept for x in op.inputs)}
-        tidy = new.blank(v for v in new.declarations if v in in_use)
-        stand_ins: dict[Variable, Variable] = {}
-        pinned = set(outputs)
-        renamed: dict[Variable, Variable] = {}
-        for op in kept:
-            inputs = [stand_ins.get(x, x) for x in op.inputs]
-            if op in self.bridges and op.outputs[0] not in pinned:
-                stand_ins[op.outputs[0]] = inputs[0]
-            elif op in self.bridges and inputs[0].is_temporary and inputs[0] not in pinned:
-                # An output keeps its name, which the temporary behind it can take over.
-                stand_ins[op.outputs[0]], renamed[inputs[0]] = inputs[0], op.outputs[0]
-                pinned.add(inputs[0])
-            else:
-                tidy.adopt(op, inputs=inputs)
-        for temporary, output in renamed.items():
-            tidy.rename(tidy.var(temporary), output)
-        tidy.keep_outputs(outputs, like=old)
-        if self.rule.reads_weights:
-            for name in set(tidy.state).difference(tidy.variables):
-                tidy.state.remove(name)
-        return tidy
+_differentiated = analysis(Program.differentiated)

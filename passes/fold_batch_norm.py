@@ -5,7 +5,7 @@ With k = scale / sqrt(variance + epsilon), one factor for each output channel:
     k * (x @ W + b - mean) + bias  =  x @ (k * W) + (k * (b - mean) + bias)
 
 Left alone: a batch norm that uses the batch's statistics or normalizes another axis, a result
-that others read too, a weight that the program updates, and one that would overflow its dtype.
+that others read too, a weight that the program updates, and one that its dtype could not hold.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.normalization import uses_running_statistics
 from graphdrop.ops.sliding import channel_axis
-from graphdrop.passes.weights import derived, exact, is_fixed
+from graphdrop.passes.weights import derived, exact, is_fixed, out_of_range
 from graphdrop.rewrite import Skip, is_private, rule
 
 
@@ -39,10 +39,12 @@ def fold_batch_norm(op: Op) -> Variable | Skip:
         return Skip("it needs weights and statistics that stay fixed")
     source, weight = linear.inputs[:2]
     folded = _folded(linear, op)
-    if not all((np.abs(array) <= np.finfo(weight.dtype).max).all() for array in folded):
-        return Skip(f"the new weights would not be finite in {weight.dtype}")
-    names = (f"{old.name}.folded" for old in (weight, op.inputs[2]))
-    weights = (derived(name, array, weight) for name, array in zip(names, folded, strict=True))
+    if obstacle := out_of_range(weight.dtype, *folded):
+        return obstacle
+    weights = (
+        derived(f"{old.name}.folded", array.astype(weight.dtype), weight)
+        for old, array in zip((weight, op.inputs[2]), folded, strict=True)
+    )
     return linear.definition(source, *weights, name=None, **linear.attrs)
 
 

@@ -16,11 +16,11 @@ from graphdrop.compiler.lowering import lower
 from graphdrop.executor import Executor
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
-from graphdrop.ir.scope import target_program
 from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.declarations import constant, parameter
+from graphdrop.layers.declarations import constant
+from graphdrop.passes.weights import derived
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program_of, rule
 
 MAX_GROWTH = 4096
@@ -102,12 +102,12 @@ class _Folding:
         return cast(list[Array], _evaluated(x.producer, []))[0]
 
     def _declared(self, y: Variable) -> Variable:
-        if (weight := self.known[y]) is None:
-            return constant(self.values[y])
-        program, name = target_program(), f"{weight.name}.folded"
-        is_taken = name in program.state or name in self.program.variables
-        trainable = weight.kind == "parameter" and y.dtype.kind == "f"
-        return parameter(program.fresh_name(name) if is_taken else name, self.values[y], trainable)
+        value, weight = self.values[y], self.known[y]
+        return (
+            derived(f"{weight.name}.folded", value, weight)
+            if weight is not None
+            else constant(value)
+        )
 
 
 @analysis

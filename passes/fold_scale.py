@@ -5,7 +5,8 @@
 A convolution is such a product too, and a normalization ends in one. On its way the factor may
 cross any op for which f(s * x) = s * f(x), such as relu, pooling or reshape.
 Left alone: a scale with a bias, a negative factor that would have to cross an op, a weight that
-the program updates, and anything that would have to be computed twice because others read it.
+the program updates or that its dtype could not hold once scaled, and anything that would have to
+be computed twice because others read it.
 A scaled weight gets a new name, so a shared one stays as it was for its other readers.
 """
 
@@ -22,7 +23,7 @@ from graphdrop.ir.types import FLOAT16
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.normalization import uses_running_statistics
-from graphdrop.passes.weights import derived, exact, is_fixed
+from graphdrop.passes.weights import derived, exact, is_fixed, out_of_range
 from graphdrop.rewrite import Skip, is_private, program_of, rule
 
 # Ops that multiply their first two inputs, and add the third if there is one.
@@ -34,7 +35,7 @@ MAX_FACTOR = 1e6
 
 def fold_scale(program: Program) -> Program:
     """Fold scales into the weights after them, or else those before. Returns a snapshot."""
-    return fold_scale_backward(fold_scale_forward(program))
+    return fold_scale_backward.apply(fold_scale_forward(program), original=program)
 
 
 @rule(*LINEAR, ops.batch_norm, preserves_values=True, reads_weights=True)
@@ -58,7 +59,8 @@ def fold_scale_forward(op: Op) -> Variable | Skip:
         if not is_constant or op.inputs[3].dtype == FLOAT16 or abs(factor) < 1 / MAX_FACTOR:
             return Skip("its mean cannot be divided by the factor")
         factors[3] = 1 / factor
-    inputs = _scaled(op.inputs, factors)
+    if isinstance(inputs := _scaled(op.inputs, factors), Skip):
+        return inputs
     inputs[1 - side] = _without_scales(path, path[0].inputs[0])
     return op.definition(*inputs, name=None, **op.attrs)
 
@@ -72,7 +74,8 @@ def fold_scale_backward(op: Op) -> Variable | Skip:
         return found
     source, side, crossed = found
     factor = _total_factor([*crossed, op])
-    inputs = _scaled(source.inputs, {side: factor, 2: factor})
+    if isinstance(inputs := _scaled(source.inputs, {side: factor, 2: factor}), Skip):
+        return inputs
     return _without_scales(crossed, source.definition(*inputs, name=None, **source.attrs))
 
 
@@ -143,9 +146,10 @@ def _without_scales(path: Sequence[Op], value: Variable) -> Variable:
     return value
 
 
-def _scaled(inputs: Sequence[Variable], factors: Mapping[int, float]) -> list[Variable]:
+def _scaled(inputs: Sequence[Variable], factors: Mapping[int, float]) -> list[Variable] | Skip:
     """`inputs`, with a multiple in place of each weight whose position is in `factors`."""
-    return [
-        derived(f"{x.name}.scaled", exact(x) * factors[i], x) if i in factors else x
+    scaled = {i: exact(x) * factors[i] for i, x in enumerate(inputs) if i in factors}
+    return out_of_range(inputs[min(scaled)].dtype, *scaled.values()) or [
+        derived(f"{x.name}.scaled", scaled[i].astype(x.dtype), x) if i in scaled else x
         for i, x in enumerate(inputs)
     ]

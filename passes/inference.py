@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from graphdrop.distributed.parallelize import single_process
+from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.passes.fold_batch_norm import fold_batch_norm
 from graphdrop.passes.fold_constants import fold_constants, fold_weights
@@ -64,7 +64,7 @@ def _pipeline(fetch_list: FetchList, keep_dropout: bool) -> Pipeline:
     def clone_for_test(program: Program) -> Program:
         outputs = program.fetches(fetch_list)
         test = program.clone(for_test=True, keep_dropout=keep_dropout)
-        model = prune(single_process(test), outputs)
+        model = prune(single_process(test) if is_data_parallel(test) else test, outputs)
         model.outputs = outputs
         return model
 

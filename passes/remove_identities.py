@@ -24,6 +24,7 @@ _IS_IDLE: dict[OpDef, Callable[[Op], bool]] = {
     ops.concat: lambda op: len(op.inputs) == 1,
     ops.scale: lambda op: (op.attrs["scale"], op.attrs["bias"]) == (1, 0),
     ops.slice: lambda op: all(stride > 0 for stride in op.attrs["strides"] or ()),
+    ops.switched_rate: lambda op: bool(op.is_test),
     ops.transpose: lambda op: keeps_order(op.attrs["perm"]),
 }
 # The operand that changes nothing, and the sides on which it may stand.

@@ -184,3 +184,20 @@ def test_help_lists_the_commands_and_loads_nothing_heavy():
     loaded = {line.rpartition("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded
     assert loaded.isdisjoint({"rich", "onnx", "llvmlite", "pygraphviz", "networkx", "pytest"})
+
+
+def test_an_inference_model_in_onnx_is_the_same_as_its_saved_twin(graphdrop):
+    for suffix in FORMATS:
+        graphdrop(f"optimize net.safetensors --fetch logits -o small.{suffix}")
+    assert graphdrop("diff small.safetensors small.onnx")[:2] == (0, "no change\n")
+    assert "mode         training" in graphdrop("show net.onnx").out
+    shown = graphdrop("show small.onnx").out
+    assert "mode         inference" in shown
+    assert "is_test" not in shown
+
+
+@pytest.mark.parametrize("line", ["optimize {} -o mc.onnx", "run {} x.npy --no-jit"])
+def test_keeping_dropout_that_is_not_there_is_pointed_out(graphdrop, line):
+    graphdrop("optimize net.onnx -o small.onnx")
+    assert "no dropout to keep" in graphdrop(line.format("small.onnx") + " --keep-dropout").err
+    assert not graphdrop(line.format("net.onnx") + " --keep-dropout").err

@@ -188,3 +188,18 @@ def test_a_trained_model_ends_with_no_scale_or_batch_norm(build, draw, program, 
         assert np.any(expected)
         np.testing.assert_allclose(gd.Executor().run(loaded, feed), expected, atol=1e-5)
         np.testing.assert_allclose(run_exported(feed), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_forward", [True, False])
+def test_a_factor_that_float16_weights_would_lose_is_not_folded(is_forward):
+    steps = [partial(layers.scale, scale=2e-6), partial(fc, size=3, bias_attr=False)]
+    program = trained(chain(*(steps if is_forward else steps[::-1])), "float16")
+    feed = {"x": np.random.default_rng(0).uniform(0, 5000, (2, 4, 4, 4))}
+    assert_pass(passes.fold_scale, program, feed=feed, changes=False)
+
+
+def test_a_scaled_weight_that_would_overflow_is_not_folded():
+    program = trained(chain(partial(layers.scale, scale=1e5), partial(fc, size=3, name="y")))
+    program.state["y.w"] = program.state["y.w"] * np.float32(1e36)
+    feed = {"x": np.full((1, 4, 4, 4), 1e-20)}
+    assert_pass(passes.fold_scale, program, feed=feed, changes=False)

@@ -78,8 +78,8 @@ def test_a_fed_ratio_and_mode_are_followed_and_then_pruned(tmp_path, exe):
         stripped = gd.optimize_for_inference(program)
         assert ([x.name for x in stripped.inputs], op_types(stripped)) == (["x"], ["identity"])
     live = gd.optimize_for_inference(first, keep_dropout=True)
-    for switch in ({}, {"training": False}):
-        assert_drops(exe.run(live, {**ONES, "p": 0.3, **switch})[0], 0.3)
+    assert [x.name for x in live.inputs] == ["x", "p"]
+    assert_drops(exe.run(live, {**ONES, "p": 0.3})[0], 0.3)
     with pytest.raises(ValueError, match=r"dropout_prob 1\.5.* is out of range"):
         exe.run(first, {**ONES, "p": 1.5, "training": True})
 
@@ -116,6 +116,15 @@ def test_pytorchs_channel_dropout_is_a_dropout(tmp_path, exe):
     (y,) = exe.run(program, {"x": np.ones((500, 8, 2, 3))})
     assert (y == y[..., :1, :1]).all()
     assert_drops(y[..., 0, 0], 0.3)
+    assert op_types(gd.optimize_for_inference(program)) == ["identity"]
+
+
+def test_a_mask_that_is_applied_and_then_scaled_is_a_dropout(tmp_path):
+    body = """u = RandomUniformLike(x)  kept = Less(u, keep)  mask = Cast<to=1>(kept)
+        masked = Mul(x, mask)  y = Div(masked, keep)"""
+    model = model_of(f"(float[n] x) => (float[n] y) {{ {body} }}", keep=np.float32(0.7))
+    program = loaded(model, tmp_path)
+    assert_drops(NODES.run(program, ONES)[0], 0.3)
     assert op_types(gd.optimize_for_inference(program)) == ["identity"]
 
 

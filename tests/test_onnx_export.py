@@ -110,3 +110,16 @@ def test_a_data_parallel_program_is_written_for_one_process(tmp_path):
     program = classifier(gd.optimizer.SGD(0.1))
     run_exported = onnx_runner(split_batch(program).clone(for_test=True), tmp_path / "m.onnx")
     assert_agree(run_exported(batch()), NODES.run(program.clone(for_test=True), batch()))
+
+
+def test_temporaries_come_back_as_temporaries(tmp_path):
+    model = gd.optimize_for_inference(classifier(), ["logits"])
+    gd.onnx.save(model, tmp_path / "m.onnx")
+    assert not gd.testing.diff(model, gd.onnx.load(tmp_path / "m.onnx"))
+
+
+def test_no_initializer_is_left_unread_for_the_runtime_to_warn_about(tmp_path, program):
+    layers.dropout(gd.data("x", [None, 6]), 0.3)
+    gd.onnx.save(program, tmp_path / "m.onnx")
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    assert {t.name for t in graph.initializer} <= {x for node in graph.node for x in node.input}

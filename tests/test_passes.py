@@ -211,8 +211,8 @@ def test_remove_identities_leaves_what_only_looks_like_one(body):
     ],
 )
 def test_merging_a_pair(graph_pass, first, second, expected):
-    (kind,) = graph_pass.kinds
-    text = f"input %t: f32[n,2,3]\n%0 = {kind.name}(%t, {first})\n%y = {kind.name}(%0, {second})"
+    (kind,) = graph_pass.types
+    text = f"input %t: f32[n,2,3]\n%0 = {kind}(%t, {first})\n%y = {kind}(%0, {second})"
     applied(graph_pass, text, expected and f"%y = {expected}", changes=bool(expected))
     applied(graph_pass, f"{text}\noutput %y, %0", changes=False)
     applied(graph_pass, f"{text}\n%z = relu(%0)", changes=False)

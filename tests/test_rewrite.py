@@ -34,7 +34,7 @@ def test_a_rule_that_changes_values_must_run_before_minimize(program):
         (lambda op: layers.relu(op.inputs[0]), "never settles"),
         (lambda op: layers.relu(layers.relu(op.inputs[0])), "never settles"),
         (lambda op: op.inputs[0][:, :2], r"replaced f32\[n,4\] with f32\[n,2\]"),
-        (lambda op: None, "must return Variables or Skip"),
+        (lambda op: op, "must return a Variable per result, or Skip"),
         (lambda op: op.inputs[0] * gd.parameter("new", 1.0), "needs reads_weights"),
     ],
 )
@@ -139,3 +139,37 @@ def test_the_work_of_optimizing_grows_linearly():
 
     calls(1)  # Fills the caches.
     assert calls(20) < 4.1 * calls(5)
+
+
+@pytest.mark.parametrize(
+    "decorator", [gd.rule, gd.rule(), gd.rule("relu"), gd.rule(layers.relu), gd.rule(ops.relu)]
+)
+def test_a_rule_names_its_ops_in_any_way_and_may_decline_with_none(decorator):
+    @decorator
+    def use_tanh(op):
+        if op.type == "relu":
+            return layers.tanh(op.inputs[0])
+
+    program = gd.parse("input %x: f32[4]\n%0 = relu(%x)\n%y = exp(%0)")
+    assert op_types(use_tanh(program)) == ["tanh", "exp"]
+
+
+def test_a_misspelt_type_of_op_is_refused():
+    with pytest.raises(ValueError, match="closest are .'dropout'"):
+        gd.rule("dropuot")
+
+
+@pytest.mark.parametrize("tidy", SIMPLIFICATIONS.passes, ids=lambda tidy: tidy.__name__)
+def test_a_pass_that_changes_nothing_still_gives_a_program_of_its_own(tidy):
+    program = gd.parse("input %x: f32[n,4]\nparameter %w: f32[4]\n%y = add(%x, %w)")
+    is_snapshot = tidy is passes.fold_scale or getattr(tidy, "reads_weights", False)
+    for run in (tidy, gd.Pipeline([tidy]), gd.Pipeline([passes.merge_duplicates, tidy])):
+        result = run(program)
+        assert result is not program
+        assert (result.state is not program.state) == is_snapshot
+
+
+def test_each_program_of_a_trace_keeps_its_own_weights():
+    trace = passes.trace_inference(classifier(), ["logits"])
+    for step in trace.steps:
+        gd.testing.assert_same_outputs(step.after, trace.after)

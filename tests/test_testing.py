@@ -48,7 +48,6 @@ def test_assert_graph_ignores_numbering_and_the_order_of_independent_ops():
         FORK.replace("%2, %3", "%3, %2"),
         FORK.replace("relu(%1)", "relu(%0)"),
         FORK.replace("%y", "%z"),
-        FORK.replace("%0", "%named"),
         FORK.replace("n,4", "n,5"),
         FORK + "\noutput %y, %0",
         "parameter %w: f32[2]\n" + FORK,
@@ -58,6 +57,16 @@ def test_assert_graph_ignores_numbering_and_the_order_of_independent_ops():
 def test_assert_graph_sees_each_kind_of_difference(expected):
     with pytest.raises(AssertionError):
         assert_graph(gd.parse(FORK), expected)
+
+
+def test_a_name_counts_only_if_both_graphs_give_one():
+    hidden, other = FORK.replace("%0", "%hidden"), FORK.replace("%0", "%other")
+    assert_graph(gd.parse(FORK), hidden)
+    assert_graph(gd.parse(hidden), FORK)
+    assert diff(gd.parse(FORK), gd.parse(hidden))
+    for wrong in (other, FORK.replace("%1", "%hidden"), other.replace("%2, %3", "%3, %2")):
+        with pytest.raises(AssertionError):
+            assert_graph(gd.parse(hidden), wrong)
 
 
 def test_a_failed_assert_graph_reads_as_a_short_diff():

@@ -39,8 +39,9 @@ class Builder:
         return self.node_with(kind, *inputs, outputs=1, **attributes)[0]
 
     def node_with(self, kind: str, *inputs: str, outputs: int, **attributes: Any) -> list[str]:
-        names = [self._fresh(kind.lower()) for _ in range(outputs)]
-        self.nodes.append(helper.make_node(kind, inputs, names, name=names[0], **attributes))
+        names = [self._fresh("") for _ in range(outputs)]  # Numbers load as temporaries again.
+        label = f"{kind}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, names, name=label, **attributes))
         return names
 
     def constant(self, value: Any, dtype: DType = INT64) -> str:
@@ -48,7 +49,7 @@ class Builder:
             array = np.asarray(value, dtype)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._known:
-            self._known[key] = self._fresh("constant")
+            self._known[key] = self._fresh("constant_")
             self.initializers.append(numpy_helper.from_array(array, self._known[key]))
         return self._known[key]
 
@@ -83,14 +84,13 @@ class Builder:
         if isinstance(dim, int):
             return self.constant([dim])
         if dim not in self._known:
-            terms = [
-                self._chain(
-                    "Mul", [*map(self._factor, factors), *[self._size(c)] * (c != 1 or not factors)]
-                )
-                for factors, c in dim.terms.items()
-            ]
+            terms = [self._term(factors, times) for factors, times in dim.terms.items()]
             self._known[dim] = self._chain("Add", terms)
         return self._known[dim]
+
+    def _term(self, factors: Sequence[sizes.Factor], times: int) -> str:
+        parts = [self._factor(factor) for factor in factors]
+        return self._chain("Mul", parts if parts and times == 1 else [*parts, self._size(times)])
 
     def _factor(self, factor: sizes.Factor) -> str:
         if factor.function is None:
@@ -107,7 +107,7 @@ class Builder:
 
     def _fresh(self, stem: str) -> str:
         number = len(self._names)
-        while (name := f"{stem}_{number}") in self._names:
+        while (name := f"{stem}{number}") in self._names:
             number += 1
         self._names.add(name)
         return name

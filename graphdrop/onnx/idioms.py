@@ -141,6 +141,12 @@ def _scaled_mask(kept: Variable, uniform: Variable, keep: Any) -> Variable | Non
     return _dropout(ones, uniform, UPSCALE, keep) if isinstance(keep, float) and keep else None
 
 
+@idiom((divide, (multiply, "x", (cast, (ops.less_than, _UNIFORM, "keep"))), "keep"))
+def _masked_then_scaled(x: Any, uniform: Variable, keep: Any) -> Variable | None:
+    """Dropout or stochastic depth written by hand, as `x * mask / keep`."""
+    return _dropout(x, uniform, UPSCALE, keep) if isinstance(keep, float) and keep else None
+
+
 @idiom((multiply, "x", ("noise", ops.dropout, ("ones", ops.fill_constant))))
 def _shared_mask(x: Any, noise: Variable, ones: Variable) -> Variable | None:
     if _op_of(ones).attrs["value"] != 1 or not _covers(x, noise):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from graphdrop.diffing import diff
+from graphdrop.diffing import Diff
 from graphdrop.ir.parsing import parse
 from graphdrop.ir.printing import format_declaration
 from graphdrop.ir.program import Program
@@ -19,16 +19,16 @@ def op_counts(program: Program) -> Counter[str]:
 
 
 def assert_graph(program: Program, expected_text: str) -> None:
-    """Assert that `program` is the graph in `expected_text`, however temporaries are numbered.
+    """Assert that `program` is the graph in `expected_text`, whatever temporaries are called.
 
-    The text may leave out the header, the types of results, the outputs, and all declarations.
-    The seed and the weights' values do not count.
+    A value's name counts only if both give it one. The text may leave out the header, the types
+    of results, the outputs, and all declarations. The seed and the weights' values do not count.
 
     >>> assert_graph(parse("input %x: f32[4]\\n%5 = exp(%x)"), "%0 = exp(%x)")
     """
     __tracebackhide__ = True
     expected, has_header = _expectation(checked_program(program), expected_text)
-    if difference := diff(expected, program):
+    if difference := Diff(expected, program, loose_names=True):
         lines = str(difference).split("\n")
         if (hidden := len(lines) - _LONGEST_REPORT) > 0:
             lines[_LONGEST_REPORT:] = [f"  and {hidden} more lines"]

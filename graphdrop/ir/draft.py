@@ -1,0 +1,82 @@
+"""A program under revision, which costs nothing for the ops that stay."""
+
+from __future__ import annotations
+
+from graphdrop.ir.op import REGISTRY, Op
+from graphdrop.ir.program import Program
+from graphdrop.ir.variable import Variable
+
+
+class Draft(Program):
+    """Holds the ops of `old` themselves, with new ones between them, until `finished` copies it.
+
+    An old op may read a value that has been replaced since, so here values go by name. The state
+    holds only what is declared in the draft.
+    """
+
+    __slots__ = ("_bridges", "old")
+
+    def __init__(self, old: Program) -> None:
+        super().__init__(old.seed, old.is_test)
+        self.old, self.lineage, self._sizes = old, old.lineage, dict(old._sizes)
+        self._variables = {value.name: value for value in old.declarations}
+        self.state.counters = old.state.counters
+        # Identities that keep an old name alive until the draft is finished.
+        self._bridges: set[Op | None] = set()
+
+    def keep(self, op: Op) -> None:
+        self._ops.append(op)
+        for result in op.outputs:
+            self._variables[result.name] = result
+
+    def replace(self, result: Variable, replacement: Variable) -> None:
+        """Have whatever reads `result`, a value of `old`, read `replacement`."""
+        if replacement.name in self.old.variables or not replacement.is_temporary:
+            assert result.producer is not None
+            identity, origin = REGISTRY["identity"], result.producer.origin
+            (replacement,) = self.append(identity, [replacement], {}, origin)
+            self._bridges.add(replacement.producer)
+        self.rename(replacement, result)
+
+    def finished(self, snapshot: bool) -> Program:
+        """A program without the bridges, and without what the replacements left unread."""
+        ops, in_use = self._in_use()
+        declared = [value for value in self.declarations if value.name in in_use]
+        new = self.old.blank([v for v in declared if v.program is self.old], snapshot=snapshot)
+        for value in declared:
+            if value.program is self:
+                twin = new.store(value.name, self.state[value.name], value.kind, value.location)
+                twin.identity = value.identity
+        outputs = self.fetches(self.old.outputs)
+        pinned = {output.name for output in outputs}
+        stand_ins: dict[str, Variable] = {}
+        renamed: dict[Variable, Variable] = {}
+        for op in ops:
+            inputs = [stand_ins.get(x.name, x) for x in op.inputs]
+            if op in self._bridges:
+                (x,), (y,) = inputs, op.outputs
+                if y.name not in pinned:
+                    stand_ins[y.name] = x
+                    continue
+                if x.is_temporary and x.name not in pinned:  # It can take the output's name.
+                    stand_ins[y.name], renamed[x] = x, y
+                    pinned.add(x.name)
+                    continue
+            new.adopt(op, inputs=inputs)
+        for temporary, output in renamed.items():
+            new.rename(new.var(temporary), output)
+        new.keep_outputs(outputs, like=self.old)
+        return new
+
+    def _in_use(self) -> tuple[list[Op], set[str]]:
+        """The ops and names behind what `old` had a use for, or no reader of."""
+        old = self.old
+        names = {value.name for value in old.inputs + old.outputs}
+        names.update(name for name, value in old.variables.items() if not old.readers(value))
+        names.update(y.name for op in old.ops if op.signature.writes for y in op.outputs)
+        ops = []
+        for op in reversed(self._ops):
+            if not op.outputs or any(y.name in names for y in op.outputs):
+                ops.append(op)
+                names.update([x.name for x in op.inputs])
+        return ops[::-1], names
