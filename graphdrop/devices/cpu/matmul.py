@@ -16,7 +16,7 @@ from graphdrop.devices.cpu import blocks, panels
 from graphdrop.devices.cpu.blocks import BLOCK_DEPTH, BLOCK_ROWS, PANEL_VECTORS, Tile
 from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
-from graphdrop.devices.cpu.matvec import matvec_call
+from graphdrop.devices.cpu.matvec import MOST_ROWS, matvec_call
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN, TABLE_SLACK, Span, order_of
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Sizes
@@ -41,11 +41,12 @@ def matmul_call(
     (a, a_rows, a_depth), (b, b_depth, b_columns) = _operand(step.a, sizes), _operand(step.b, sizes)
     lanes, depth, count = target.lanes(dtype), sizes[step.depth], outer * inner
     b_order = order_of(b_depth, b_columns, lanes)
-    is_plain = all(size == 1 for span in (a_depth, b_depth, b_columns) for size, _ in span[:-1])
-    if rows == 1 and count == 1 and is_plain and b_order == "rows":
-        operands = [*a[:2], a_depth[-1][1], *b[:2], b_depth[-1][1], step.out.buffer]
+    spans = a_rows, a_depth, b_depth, b_columns
+    is_plain = count == 1 and all(size == 1 for span in spans for size, _ in span[:-1])
+    if 0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1) and is_plain and b_order == "rows":
+        operands = [*a[:2], a_rows[-1][1], a_depth[-1][1], *b[:2], b_depth[-1][1], step.out.buffer]
         operands.append(finite_flag(step.b.buffer))
-        return matvec_call(target, dtype, threads, operands, depth, columns)
+        return matvec_call(target, dtype, threads, operands, (rows, depth, columns))
     strip, a_order = panels.strip_vectors(target), order_of(a_rows, a_depth, lanes)
     tile = Tile(6, strip) if columns > strip // 2 * lanes else Tile(8, 1)
     height, width = _block_shape(count, rows, columns, tile.rows, PANEL_VECTORS * lanes, threads)
@@ -65,9 +66,7 @@ def matmul_call(
         ]
     arguments = [*a, *b, step.out.buffer, inner, rows, columns, depth, height, width]
     arguments += [panels.offsets_source(), packer(b_order), b_order != "columns", *dense, *sparse]
-    arguments += [
-        n for span in (a_rows, a_depth, b_depth, b_columns) for axis in span for n in axis
-    ]
+    arguments += [number for span in spans for axis in span for number in axis]
     items = count * -(-rows // height) * -(-columns // width)
     work = (min(height, rows) + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
     return Call(_driver_source(dtype), arguments, items, work + 1)

@@ -1,6 +1,6 @@
-"""One row times a matrix. The time goes into reading the matrix, so it is read once, in order.
+"""A few rows times a matrix. Reading the matrix takes most of the time, so it is not packed.
 
-If it is known to be finite, those of its rows whose factor is 0 are not read at all.
+If there is one row and the matrix is known to be finite, the parts that meet a 0 are not read.
 """
 
 from __future__ import annotations
@@ -13,69 +13,64 @@ from graphdrop.devices.cpu.emit import Cell, Value
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.types import INT64, DType
 
-_MAX_WIDTH, _DEPTH = 2048, 1024
-_ROWS_AT_ONCE = 8
+MOST_ROWS = 12
+# How many sums, and how many places on the inner axis, are held at a time.
+_SUMS, _DEPTH = 4096, 1024
+_TERMS_AT_ONCE = 8
+_WORK_WORTH_SHARING = 1 << 13
 
 
 def matvec_call(
-    target: Target,
-    dtype: DType,
-    threads: int,
-    operands: Sequence[Argument],
-    depth: int,
-    columns: int,
+    target: Target, dtype: DType, threads: int, operands: Sequence[Argument], shape: Sequence[int]
 ) -> Call:
-    """`operands`: the buffer, offset and stride of each input, the result, and `is_finite`."""
-    lanes = target.lanes(dtype)
+    """`operands`: each input's buffer, offset and strides, the result, and if `b` is finite."""
+    (rows, depth, columns), lanes = shape, target.lanes(dtype)
     vectors = max(-(-columns // lanes), 1)
-    parts = threads if depth * vectors >= 1 << 13 else 1
-    parts *= -(-vectors * lanes // (parts * _MAX_WIDTH))
+    parts = threads if rows * depth * vectors >= _WORK_WORTH_SHARING else 1
+    parts *= -(-vectors // (parts * (_SUMS // rows // lanes)))
     width = -(-vectors // parts) * lanes
-    arguments = [*operands, depth, columns, width]
-    return Call(
-        _source(target, dtype), arguments, -(-columns // width), 3 * (depth + 1) * width // lanes
-    )
+    work = (rows + 2) * (depth + 1) * width // lanes
+    return Call(_source(target, dtype), [*operands, *shape, width], -(-columns // width), work)
 
 
 @functools.cache
 def _source(target: Target, dtype: DType) -> str:
     code, lanes = KernelFunction(), target.lanes(dtype)
-    a, a_stride = code.next_buffer(dtype) + code.next_integer(), code.next_integer()
-    b, b_stride = code.next_buffer(dtype) + code.next_integer(), code.next_integer()
-    out = code.next_buffer(dtype)
-    reads_all = code.pointer(code.next_integer(), INT64).load().equals(0)
-    depth, columns, item_width = code.next_integers(3)
-    sums = code.scratch(dtype, _MAX_WIDTH)
-    factors, rows = code.scratch(dtype, _DEPTH), code.scratch(INT64, _DEPTH)
+    a, a_row, a_column = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
+    b, b_row = code.next_buffer(dtype) + code.next_integer(), code.next_integer()
+    out, is_finite = code.next_buffer(dtype), code.pointer(code.next_integer(), INT64).load()
+    rows, depth, columns, item_width = code.next_integers(4)
+    reads_all = is_finite.equals(0) | (rows > 1)
+    sums, places = code.scratch(dtype, _SUMS), code.scratch(INT64, _DEPTH)
 
     def add(first: Value, count: int) -> None:
-        terms = [
-            ((factors + (first + i)).load().repeated(lanes), b + (rows + (first + i)).load())
-            for i in range(count)
-        ]
-        for at, mask in code.vectors(0, width, lanes):
-            total = (sums + at).load(lanes)
-            for factor, row in terms:
-                total = factor.intrinsic("fmuladd", (row + at).load(lanes, mask), total)
-            (sums + at).store(total)
+        inner = [(places + (first + i)).load() for i in range(count)]
+        lines = [b + (k * b_row + column) for k in inner]
+        with code.loop(0, rows) as row:
+            factors = [(a + (row * a_row + k * a_column)).load().repeated(lanes) for k in inner]
+            for at, mask in code.vectors(0, width, lanes):
+                total = (place := sums + (row * item_width + at)).load(lanes)
+                for factor, line in zip(factors, lines, strict=True):
+                    total = factor.intrinsic("fmuladd", (line + at).load(lanes, mask), total)
+                place.store(total)
 
     with code.loop(code.begin, code.end) as item:
         column = item * item_width
         width = (columns - column).at_most(item_width)
-        with code.loop(0, width, lanes) as at:
+        with code.loop(0, rows * item_width, lanes) as at:
             (sums + at).store(code.value(0, dtype, lanes))
         with code.loop(0, depth, _DEPTH) as start:
             listed = Cell(code.value(0, INT64))
             with code.loop(start, (start + _DEPTH).at_most(depth)) as k:
-                factor = (a + k * a_stride).load()
-                (factors + listed.value).store(factor)
-                (rows + listed.value).store(k * b_stride + column)
-                listed.value += (factor.differs(0) | reads_all).resized(INT64)
-            whole = listed.value & -_ROWS_AT_ONCE
-            with code.loop(0, whole, _ROWS_AT_ONCE) as first:
-                add(first, _ROWS_AT_ONCE)
+                (places + listed.value).store(k)
+                listed.value += ((a + k * a_column).load().differs(0) | reads_all).resized(INT64)
+            whole = listed.value & -_TERMS_AT_ONCE
+            with code.loop(0, whole, _TERMS_AT_ONCE) as first:
+                add(first, _TERMS_AT_ONCE)
             with code.loop(whole, listed.value) as first:
                 add(first, 1)
-        for at, mask in code.vectors(0, width, lanes):
-            (out + (column + at)).store((sums + at).load(lanes), mask)
+        with code.loop(0, rows) as row:
+            for at, mask in code.vectors(0, width, lanes):
+                total = (sums + (row * item_width + at)).load(lanes)
+                (out + (row * columns + column + at)).store(total, mask)
     return str(code)
