@@ -106,6 +106,12 @@ class _Backward:
         if rule := op.definition.grad:
             (y,) = op.outputs
             if (found := rule(self.totals[y], y, *op.inputs, **op.attrs)) is not None:
+                found = [found] if isinstance(found, Variable) else found
+                if len(found) != len(op.inputs):
+                    raise ValueError(
+                        f"the gradient of {op.type} must have an entry, or None, for each of "
+                        f"its {len(op.inputs)} inputs, got {len(found)}\n  built at {op.location}"
+                    )
                 return zip(op.inputs, found, strict=True)
         # Build the formula again and differentiate that. The compiler merges the two builds.
         with self.graph.recording() as formula:

@@ -16,6 +16,8 @@ from graphdrop.devices.compiled import CompiledPlan
 from graphdrop.executor import Executor
 from graphdrop.ir.op import Origin
 from graphdrop.ir.program import FetchList, Program, Run
+from graphdrop.ir.sizes import Sizes, symbols_in
+from graphdrop.ir.types import Array
 from graphdrop.ops.checks import integer
 
 
@@ -69,16 +71,20 @@ def profile(
     fetch_list: FetchList = None,
     runs: int = 10,
 ) -> Profile:
-    """Time each step of a run, `runs` times. The program's state is left as it was."""
+    """Time each step of a run, `runs` times. The program's state is left as it was.
+
+    Each figure includes a microsecond or so for starting the step, which a whole run does not pay.
+    """
     if isinstance(program, Program) and not program.is_test:  # Its steps write, so time a copy.
         program = program.extract(program.ops, program.declarations, program.outputs, snapshot=True)
-    planned = _Planned(executor, program, feed, fetch_list)
+    planned = _Planned(executor, program, fetch_list)
+    feeds, sizes = planned.convert(feed or {})
     run = Run(program, program.draws if program.is_test else program.state.iteration)
     timed, runs = planned.executable, integer("runs", runs, least=1)
-    seconds = np.median(timed.time_steps(planned.feeds, planned.sizes, run, runs), axis=0)
+    seconds = np.median(timed.time_steps(feeds, sizes, run, runs), axis=0)
     return Profile(
         tuple(
-            Timing(summary(step, planned.sizes), float(median), *planned.sources(step.origins))
+            Timing(summary(step, sizes), float(median), *planned.sources(step.origins))
             for step, median in zip(timed.plan.steps, seconds, strict=True)
         )
     )
@@ -91,9 +97,13 @@ def explain(
     fetch_list: FetchList = None,
     code: bool = False,
 ) -> str:
-    """The fused steps of a run on `feed` or, with `code`, their generated source. Nothing runs."""
-    planned = _Planned(executor, program, feed, fetch_list)
-    plan, sizes = planned.executable.plan, planned.sizes
+    """The fused steps of a run or, with `code`, their generated source. Nothing runs.
+
+    The feed gives the run-time sizes. Without one, each is taken to be 64.
+    """
+    planned = _Planned(executor, program, fetch_list)
+    plan, names = planned.executable.plan, symbols_in(tuple(x.shape for x in program.inputs))
+    sizes = Sizes(dict.fromkeys(names, 64)) if feed is None else planned.convert(feed)[1]
     printer, parts = PlanPrinter(plan, sizes), []
     for number, step in enumerate(plan.steps):
         ops, _ = planned.sources(step.origins)
@@ -104,25 +114,22 @@ def explain(
 
 
 class _Planned:
-    def __init__(
-        self,
-        executor: Executor,
-        program: Program,
-        feed: Mapping[Any, Any] | None,
-        fetch_list: FetchList,
-    ) -> None:
+    def __init__(self, executor: Executor, program: Program, fetch_list: FetchList) -> None:
         if not isinstance(executor, Executor):
             raise TypeError(f"expected an Executor, got {type(executor).__name__}")
         compiled = executor.compile(program, fetch_list)
         if not isinstance(compiled.executable, CompiledPlan):
             raise ValueError("an executor with jit=False has no kernels; use Executor(jit=True)")
         self.executable = compiled.executable
-        self.feeds, self.sizes = compiled.feeder.convert(compiled.feeder.arrange(feed or {}))
+        self._feeder = compiled.feeder
         self._ops: dict[Origin, list[str]] = defaultdict(list)
         for op in program.ops:
             served = program.variables.get(op.origin.serves or "")
             forward = served.producer if served is not None and op.role == "backward" else None
             self._ops[op.origin].append(f"{forward.type}'" if forward else op.type)
+
+    def convert(self, feed: Mapping[Any, Any]) -> tuple[list[Array], Sizes]:
+        return self._feeder.convert(self._feeder.arrange(feed))
 
     def sources(self, origins: tuple[Origin, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The types of the ops behind a step, a gradient's with a prime, and their lines."""

@@ -112,6 +112,21 @@ def test_a_kernel_writes_over_the_input_that_it_has_finished_with(program):
     assert [len(slot) for slot in gd.Executor().compile(program).executable.plan.slots] == [2, 1]
 
 
+def test_a_large_dropouts_result_is_computed_again_rather_than_kept(program):
+    h = x = gd.data("x", [None, None, 64])
+    for _ in range(6):
+        h = layers.fc(layers.dropout(layers.tanh(h), 0.3), 64, num_flatten_dims=2)
+    fetches = gd.gradients(h * h, [x, *program.parameters()])
+    slots = gd.Executor().compile(program, fetches).executable.plan.slots
+    assert sum(slot[0].size == x.shape[0] * x.shape[1] * 64 for slot in slots) < 2 * 6
+    feed, results = {"x": np.random.default_rng(0).standard_normal((3, 5, 64))}, []
+    for executor in (gd.Executor(), gd.Executor(jit=False)):
+        program.state.iteration = 0
+        results.append(executor.run(program, feed, fetches))
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * abs(expected).max())
+
+
 def test_what_is_derived_from_weights_follows_them(exe, program):
     x, w = gd.data("x", [None, 3]), gd.parameter("w", np.ones((3, 2), "float32"))
     y = x @ layers.exp(w)
@@ -263,3 +278,15 @@ def test_kernels_for_other_processors_need_only_the_c_library(target, monkeypatc
         (table,) = (section.data() for section in sections if section.name() == b".strtab")
         names = {name for name in table.split(b"\0") if name[:1] not in (b"", b".", b"$", b"<")}
         assert names <= {b"entry", b"pow", b"memset", b"_GLOBAL_OFFSET_TABLE_"}
+
+
+def test_a_gradient_rule_gives_an_entry_per_input(program):
+    @gd.op(grad=lambda g, y, x, *rest: g * 2 * x)
+    def squared_first(x, *rest):
+        return x * x
+
+    x = gd.data("x", [2])
+    (slope,) = gd.Executor().run(program, {"x": [1, 3]}, gd.gradients(squared_first(x), x))
+    assert slope.tolist() == [2, 6]
+    with pytest.raises(ValueError, match="gradient of squared_first .* 2 inputs, got 1"):
+        gd.gradients(squared_first(x, x), x)

@@ -46,6 +46,7 @@ def test_the_plan_and_its_code_print(program):
         "    v3: float32 = exp(v2)",
         "    store(result1[1*i0], v3)",
     ]
+    assert gd.explain(gd.Executor(), program).startswith("0: kernel [64] ")
     assert "define void @entry" in gd.explain(gd.Executor(), program, feed, code=True)
     with pytest.raises(ValueError, match="jit=False has no kernels"):
         gd.explain(gd.Executor(jit=False), program, feed)

@@ -29,7 +29,7 @@ def allocate(steps: Sequence[Step]) -> list[list[Buffer]]:
             else:
                 size = _magnitude(buffer)
                 # The slot freed last is the likeliest to be in the cache still.
-                spare = free[size] or free[size + 1] or free[size + 2]
+                spare = free[size] or free[size + 1]
                 if not spare:
                     slots.append([])
                 homes[buffer] = spare.pop() if spare else slots[-1]

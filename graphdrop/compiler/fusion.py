@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphdrop.compiler.nodes import Domain, Node
+from graphdrop.compiler.nodes import Domain, Node, Work
 from graphdrop.compiler.steps import Guard, Mask, MatMul
 from graphdrop.compiler.views import Buffer, View
 
@@ -68,7 +68,7 @@ class _Use(NamedTuple):
     view: View | None
 
 
-def fuse(work: Sequence[Node | MatMul | Mask | Guard]) -> list[Group | MatMul | Mask | Guard]:
+def fuse(work: Sequence[Work]) -> list[Group | MatMul | Mask | Guard]:
     """`work` in a valid order, with its nodes in groups."""
     fused: list[Group | MatMul | Mask | Guard] = []
     uses: dict[Buffer, list[_Use]] = defaultdict(list)

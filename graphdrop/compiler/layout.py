@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdrop.compiler.nodes import Domain, Node, trimmed
+from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
 from graphdrop.compiler.steps import REDUCTIONS, Guard, Mask, MatMul
 from graphdrop.compiler.views import BIT_GROUP, Buffer, Kind, View, laid_out, memory_order
 from graphdrop.ir.op import Op, Origin
@@ -31,7 +31,7 @@ class Layout:
 
     def __init__(self, axes_per_span: int) -> None:
         self._axes_per_span = axes_per_span
-        self.work: list[Node | MatMul | Mask | Guard] = []
+        self.work: list[Work] = []
         self.views: dict[Variable, View] = {}
         self._producers: dict[Buffer, Node] = {}
         self._origin = Origin()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from graphdrop.compiler.steps import Guard, Mask, MatMul
 from graphdrop.compiler.views import Buffer, View, aligned
 from graphdrop.ir.op import Origin
 from graphdrop.ir.sizes import Dim, Shape
@@ -60,6 +61,9 @@ class Node:
         sizes = zip(aligned(view.shape, rank, 1), aligned(self.target.shape, rank, 1), strict=True)
         same_strides = aligned(view.strides, rank) == aligned(self.target.strides, rank)
         return same_strides and all(own in (1, seen) for seen, own in sizes)
+
+
+Work: TypeAlias = Node | MatMul | Mask | Guard
 
 
 def trimmed(shape: Shape) -> Shape:

@@ -27,8 +27,9 @@ from graphdrop.memory import HOST, Memory
 
 # Enough tasks to even out the threads' loads, and few enough to make claiming them free.
 _TASKS_PER_THREAD = 16
-# Waking the helpers for a run with less work than this costs more than they can save.
-_WORK_WORTH_THREADS = 4 * WORK_PER_TASK
+# Sharing a smaller step saves less than it costs to move its data between cores. So the helpers
+# are woken only for a run with two such steps' worth.
+_WORK_WORTH_THREADS = 8 * WORK_PER_TASK
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +85,10 @@ class CpuPlan(CompiledPlan):
             source, values, items, work = self.call(step, sizes)
             per_task = max(-(-WORK_PER_TASK // work), items // (threads * _TASKS_PER_THREAD))
             per_task = per_task if items >= 2 * per_task else max(items, 1)
-            shared_work += items * work * (items > per_task)
+            shared_work += items * work * (items > per_task and items * work >= _WORK_WORTH_THREADS)
             rows.append([self._number(source), len(arguments), items, per_task])
             arguments += map(self._number, values)
-        helped = threads > 1 and shared_work >= _WORK_WORTH_THREADS
+        helped = threads > 1 and shared_work >= 2 * _WORK_WORTH_THREADS
         return _Table(rows, arguments, addresses, threads if helped else 1).run
 
     def _finite_flag(self, buffer: Buffer) -> int:
