@@ -86,6 +86,11 @@ def kernels_of(program):
     return [step for step in steps if isinstance(step, Kernel)]
 
 
+def slots_of(program, fetches=None):
+    plan = gd.Executor().compile(program, fetches).executable.plan
+    return plan.slots(Sizes({"n0": 100, "n1": 100}))
+
+
 def test_a_chain_with_dropout_and_row_reductions_is_one_kernel(program):
     x, b = gd.data("x", [None, 50]), gd.data("b", [50])
     layers.dropout(layers.softmax(layers.gelu(x + b)), 0.1) + gd.data("r", [None, 50])
@@ -104,12 +109,12 @@ def test_temporaries_share_memory(program):
     h = gd.data("x", [None, 64])
     for _ in range(20):
         h = layers.fc(h, 64, act="relu")
-    assert len(gd.Executor().compile(program).executable.plan.slots) == 2
+    assert len(slots_of(program)) == 2
 
 
 def test_a_kernel_writes_over_the_input_that_it_has_finished_with(program):
     layers.fc(layers.fc(gd.data("x", [None, 64]), 64, act="tanh"), 5)
-    assert [len(slot) for slot in gd.Executor().compile(program).executable.plan.slots] == [2, 1]
+    assert [len(slot) for slot in slots_of(program)] == [2, 1]
 
 
 def test_a_large_dropouts_result_is_computed_again_rather_than_kept(program):
@@ -117,7 +122,7 @@ def test_a_large_dropouts_result_is_computed_again_rather_than_kept(program):
     for _ in range(6):
         h = layers.fc(layers.dropout(layers.tanh(h), 0.3), 64, num_flatten_dims=2)
     fetches = gd.gradients(h * h, [x, *program.parameters()])
-    slots = gd.Executor().compile(program, fetches).executable.plan.slots
+    slots = slots_of(program, fetches)
     assert sum(slot[0].size == x.shape[0] * x.shape[1] * 64 for slot in slots) < 2 * 6
     feed, results = {"x": np.random.default_rng(0).standard_normal((3, 5, 64))}, []
     for executor in (gd.Executor(), gd.Executor(jit=False)):

@@ -118,8 +118,8 @@ def test_backward_keeps_one_bit_per_element_and_inference_none(program):
     fetches = [y, *gd.gradients(y, x)]
     training = gd.Executor().compile(program, fetches).executable.plan
     (mask,) = (step for step in training.steps if isinstance(step, Mask))
-    assert training.slots == [[mask.out]]
+    assert [life.buffers for life in training.lifetimes] == [[mask.out]]
     assert mask.out.nbytes <= (1 << 20) // 8 + 8
     test = program.clone(for_test=True)
     assert "dropout" in op_types(test)
-    assert gd.Executor().compile(test, fetches).executable.plan.slots == []
+    assert gd.Executor().compile(test, fetches).executable.plan.lifetimes == []

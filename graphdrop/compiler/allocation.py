@@ -2,40 +2,58 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphdrop.compiler.steps import Kernel, Step
-from graphdrop.compiler.views import Buffer, typical
+from graphdrop.compiler.views import Buffer
+from graphdrop.ir.sizes import Sizes
 
 
-def allocate(steps: Sequence[Step]) -> list[list[Buffer]]:
-    """Slots of memory, each with the temporaries that take turns in it."""
+@dataclass(slots=True)
+class Lifetime:
+    """Temporaries of one size, each written over the one before, and the steps that use them."""
+
+    buffers: list[Buffer]
+    first: int
+    last: int
+
+
+def lifetimes(steps: Sequence[Step]) -> list[Lifetime]:
+    """In the order in which they begin."""
     used = [[b for b in step.reads + step.writes if b.kind == "temporary"] for step in steps]
     last_use = {buffer: i for i, buffers in enumerate(used) for buffer in buffers}
-    slots: list[list[Buffer]] = []
-    homes: dict[Buffer, list[Buffer]] = {}
-    free: dict[int, list[list[Buffer]]] = defaultdict(list)
+    found: dict[Buffer, Lifetime] = {}
     for i, buffers in enumerate(used):
-        dying = [buffer for buffer in dict.fromkeys(buffers) if last_use[buffer] == i]
-        for buffer in buffers:
-            if buffer in homes:
-                continue
+        for new in (buffer for buffer in buffers if buffer not in found):
             # Lines that a kernel has just read are the cheapest for it to write.
-            overwritable = (old for old in dying if _can_overwrite(steps[i], old, buffer))
-            if old := next(overwritable, None):
-                dying.remove(old)
-                homes[buffer] = homes[old]
-            else:
-                size = _magnitude(buffer)
-                # The slot freed last is the likeliest to be in the cache still.
-                spare = free[size] or free[size + 1]
-                if not spare:
-                    slots.append([])
-                homes[buffer] = spare.pop() if spare else slots[-1]
-            homes[buffer].append(buffer)
-        for buffer in dying:
-            free[_magnitude(homes[buffer][0])].append(homes[buffer])
+            ending = (old for old in buffers if old in found and found[old].last == i)
+            old = next((old for old in ending if _can_overwrite(steps[i], old, new)), None)
+            found[new] = found[old] if old else Lifetime([], i, i)
+            found[new].buffers.append(new)
+            found[new].last = last_use[new]
+    return [life for buffer, life in found.items() if life.buffers[0] is buffer]
+
+
+def allocate(lives: Sequence[Lifetime], sizes: Sizes) -> list[list[Buffer]]:
+    """Slots of memory, each with the temporaries of about one size that take turns in it."""
+    slots: list[list[Buffer]] = []
+    free: dict[int, list[int]] = defaultdict(list)
+    taken: list[tuple[int, int, int]] = []  # A heap of (last step, magnitude, slot).
+    for life in lives:
+        while taken and taken[0][0] < life.first:
+            _, magnitude, slot = heapq.heappop(taken)
+            free[magnitude].append(slot)
+        magnitude = sizes[life.buffers[0].nbytes].bit_length()
+        magnitude += not free[magnitude] and bool(free[magnitude + 1])
+        if not free[magnitude]:
+            free[magnitude].append(len(slots))
+            slots.append([])
+        slot = free[magnitude].pop()  # The one freed last is the likeliest to be in the cache.
+        slots[slot] += life.buffers
+        heapq.heappush(taken, (life.last, magnitude, slot))
     return slots
 
 
@@ -47,7 +65,3 @@ def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
     place = next(access for _, access in uses)._replace(buffer=old, step=None)
     is_paired = uses == {("load", place), ("store", place._replace(buffer=new))}
     return is_paired and 0 not in place.strides and not old.is_packed
-
-
-def _magnitude(buffer: Buffer) -> int:
-    return typical(buffer.nbytes).bit_length()

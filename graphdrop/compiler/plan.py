@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphdrop.compiler.allocation import allocate
+from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
@@ -13,6 +13,7 @@ from graphdrop.compiler.recomputing import with_recomputing
 from graphdrop.compiler.schedule import schedule, split_setup
 from graphdrop.compiler.steps import Kernel, Step
 from graphdrop.compiler.views import Buffer, View
+from graphdrop.ir.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,10 @@ class Plan:
     feeds: list[Buffer]
     # Contiguous views, each of all of its own buffer.
     results: list[View]
-    slots: list[list[Buffer]]
+    lifetimes: list[Lifetime]
+
+    def slots(self, sizes: Sizes) -> list[list[Buffer]]:
+        return allocate(self.lifetimes, sizes)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -52,4 +56,4 @@ def make_plan(lowered: Lowered, axes_per_span: int) -> Plan:
     groups = fuse(with_recomputing(layout.work))
     fused = [build_kernel(item) if isinstance(item, Group) else item for item in groups]
     setup, steps = split_setup(schedule(fused))
-    return Plan(setup, steps, feeds, results, allocate(steps))
+    return Plan(setup, steps, feeds, results, lifetimes(steps))

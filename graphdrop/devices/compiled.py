@@ -136,7 +136,7 @@ class CompiledPlan(ABC):
     def _bind(self, sizes: Sizes) -> _Binding:
         workspace, memory = self._workspace, self._memory
         offsets, end = {}, 0
-        for slot in self.plan.slots:
+        for slot in self.plan.slots(sizes):
             offsets.update(dict.fromkeys(slot, end))
             # The spare line keeps buffers whose size is a power of two out of each other's sets.
             end += (max(sizes[buffer.nbytes] for buffer in slot) // CACHE_LINE + 2) * CACHE_LINE

@@ -1,0 +1,54 @@
+"""How many threads and how much memory an executor takes."""
+
+import gc
+import os
+import tracemalloc
+
+import pytest
+from support import batch, classifier, run_python
+
+import graphdrop as gd
+from graphdrop import layers
+
+THREADS = "import graphdrop as gd; print(gd.Executor().device.threads)"
+
+
+@pytest.mark.parametrize(("limit", "most"), [("1", 1), ("1,4", 1), ("4096", 4096), ("", 4096)])
+def test_threads_follow_omp_num_threads(monkeypatch, limit, most):
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    assert gd.Executor().device.threads == min(most, len(os.sched_getaffinity(0)))
+
+
+def test_threads_follow_the_cpu_affinity():
+    pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
+    assert run_python(pin + THREADS) == "1\n"
+
+
+def growth(work):
+    """The bytes that stay allocated after `work`."""
+    tracemalloc.start()
+    try:
+        work()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_training_run_does_not_grow():
+    program, executor, feed = classifier(gd.optimizer.Adam()), gd.Executor(), batch()
+    executor.run(program, feed)
+    assert growth(lambda: [None for _ in range(3000) if not executor.run(program, feed)]) < 10_000
+
+
+def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program):
+    x = gd.data("x", [None])
+    fetches, executor = [layers.relu(x) for _ in range(100)], gd.Executor()
+    for y in fetches:
+        executor.run(program, {"x": [1]}, [y])
+    assert len(program.cache) <= 32
+    run = executor.compile(program, fetches[:1])
+    kept = [
+        growth(lambda n=n: [None for i in range(n) if not run([1] * (n + i))]) for n in (1100, 3300)
+    ]
+    assert kept[1] < 1.5 * kept[0]
