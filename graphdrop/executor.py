@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphdrop.compiler.lowering import Lowered, lower
@@ -42,6 +43,10 @@ class Executor:
             raise TypeError(f"the device must be a name such as 'cpu', got {device!r}")
         self._request, self._jit = (device, threads), flag("jit", jit)
         self._find_device()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        device, threads = self._request
+        return Executor, (device, self._jit, threads)
 
     def _find_device(self) -> None:
         (device, threads), self._placement = self._request, placement.current
@@ -116,7 +121,12 @@ class CompiledProgram:
         lowered, device = lower(program, fetches), executor.device
         self.feeder = Feeder(program, lowered, device.memory)
         self.executable = executor.build(lowered)
-        self._program = program
+        self._program, self._state = program, program.state
+        # One rank cannot run again without the others.
+        is_alone = not isinstance(self.executable, Staged)
+        self._read: Callable[..., list[Array]] = (
+            program.state.between_steps if is_alone else operator.call
+        )
         self._is_random = any(op.is_random for op in lowered.ops)
         self._only_run = Run(program, 0)
         self._to_host = (
@@ -131,16 +141,17 @@ class CompiledProgram:
     def run(self, values: Sequence[Any]) -> list[Array]:
         """Run on one value for each of `feeder.inputs`."""
         feeds, sizes = self.feeder.convert(values)
-        program = self._program
+        program, state = self._program, self._state
         if not program.is_test:
-            with program.state.lock:
-                results = self.executable(feeds, sizes, Run(program, program.state.iteration))
-                program.state.advance()
+            with state.lock:
+                step, finish = state.next_step()
+                results = self.executable(feeds, sizes, Run(program, step, finish))
+                finish()  # For a program that writes nothing.
         elif self._is_random:
             with program.drawing() as draw:
-                results = self.executable(feeds, sizes, Run(program, draw))
+                results = self._read(self.executable, feeds, sizes, Run(program, draw))
         else:
-            results = self.executable(feeds, sizes, self._only_run)
+            results = self._read(self.executable, feeds, sizes, self._only_run)
         return list(map(self._to_host, results)) if self._to_host else results
 
     def _by_name(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:

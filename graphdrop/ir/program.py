@@ -6,11 +6,13 @@ import html
 import secrets
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from graphdrop.files import PathLike
+from graphdrop.interruptions import NativeCall
 from graphdrop.ir import printing
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, Origin, Signature, needed_ops
@@ -33,6 +35,8 @@ class Run(NamedTuple):
 
     program: Program
     step: int
+    # Counts a training step. Whatever writes the state calls it in one go with the writes.
+    finish: NativeCall = NoneType
 
 
 class Program(Graph):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import operator
-import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from graphdrop.errors import DTypeError, ShapeError, unknown_name
+from graphdrop.interruptions import NativeCall, fork_safe_lock, in_one_go
 from graphdrop.ir.graph import repeated_name
 from graphdrop.ir.types import Array, TensorType, type_of
 from graphdrop.memory import HOST, Memory
 from graphdrop.philox import STEP_BITS
+
+T = TypeVar("T")
 
 
 def checked_integer(name: str, value: Any, bits: int) -> int:
@@ -62,50 +65,43 @@ class _Entry:
 class State(Mapping[str, Array]):
     """Arrays by name. Reading gives a read-only copy, and assignment is the only write."""
 
-    __slots__ = (
-        "_entries",
-        "_epoch",
-        "_epoch_was_set",
-        "_iteration",
-        "_last_epoch",
-        "lock",
-        "may_need_reminder",
-        "notes",
-        "version",
-    )
+    __slots__ = ("_counters", "_entries", "lock", "may_need_reminder", "notes", "version")
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._iteration, self._epoch, self._last_epoch, self._epoch_was_set = Counters()
+        self._counters = Counters()
         # Until someone sets the epoch, or has been told that a schedule is waiting for it.
         self.may_need_reminder = True
         # What `fit` needs in order to resume. No op reads it, and a checkpoint holds it.
         self.notes: dict[str, Array] = {}
         # Held for a whole training run, so that nobody sees half a step.
-        self.lock = threading.RLock()
-        # Changes whenever the arrays that `resident` handed out may have been replaced or written.
+        self.lock = fork_safe_lock()
+        # Changes, under the lock, before the arrays that `resident` handed out are written.
         self.version = 0
 
     @property
     def iteration(self) -> int:
         """The number of completed training runs. Setting it back replays their masks."""
-        return self._iteration
+        return self._counters.iteration
 
     @iteration.setter
     def iteration(self, value: int) -> None:
-        if checked_integer("iteration", value, STEP_BITS) != self._iteration:
-            self._iteration, self._last_epoch = operator.index(value), None
+        value = checked_integer("iteration", value, STEP_BITS)
+        with self.lock:
+            if value != self.iteration:
+                self._counters = self._counters._replace(iteration=value, last_epoch=None)
 
     @property
     def epoch(self) -> int:
         """What an epoch schedule follows. `fit` sets it, and so must a loop of your own."""
-        return self._epoch
+        return self._counters.epoch
 
     @epoch.setter
     def epoch(self, value: int) -> None:
-        self._epoch = checked_integer("epoch", value, STEP_BITS)
-        self._epoch_was_set, self.may_need_reminder = True, False
+        value = checked_integer("epoch", value, STEP_BITS)
+        with self.lock:
+            self.counters = self._counters._replace(epoch=value, epoch_was_set=True)
 
     def __getitem__(self, name: str) -> Array:
         with self.lock:
@@ -132,37 +128,36 @@ class State(Mapping[str, Array]):
 
     def update(self, values: Mapping[str, Any]) -> None:
         """Assign several arrays: all of them, or none if one does not fit."""
-        self.replace({name: self._fitted(name, value) for name, value in values.items()}, HOST)
+        self.replace(self._fitted(values), HOST)
 
     def snapshot(self) -> Snapshot:
         with self.lock:
             return Snapshot(dict(self), self.counters)
 
     def restore(self, snapshot: Snapshot) -> None:
-        with self.lock:
-            self.update(snapshot.arrays)
-            self.counters = snapshot.counters
+        self.replace(self._fitted(snapshot.arrays), HOST, self._setting(snapshot.counters))
+        self.may_need_reminder &= not snapshot.counters.epoch_was_set
 
     # What follows is for programs and devices.
 
     @property
     def counters(self) -> Counters:
-        return Counters(self._iteration, self._epoch, self._last_epoch, self._epoch_was_set)
+        return self._counters
 
     @counters.setter
     def counters(self, counters: Counters) -> None:
         checked_integer("iteration", counters.iteration, STEP_BITS)
         checked_integer("epoch", counters.epoch, STEP_BITS)
-        checked_integer("last_epoch", counters.last_epoch or 0, STEP_BITS)
-        self._iteration, self._epoch, self._last_epoch, self._epoch_was_set = counters
+        if counters.last_epoch is not None:
+            checked_integer("last_epoch", counters.last_epoch, STEP_BITS)
+        self._counters = counters
         self.may_need_reminder &= not counters.epoch_was_set
 
     @property
     def last_step(self) -> tuple[int, int]:
         """The iteration and epoch of the last completed training step, or else of the first."""
-        with self.lock:
-            epoch = self._epoch if self._last_epoch is None else self._last_epoch
-            return max(self._iteration - 1, 0), epoch
+        iteration, epoch, last_epoch, _ = self._counters
+        return max(iteration - 1, 0), epoch if last_epoch is None else last_epoch
 
     def create(self, name: str, value: Array, location: str) -> None:
         with self.lock:
@@ -174,16 +169,36 @@ class State(Mapping[str, Array]):
         with self.lock:
             del self._entries[name]
 
-    def advance(self) -> None:
-        self._iteration += 1
-        self._last_epoch = self._epoch
+    def next_step(self) -> tuple[int, NativeCall]:
+        """Its number, and what counts it as completed, however often that is called."""
+        iteration, epoch, _, epoch_was_set = self._counters
+        return iteration, self._setting(Counters(iteration + 1, epoch, epoch, epoch_was_set))
 
-    def replace(self, arrays: Mapping[str, Array], memory: Memory) -> None:
+    def between_steps(self, read: Callable[..., T], *arguments: Any) -> T:
+        """`read(*arguments)`, on arrays that no other thread writes meanwhile.
+
+        Readers do not wait for each other. One that a write overtook reads again, under the lock.
+        """
+        version = self.version
+        try:
+            result = read(*arguments)
+            if version == self.version:
+                return result
+        except ValueError:
+            if version == self.version:
+                raise
+        with self.lock:
+            return read(*arguments)
+
+    def replace(self, arrays: Mapping[str, Array], memory: Memory, *then: NativeCall) -> None:
         """Take over `arrays`, which must be contiguous, of the right types and unshared."""
         with self.lock:
-            for name, array in arrays.items():
-                self._entries[name].copies = {memory: array}
+            swaps = [
+                partial(setattr, self._entries[name], "copies", {memory: array})
+                for name, array in arrays.items()
+            ]
             self.version += 1
+            in_one_go([*swaps, *then])
 
     def resident(
         self, names: Sequence[str], memory: Memory, written: Collection[str] = ()
@@ -207,8 +222,14 @@ class State(Mapping[str, Array]):
             raise unknown_name("state", name, self._entries)
         return self._entries[name]
 
-    def _fitted(self, name: str, value: Any) -> Array:
-        expected, array = self._entry(name).type, np.asarray(value)
+    def _setting(self, counters: Counters) -> NativeCall:
+        return partial(setattr, self, "_counters", counters)
+
+    def _fitted(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        return {name: self._fitted_one(name, value) for name, value in values.items()}
+
+    def _fitted_one(self, name: str, value: Any) -> Array:
+        expected, array = self._entry(name).type, HOST.as_array(value)
         # Lists and Python numbers have no dtype of their own to disagree with.
         casting: Any = "equiv" if hasattr(value, "dtype") else "same_kind"
         complaint = f"state {name!r} is {expected}, got {type_of(array)}"
