@@ -45,7 +45,7 @@ class Interpreter:
             results = [memory.copy_in(values[variable]) for variable in lowered.results]
             new_state = {name: memory.copy_in(values[value]) for name, value in updates.items()}
         if new_state:
-            run.program.state.replace(new_state, memory)
+            run.program.state.replace(new_state, memory, run.finish)
         return results
 
     def evaluate(

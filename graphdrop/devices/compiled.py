@@ -26,8 +26,9 @@ from graphdrop.memory import CACHE_LINE, Memory
 
 # Where each of `plan.buffers` is. Feeds and results move from one run to the next.
 Addresses: TypeAlias = "ctypes.Array[ctypes.c_int64]"
-# Runs every step on the current addresses, and says whether all the guards passed.
-Launch: TypeAlias = Callable[[], bool]
+# Runs every step on the current addresses, and says whether all the guards passed. If so,
+# it ends with the `NativeCall`s that it is given, in one go with its writes to state.
+Launch: TypeAlias = Callable[..., bool]
 
 _BINDINGS_KEPT = 128
 
@@ -112,7 +113,7 @@ class CompiledPlan(ABC):
             self._memory.upload(workspace.scalars, workspace.uploaded)
         if self._written:  # Other plans may have derived something from the old values.
             binding.version = state.version = state.version + 1
-        if not binding.launch():
+        if not (binding.launch(run.finish) if self._written else binding.launch()):
             self._explain_failure(feeds, sizes, run)
         return results
 

@@ -21,6 +21,7 @@ from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.placement import default_threads
+from graphdrop.interruptions import NativeCall
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import Array
 from graphdrop.memory import HOST, Memory
@@ -122,7 +123,7 @@ class _Table:
         self._native = HOST.address(self._steps), len(rows), ctypes.addressof(addresses)
         self._threads = threads
 
-    def run(self) -> bool:
+    def run(self, *then: NativeCall) -> bool:
         if self._threads == 1:
-            return runtime.run_alone(*self._native)
-        return runtime.pool_of(self._threads).run(*self._native)
+            return runtime.run_alone(self._native, then)
+        return runtime.pool_of(self._threads).run(self._native, then)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 import weakref
 
 import llvmlite
@@ -12,12 +10,10 @@ from llvmlite import binding as llvm
 
 from graphdrop.devices import cache
 from graphdrop.devices.cpu.target import Target, host_target
+from graphdrop.interruptions import fork_safe_lock
 
 # LLVM compiles one module at a time. A child forked halfway through one would hang.
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = fork_safe_lock()
 
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 

@@ -12,15 +12,20 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.emit import Cell, Function, Pointer, Value
 from graphdrop.devices.cpu.target import Target, host_target
+from graphdrop.interruptions import NativeCall, in_one_go
 from graphdrop.ir.types import BOOL, INT32, INT64
 from graphdrop.memory import HOST
+
+# Where the steps are, how many there are, and where their buffers' addresses are.
+Table: TypeAlias = tuple[int, int, int]
 
 # The columns of a step. A guard has no function, and its buffer's place for `ARGUMENTS`.
 FUNCTION, ARGUMENTS, ITEMS, ITEMS_PER_TASK = range(4)
@@ -48,13 +53,13 @@ class Pool:
         for _ in range(threads - 1):
             threading.Thread(target=self._help, args=[work], name="graphdrop", daemon=True).start()
 
-    def run(self, steps: int, count: int, addresses: int) -> bool:
+    def run(self, table: Table, then: Sequence[NativeCall]) -> bool:
         if not self._in_use.acquire(blocking=False):
-            return run_alone(steps, count, addresses)
+            return run_alone(table, then)
         try:
             while self._sleepers:
                 self._sleepers.pop().release()
-            return bool(_runner()(steps, count, addresses, self._address))
+            return in_one_go([functools.partial(_runner(), *table, self._address), *then])
         finally:
             self._in_use.release()
 
@@ -75,9 +80,11 @@ def pool_of(threads: int) -> Pool:
 os.register_at_fork(after_in_child=pool_of.cache_clear)  # A child has no helpers.
 
 
-def run_alone(steps: int, count: int, addresses: int) -> bool:
-    """Run `count` steps on this thread, and say whether all the guards passed."""
-    return bool(_runner()(steps, count, addresses, 0))
+def run_alone(table: Table, then: Sequence[NativeCall]) -> bool:
+    """Run the steps on this thread, and say whether all the guards passed."""
+    if then:
+        return in_one_go([functools.partial(_runner(), *table, 0), *then])
+    return not _runner()(*table, 0)
 
 
 def prepare(threads: int) -> None:
@@ -123,7 +130,7 @@ def _runner_source(target: Target) -> str:
             shared.post(step, tasks=(items + per_task - 1) // per_task)
     with code.when(has_pool):
         shared.store(_IS_RUNNING, 0)
-    code.give_back(passed.value.resized(INT64))
+    code.give_back((~passed.value).resized(INT64))  # Whether a guard failed.
     return str(code)
 
 

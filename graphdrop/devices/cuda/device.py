@@ -22,12 +22,13 @@ from graphdrop.devices.cuda.masks import mask_call
 from graphdrop.devices.cuda.matmul import Gemm, Product
 from graphdrop.devices.cuda.memory import GpuMemory
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, OPTIONS
+from graphdrop.interruptions import NativeCall, in_one_go
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import FLOAT32, FLOAT64
 from graphdrop.memory import CACHE_LINE, HOST
 
-# Starts one step, given the address of each buffer. A guard that fails returns False.
-_Action: TypeAlias = Callable[[Sequence[int]], bool | None]
+# Given the address of each buffer, what starts one step. A guard that fails returns True.
+_Action: TypeAlias = Callable[[Sequence[int]], NativeCall]
 
 # GEMM reads its two factors from the host: the product times 1, plus the old result times 0.
 _FACTORS = {dtype: np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)}
@@ -106,12 +107,12 @@ class GpuPlan(CompiledPlan):
         actions = [_action(call, places, device) for call in calls]
         memory = device.memory
 
-        def launch() -> bool:
+        def launch(*then: NativeCall) -> bool:
             with memory.active():
                 block = memory.xp.empty((scratch_bytes,), np.uint8)
                 start = memory.address(block)
                 table = [*addresses, *(start + offset for offset in offsets)]
-                return all(action(table) is not False for action in actions)
+                return in_one_go([*(action(table) for action in actions), *then])
 
         return launch
 
@@ -128,9 +129,10 @@ def _launching(call: Call, places: dict[Buffer, int], device: Gpu) -> _Action:
     function, grid, integers = device.functions[call.code], (call.blocks,), list(call.integers)
     pointers = [places[buffer] for buffer in call.buffers]
 
-    def start(table: Sequence[int]) -> None:
+    def start(table: Sequence[int]) -> NativeCall:
         # CuPy passes a Python int as 64 bits, which suits addresses and sizes alike.
-        function(grid, (BLOCK_THREADS,), [table[place] for place in pointers] + integers)
+        arguments = [table[place] for place in pointers] + integers
+        return functools.partial(function, grid, (BLOCK_THREADS,), arguments)
 
     return start
 
@@ -147,9 +149,9 @@ def _multiplying(gemm: Gemm, places: dict[Buffer, int], device: Gpu) -> _Action:
     head = (handle, *flips, gemm.columns, gemm.rows, gemm.depth, one)
     located = [(places[x.buffer], x.offset * dtype.itemsize, x.pitch, x.stride) for x in operands]
 
-    def multiply(table: Sequence[int]) -> None:
+    def multiply(table: Sequence[int]) -> NativeCall:
         b, a, out = ((table[place] + offset, *steps) for place, offset, *steps in located)
-        function(*head, *b, *a, zero, *out, gemm.batch)
+        return functools.partial(function, *head, *b, *a, zero, *out, gemm.batch)
 
     return multiply
 
@@ -157,10 +159,10 @@ def _multiplying(gemm: Gemm, places: dict[Buffer, int], device: Gpu) -> _Action:
 def _checking(place: int, device: Gpu) -> _Action:
     runtime, stream, is_valid = device.cuda.runtime, device.memory.stream, np.zeros(1, bool)
 
-    def check(table: Sequence[int]) -> bool:
+    def fails(table: Sequence[int]) -> bool:  # It may be interrupted: no write comes before it.
         target = HOST.address(is_valid)
         runtime.memcpyAsync(target, table[place], 1, runtime.memcpyDeviceToHost, stream.ptr)
         stream.synchronize()
-        return bool(is_valid[0])
+        return not is_valid[0]
 
-    return check
+    return lambda table: functools.partial(fails, table)
