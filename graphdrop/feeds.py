@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from graphdrop.errors import DTypeError, ShapeError, unknown_name
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Requirement, Size, Sizes, symbols_in
-from graphdrop.ir.types import Array, type_of
+from graphdrop.ir.types import BOOL, Array, type_of
 from graphdrop.ir.variable import Variable
-from graphdrop.memory import Memory
+from graphdrop.memory import Memory, plain_tensor
 
 _SHAPES_KEPT = 1024
 
@@ -44,7 +45,8 @@ class Feeder:
             raise unknown_name("input", name, (variable.name for variable in self._program.inputs))
         for variable in self.inputs:
             if variable.name not in named:
-                raise ValueError(f"{_described(variable)}, but the feed has only {list(named)}")
+                found = f"has only {list(named)}" if named else "is empty"
+                raise ValueError(f"{_described(variable)}, but the feed {found}")
         return [named[name] for name in self.names]
 
     def convert(self, values: Sequence[Any]) -> tuple[list[Array], Sizes]:
@@ -93,20 +95,23 @@ def _described(variable: Variable) -> str:
 
 def _converted(variable: Variable, value: Any, memory: Memory) -> Array:
     try:
-        array = memory.as_array(value)
+        array = memory.as_array(plain_tensor(value))
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise DTypeError(f"{_described(variable)}, but its feed is no array: {error}") from error
     wanted, fed = variable.dtype, array.dtype
     complaint = f"{_described(variable)}, but was fed {type_of(array)}"
-    # An empty list has no elements to tell its dtype by.
-    if array.size and fed.kind not in {"f": "biuf", "i": "biu", "b": "b"}[wanted.kind]:
-        raise DTypeError(complaint)
-    if array.size and wanted.kind == "i" and not np.can_cast(fed, wanted):
-        with memory.active():
-            extremes = int(array.min()), int(array.max())
-        for extreme in extremes:
-            if not np.iinfo(wanted).min <= extreme <= np.iinfo(wanted).max:
-                raise DTypeError(f"{complaint} that holds {extreme}, which does not fit")
+    if array.size and not np.can_cast(fed, wanted):  # An empty list has no dtype of its own.
+        if fed.kind == "O":
+            raise DTypeError(f"{_described(variable)}, but was fed {_strangest(value, array)}")
+        if fed.kind not in ("iuf" if wanted.kind == "f" else "iu"):
+            raise DTypeError(complaint)
+        if wanted.kind != "f":
+            low, high = (0, 1) if wanted == BOOL else (np.iinfo(wanted).min, np.iinfo(wanted).max)
+            with memory.active():
+                extremes = int(array.min()), int(array.max())
+            for extreme in extremes:
+                if not low <= extreme <= high:
+                    raise DTypeError(f"{complaint} that holds {extreme}, which does not fit")
     try:
         with np.errstate(over="raise"):
             return memory.adopt(array, wanted)
@@ -114,12 +119,21 @@ def _converted(variable: Variable, value: Any, memory: Memory) -> Array:
         raise DTypeError(f"{complaint} that holds values too large for {wanted}") from None
 
 
+def _strangest(value: Any, objects: Array) -> str:
+    """What keeps NumPy from reading `value` as numbers."""
+    if objects.ndim == 0:
+        return f"an object of type {type(value).__name__}"
+    places = (p for p, item in np.ndenumerate(objects) if np.asarray(item).dtype.kind not in "biuf")
+    place = next(places, (0,) * objects.ndim)
+    return f"{reprlib.repr(objects[place])} at {list(place)}"
+
+
 def _intended_shape(variable: Variable, fed: tuple[int, ...]) -> tuple[int, ...]:
     """Labels may come as [N] or [N, 1], and a rate as [] or [1], whichever was declared."""
     declared = variable.shape
     if declared in ((), (1,)) and fed in ((), (1,)):
         return (1,) * len(declared)
-    if variable.dtype.kind == "i" and fed[1:] in ((), (1,)) and fed and declared:
+    if fed[1:] in ((), (1,)) and fed and declared:
         return (fed[0], 1) if declared[1:] == (1,) else fed[: max(len(declared), 1)]
     return fed
 

@@ -41,8 +41,13 @@ class Memory:
 
     def as_array(self, value: Any) -> Any:
         """Whatever a user fed, as an array here or on the host; a copy only if need be."""
+        if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+            raise ValueError("some of its elements are masked; fill them first")
+        value = plain_tensor(value)
         speaks_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        return np.from_dlpack(value) if speaks_only_dlpack else np.asarray(value)
+        array = np.from_dlpack(value) if speaks_only_dlpack else np.asarray(value)
+        # A data frame with columns of several kinds gives objects, which may all be numbers.
+        return np.array(array.tolist()).reshape(array.shape) if array.dtype == object else array
 
     def adopt(self, array: Any, dtype: np.dtype[Any]) -> Any:
         """`array` here, contiguous, aligned and of `dtype`; a copy only if need be."""
@@ -95,3 +100,11 @@ class Memory:
 
 
 HOST = Memory()
+
+
+def plain_tensor(value: Any) -> Any:
+    """PyTorch exports no tensor that has a gradient or is bfloat16. Other values pass through."""
+    torch = sys.modules.get("torch")  # Whoever has such a tensor has imported it.
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
