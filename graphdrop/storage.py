@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copyreg
 import hashlib
 import json
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from graphdrop.errors import FormatError
 from graphdrop.files import PathLike, write_atomically
@@ -17,40 +18,63 @@ from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
 from graphdrop.ir.state import Counters, checked_integer
-from graphdrop.ir.types import Array, type_of
+from graphdrop.ir.types import SHORT_NAMES, Array, type_of
+from graphdrop.ir.variable import Variable
 from graphdrop.memory import HOST
 
 FORMAT_VERSION = 1
-# safetensors writes a longer header, which holds the program's text, but cannot read it back.
+# The longest header, which holds the program's text, that safetensors reads.
 MAX_HEADER_BYTES = 100_000_000
 # Put before a state's name if safetensors reserves it, or if it could pass for a constant's key.
 _ESCAPE = "#state:"
 _NOTE = "#note:"
+_DTYPES = {dtype: name.upper() for dtype, name in SHORT_NAMES.items()} | {np.dtype(np.uint8): "U8"}
 
 
 def save(program: Program, path: PathLike) -> None:
     """Write the program and all it needs to resume. The old file survives any failure."""
     if not isinstance(program, Program):
         raise TypeError(f"save takes a Program and then a path, got {type(program).__name__}")
+    with program.state.lock:
+        write_atomically(path, _safetensors_parts(*_contents(program)))
+
+
+def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
+    """A file's metadata and tensors. They are the live arrays, so hold the state's lock."""
     tensors: dict[str, Array] = {}
     state, text = program.state, format_program(program, tensors)
     names = [variable.name for variable in program.declarations if variable.is_stored]
-    with state.lock:
-        tensors.update(zip(map(_key, names), state.resident(names, HOST), strict=True))
-        if not program.is_test:
-            tensors.update({_NOTE + name: array for name, array in state.notes.items()})
-        counters = {**state.counters._asdict(), "draws": program.draws}
-        metadata = {
-            "graphdrop_format": str(FORMAT_VERSION),
-            "program": text,
-            "metadata": json.dumps(program.metadata),
-            "counters": json.dumps({**counters, "numbering": program.lineage.counters}),
-        }
-        metadata["sha256"] = _checksum(metadata, tensors)
-        contents = safetensors.numpy.save(tensors, metadata)
-    if int.from_bytes(contents[:8], "little") > MAX_HEADER_BYTES:
+    tensors.update(zip(map(_key, names), state.resident(names, HOST), strict=True))
+    if not program.is_test:
+        tensors.update({_NOTE + name: array for name, array in state.notes.items()})
+    counters = {**state.counters._asdict(), "draws": program.draws}
+    metadata = {
+        "graphdrop_format": str(FORMAT_VERSION),
+        "program": text,
+        "metadata": json.dumps(program.metadata),
+        "counters": json.dumps({**counters, "numbering": program.lineage.counters}),
+    }
+    return {**metadata, "sha256": _checksum(metadata, tensors)}, tensors
+
+
+def _safetensors_parts(metadata: Mapping[str, str], tensors: Mapping[str, Array]) -> list[bytes]:
+    """The file in pieces. The library's own writers copy every array twice, or skip fsync."""
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    parts, end = [], 0
+    # The widest elements go first, which aligns them all.
+    for key, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        span = end, (end := end + array.nbytes)
+        entries[key] = {"dtype": _DTYPES[array.dtype], "shape": array.shape, "data_offsets": span}
+        parts.append(_bytes_of(array))
+    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > MAX_HEADER_BYTES:
         raise ValueError(f"the program's text is over {MAX_HEADER_BYTES} bytes, too long to save")
-    write_atomically(path, [contents])
+    return [len(header).to_bytes(8, "little"), header, *parts]
+
+
+def _bytes_of(array: Array) -> Any:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def load(path: PathLike) -> Program:
@@ -62,25 +86,56 @@ def load(path: PathLike) -> Program:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = dict(file.metadata() or {})
             _check_version(path, metadata)
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
+            for key in (keys := file.keys()):
+                if (dtype := file.get_slice(key).get_dtype()) not in _DTYPES.values():
+                    raise ValueError(f"graphdrop stores no tensor as {dtype}")
+            tensors = {key: file.get_tensor(key) for key in keys}
+    except FormatError:
+        raise
+    except (safetensors.SafetensorError, ValueError) as error:
         raise FormatError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+    return _program(metadata, tensors, path)
+
+
+def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -> Program:
     if metadata.pop("sha256", None) != _checksum(metadata, tensors):
-        raise FormatError(f"{path} is damaged or was altered: its checksum does not match")
+        raise FormatError(f"{source} is damaged or was altered: its checksum does not match")
     state = {key.removeprefix(_ESCAPE): tensors[key] for key in sorted(tensors, key=len)}
-    program = read_program(metadata.get("program", ""), path, state, tensors)
+    program = read_program(metadata.get("program", ""), source, state, tensors)
     notes = (key for key in tensors if key.startswith(_NOTE))
     program.state.notes = {key.removeprefix(_NOTE): tensors[key] for key in notes}
     try:
         counters = json.loads(metadata["counters"])
         program.state.counters = Counters(*(counters[name] for name in Counters._fields))
+        if not isinstance(counters["epoch_was_set"], bool):
+            raise TypeError("epoch_was_set must be true or false")
         program.draws = counters["draws"]
         for name, count in counters["numbering"].items():
             program.lineage.reserve(name, checked_integer(name, count, 63) - 1)
         program.metadata = dict(json.loads(metadata.get("metadata", "{}")))
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
-        raise FormatError(f"{path} has unreadable counters or metadata: {error!r}") from error
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise FormatError(f"{source} has unreadable counters or metadata: {error!r}") from error
     return program
+
+
+def _unpickled(metadata: dict[str, str], tensors: dict[str, Array]) -> Program:
+    _check_version("a copied program", metadata)
+    return _program(dict(metadata), tensors, "a copied program")
+
+
+def _reduce_program(program: Program) -> tuple[Any, ...]:
+    with program.state.lock:
+        metadata, tensors = _contents(program)
+        return _unpickled, (metadata, {key: array.copy() for key, array in tensors.items()})
+
+
+def _reduce_variable(variable: Variable) -> tuple[Any, ...]:
+    return Program.var, (variable.program, variable.name)
+
+
+# `multiprocessing` and `copy.deepcopy` then do what saving and loading would.
+copyreg.pickle(Program, _reduce_program)
+copyreg.pickle(Variable, _reduce_variable)
 
 
 def _key(name: str) -> str:
@@ -102,5 +157,5 @@ def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Array]) -> str:
     types = {key: str(type_of(array)) for key, array in tensors.items()}
     digest = hashlib.sha256(json.dumps([metadata, types], sort_keys=True).encode())
     for key in sorted(tensors):
-        digest.update(tensors[key].reshape(-1).view(np.uint8))
+        digest.update(_bytes_of(tensors[key]))
     return digest.hexdigest()

@@ -190,3 +190,15 @@ def test_nothing_recurses_on_depth(exe, program):
     program.outputs = [h, *gd.gradients(h, x)]
     model = gd.optimize_for_inference(gd.parse(str(program)))
     np.testing.assert_array_equal(exe.run(model, {"x": [1, 2, 3]}), [[1, 2, 3], [1, 1, 1]])
+
+
+@pytest.mark.parametrize("trains_first", [0, 1])
+def test_a_snapshot_and_its_source_train_apart(exe, trains_first):
+    source = classifier(gd.optimizer.Adam())
+    exe.run(source, batch())
+    both = source, source.extract(source.ops, source.declarations, source.outputs, snapshot=True)
+    before = source.state.snapshot()
+    exe.run(both[trains_first], batch())
+    assert_same_state(both[1 - trains_first].state.snapshot(), before)
+    exe.run(both[1 - trains_first], batch())
+    assert_same_state(*(program.state.snapshot() for program in both))

@@ -271,14 +271,8 @@ class Program(Graph):
         copy.lineage, copy._draws, copy.metadata = self.lineage, self._draws, dict(self.metadata)
         for old in declarations:
             copy.declare(old.name, old.type, old.kind, old.location).identity = old.identity
-        if not snapshot:
-            copy._state = self._state
-            return copy
-        with self._state.lock:
-            copy.state.counters = self._state.counters
-            for variable in copy.declarations:
-                if variable.is_stored:
-                    copy.state.create(variable.name, self._state[variable.name], variable.location)
+        stored = (variable.name for variable in copy.declarations if variable.is_stored)
+        copy._state = self._state.branch(stored) if snapshot else self._state
         return copy
 
     def extract(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -37,6 +37,8 @@ class Counters(NamedTuple):
     # The epoch in which the last completed step ran, if this state saw it run.
     last_epoch: int | None = None
     epoch_was_set: bool = False
+    # The step that the weights come from, if early stopping has put back earlier ones.
+    last_iteration: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,12 @@ class Snapshot:
         return self.counters.epoch
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(NamedTuple):
     type: TensorType
     location: str
     copies: dict[Memory, Array]  # One per memory that holds the current value.
+    # Another state may have the same arrays, so whoever is to write them copies them first.
+    is_shared: bool = False
 
 
 class State(Mapping[str, Array]):
@@ -90,7 +93,9 @@ class State(Mapping[str, Array]):
         value = checked_integer("iteration", value, STEP_BITS)
         with self.lock:
             if value != self.iteration:
-                self._counters = self._counters._replace(iteration=value, last_epoch=None)
+                self._counters = self._counters._replace(
+                    iteration=value, last_epoch=None, last_iteration=None
+                )
 
     @property
     def epoch(self) -> int:
@@ -148,16 +153,20 @@ class State(Mapping[str, Array]):
     def counters(self, counters: Counters) -> None:
         checked_integer("iteration", counters.iteration, STEP_BITS)
         checked_integer("epoch", counters.epoch, STEP_BITS)
-        if counters.last_epoch is not None:
-            checked_integer("last_epoch", counters.last_epoch, STEP_BITS)
+        for name in ("last_epoch", "last_iteration"):
+            if (value := getattr(counters, name)) is not None:
+                checked_integer(name, value, STEP_BITS)
         self._counters = counters
         self.may_need_reminder &= not counters.epoch_was_set
 
     @property
     def last_step(self) -> tuple[int, int]:
         """The iteration and epoch of the last completed training step, or else of the first."""
-        iteration, epoch, last_epoch, _ = self._counters
-        return max(iteration - 1, 0), epoch if last_epoch is None else last_epoch
+        iteration, epoch, last_epoch, _, last_iteration = self._counters
+        return (
+            max(iteration - 1, 0) if last_iteration is None else last_iteration,
+            epoch if last_epoch is None else last_epoch,
+        )
 
     def create(self, name: str, value: Array, location: str) -> None:
         with self.lock:
@@ -165,13 +174,24 @@ class State(Mapping[str, Array]):
                 raise repeated_name(name, self._entries[name].location, location)
             self._entries[name] = _Entry(type_of(value), location, {HOST: HOST.copy_in(value)})
 
+    def branch(self, names: Iterable[str]) -> State:
+        """A state of its own, that starts with these arrays and this one's counters."""
+        branch = State()
+        with self.lock:
+            self.version += 1
+            for name in names:
+                entry = self._entries[name] = self._entries[name]._replace(is_shared=True)
+                branch._entries[name] = entry._replace(copies=dict(entry.copies))
+            branch.counters = self._counters
+        return branch
+
     def remove(self, name: str) -> None:
         with self.lock:
             del self._entries[name]
 
     def next_step(self) -> tuple[int, NativeCall]:
         """Its number, and what counts it as completed, however often that is called."""
-        iteration, epoch, _, epoch_was_set = self._counters
+        iteration, epoch, _, epoch_was_set, _ = self._counters
         return iteration, self._setting(Counters(iteration + 1, epoch, epoch, epoch_was_set))
 
     def between_steps(self, read: Callable[..., T], *arguments: Any) -> T:
@@ -193,12 +213,12 @@ class State(Mapping[str, Array]):
     def replace(self, arrays: Mapping[str, Array], memory: Memory, *then: NativeCall) -> None:
         """Take over `arrays`, which must be contiguous, of the right types and unshared."""
         with self.lock:
-            swaps = [
-                partial(setattr, self._entries[name], "copies", {memory: array})
+            entries = {
+                name: self._entries[name]._replace(copies={memory: array}, is_shared=False)
                 for name, array in arrays.items()
-            ]
+            }
             self.version += 1
-            in_one_go([*swaps, *then])
+            in_one_go([partial(self._entries.update, entries), *then])
 
     def resident(
         self, names: Sequence[str], memory: Memory, written: Collection[str] = ()
@@ -213,7 +233,9 @@ class State(Mapping[str, Array]):
                 if memory not in entry.copies:
                     entry.copies[memory] = memory.copy_in(self[name])
                     self.version += 1
-                if name in written and len(entry.copies) > 1:
+                if name in written and entry.is_shared:
+                    self.replace({name: memory.copy_in(entry.copies[memory])}, memory)
+                elif name in written and len(entry.copies) > 1:
                     self.replace({name: entry.copies[memory]}, memory)
             return [self._entries[name].copies[memory] for name in names]
 

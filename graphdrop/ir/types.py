@@ -23,6 +23,7 @@ SHORT_NAMES: dict[DType, str] = {
     FLOAT32: "f32",
     FLOAT64: "f64",
 }
+_OWN_DTYPES = {dtype: dtype for dtype in SHORT_NAMES}  # `longlong` equals int64, but is not it.
 
 
 class TensorType(NamedTuple):
@@ -36,6 +37,8 @@ class TensorType(NamedTuple):
 
 def as_dtype(dtype: Any) -> DType:
     """The supported dtype that `dtype` names."""
+    if isinstance(dtype, np.dtype) and (own := _OWN_DTYPES.get(dtype)) is not None:
+        return own
     try:
         found: DType | None = None if dtype is None else np.dtype(dtype).newbyteorder("=")
     except TypeError:
@@ -43,7 +46,7 @@ def as_dtype(dtype: Any) -> DType:
     if found is None or found not in SHORT_NAMES:
         names = ", ".join(known.name for known in SHORT_NAMES)
         raise DTypeError(f"expected a dtype among {names}; got {dtype!r}")
-    return np.dtype(found.name)
+    return _OWN_DTYPES[found]
 
 
 def as_array(value: Any, dtype: Any = None) -> Array:
