@@ -51,8 +51,8 @@ def dense_source(target: Target, dtype: DType, tile: Tile) -> str:
                 next_b.some()
                 b = panel + block.in_strips(column)
                 sums = _Sums(block, rows, first + column, tile.vectors, block.resumes)
-                with code.loop(0, block.depth) as k:
-                    line = [(b + (k * strip + v * lanes)).load(lanes) for v in range(tile.vectors)]
+                for k in code.unrolled(block.depth, 2):
+                    line = [(b + k * strip + v * lanes).load(lanes) for v in range(tile.vectors)]
                     offset = (block.a_depth + k).load()
                     sums.add([each + offset for each in a], line)
                 sums.store()

@@ -330,6 +330,13 @@ class Function:
             yield index
             counter.value = self.emit(f"add nsw {index}, {step}", INT64)
 
+    def unrolled(self, stop: Value, times: int) -> Iterator[Value]:
+        """A counter for each copy of the body of a loop from 0: `times` in a turn, then singly."""
+        with self.loop(0, stop & -times, times) as first:
+            yield from (first + i for i in range(times))
+        with self.loop(stop & -times, stop) as counter:
+            yield counter
+
     def vectors(
         self, start: Value | int, stop: Value, lanes: int, whole: bool = True, part: bool = True
     ) -> Iterator[tuple[Value, Value | None]]:
