@@ -96,3 +96,30 @@ def test_a_convolutions_patches_are_read_in_place(target, channels, density, pro
     np.testing.assert_equal(executor.run(program, feed), gd.Executor(jit=False).run(program, feed))
     steps = executor.compile(program, [y]).executable.plan.steps
     assert [step.a.buffer.kind for step in steps if isinstance(step, MatMul)] == ["feed"]
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("seed", range(4))
+def test_operands_whose_rows_and_columns_span_several_axes(target, dtype, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(12):
+        rows, depth, columns = (
+            [int(rng.integers(1, most)), int(rng.choice([1, 3, 8, 16, 32]))] for most in (12, 20, 9)
+        )
+        orders, shapes = (
+            [rng.permutation(4).tolist() for _ in "ab"],
+            [rows + depth, depth + columns],
+        )
+        density, operands, feed = rng.choice([1, 0.1]), [], {}
+        with gd.program_guard(gd.Program()) as program:
+            for name, shape, order in zip("ab", shapes, orders, strict=True):
+                whole = whole_numbers(shape, density)
+                feed[name] = whole.transpose(np.argsort(order))
+                stored = gd.data(name, [None] * 4, dtype)
+                x = layers.transpose(stored, order)
+                x = layers.reshape(x, [x.shape[0] * x.shape[1], x.shape[2] * x.shape[3]])
+                operands.append((x, whole.reshape(shape[0] * shape[1], -1)))
+            (a, left), (b, right) = operands
+            (product,) = gd.Executor(Cpu(target, 3)).run(program, feed, [a @ b])
+        np.testing.assert_array_equal(product, left @ right)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from graphdrop.compiler.steps import MatMul
@@ -49,7 +50,10 @@ def matmul_call(
         return matvec_call(target, dtype, threads, operands, (rows, depth, columns))
     strip, a_order = panels.strip_vectors(target), order_of(a_rows, a_depth, lanes)
     tile = Tile(6, strip) if columns > strip // 2 * lanes else Tile(8, 1)
-    height, width = _block_shape(count, rows, columns, tile.rows, PANEL_VECTORS * lanes, threads)
+    # Vectors that run down the rows of `a` must not cross from one of its runs into the next.
+    has_runs = a_order == "columns" and a_rows[-1][0] != rows
+    unit = math.lcm(tile.rows, lanes) if has_runs else tile.rows
+    down, width = _blocking(count, rows, columns, unit, PANEL_VECTORS * lanes, threads)
     packer = functools.partial(panels.pack_source, target, dtype)
     is_turned = a_order == "columns" and depth > _DEPTH_READ_IN_PLACE and columns > strip * lanes
     dense: Sequence[Argument] = [
@@ -64,11 +68,11 @@ def matmul_call(
             packer(a_order),
             _MOST_NONZERO[vectors],
         ]
-    arguments = [*a, *b, step.out.buffer, inner, rows, columns, depth, height, width]
+    arguments = [*a, *b, step.out.buffer, inner, rows, columns, depth, unit, down, width]
     arguments += [panels.offsets_source(), packer(b_order), b_order != "columns", *dense, *sparse]
     arguments += [number for span in spans for axis in span for number in axis]
-    items = count * -(-rows // height) * -(-columns // width)
-    work = (min(height, rows) + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
+    items = count * down * -(-columns // width) if rows else 0
+    work = (rows // down + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
     return Call(_driver_source(dtype), arguments, items, work + 1)
 
 
@@ -80,23 +84,26 @@ def _operand(view: View, sizes: Sizes) -> tuple[list[Argument], Span, Span]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _block_shape(
-    count: int, rows: int, columns: int, tile_rows: int, panel: int, threads: int
+def _blocking(
+    count: int, rows: int, columns: int, unit: int, panel: int, threads: int
 ) -> tuple[int, int]:
-    """Large blocks, which pack least, but enough of them to keep all threads evenly busy."""
+    """How many blocks share the rows, in whole `unit`s, and how wide a block is.
 
-    def lengths(size: int, unit: int, most: int) -> list[int]:
-        units = max(-(-size // unit), 1)
-        fewest = -(-units // (most // unit))
-        return sorted({-(-units // n) * unit for n in range(fewest, fewest + 2 * threads)})
+    Large blocks pack least, but there must be enough of them to keep all threads evenly busy.
+    """
+    units, across = max(-(-rows // unit), 1), max(-(-columns // panel), 1)
 
-    def cost(shape: tuple[int, int]) -> int:
-        height, width = shape
-        turns = -(-count * -(-rows // height) * -(-columns // width) // threads)
-        return turns * (height + _PACKING_COST) * (width + _PACKING_COST)
+    def cuts(parts: int, most: int) -> range:
+        fewest = -(-parts // most)
+        return range(fewest, min(fewest + 2 * threads, parts + 1))
 
-    heights = lengths(rows, tile_rows, BLOCK_ROWS)
-    return min(itertools.product(heights, lengths(columns, panel, _BLOCK_COLUMNS)), key=cost)
+    def cost(blocking: tuple[int, int]) -> float:
+        down, width = blocking
+        turns = -(-count * down * -(-columns // width) // threads)
+        return turns * (units * unit / down + _PACKING_COST) * (width + _PACKING_COST)
+
+    widths = [-(-across // n) * panel for n in cuts(across, _BLOCK_COLUMNS // panel)]
+    return min(itertools.product(cuts(units, BLOCK_ROWS // unit), widths), key=cost)
 
 
 @functools.cache
@@ -105,7 +112,7 @@ def _driver_source(dtype: DType) -> str:
     a, a_outer, a_inner = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
     b, b_outer, b_inner = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
     out = code.next_buffer(dtype)
-    inner, rows, columns, depth, block_rows, block_columns = code.next_integers(6)
+    inner, rows, columns, depth, unit, down, block_columns = code.next_integers(7)
     offsets, b_packer, b_is_by_rows = code.next_integers(3)
     # Each is a routine, and the packer that it wants for `a`.
     dense, sparse, most_nonzero = code.next_integers(2), code.next_integers(2), code.next_integer()
@@ -116,14 +123,12 @@ def _driver_source(dtype: DType) -> str:
     def fill(which: int, first: Value, count: Value) -> None:
         code.invoke(offsets, tables[which], spans[which], first, count)
 
-    down, across = (
-        (rows + block_rows - 1) // block_rows,
-        (columns + block_columns - 1) // block_columns,
-    )
+    units, across = (rows + unit - 1) // unit, (columns + block_columns - 1) // block_columns
     with code.loop(code.begin, code.end) as item:
         column, rest = item % across * block_columns, item // across
-        row, matrix = rest % down * block_rows, rest // down
-        height, width = (rows - row).at_most(block_rows), (columns - column).at_most(block_columns)
+        block, matrix = rest % down, rest // down
+        row, end = (each * units // down * unit for each in (block, block + 1))
+        height, width = end.at_most(rows) - row, (columns - column).at_most(block_columns)
         i, j = matrix // inner, matrix % inner
         starts = [a + (i * a_outer + j * a_inner), b + (i * b_outer + j * b_inner)]
         starts.append(out + ((matrix * rows + row) * columns + column))
