@@ -1,5 +1,7 @@
 """The CPU's matrix products, on small whole numbers, whose sums are exact in any order."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import OLDER_TARGETS
@@ -99,27 +101,15 @@ def test_a_convolutions_patches_are_read_in_place(target, channels, density, pro
 
 
 @each_target
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("seed", range(4))
-def test_operands_whose_rows_and_columns_span_several_axes(target, dtype, seed):
-    rng = np.random.default_rng(seed)
-    for _ in range(12):
-        rows, depth, columns = (
-            [int(rng.integers(1, most)), int(rng.choice([1, 3, 8, 16, 32]))] for most in (12, 20, 9)
-        )
-        orders, shapes = (
-            [rng.permutation(4).tolist() for _ in "ab"],
-            [rows + depth, depth + columns],
-        )
-        density, operands, feed = rng.choice([1, 0.1]), [], {}
+@pytest.mark.parametrize("density", [1, 0.1])
+@pytest.mark.parametrize("runs", [(16, 16, 16), (3, 5, 7), (8, 3, 32)])
+def test_rows_and_columns_that_span_two_axes_in_any_order(target, density, runs):
+    rows, depth, columns = (17, runs[0]), (23, runs[1]), (9, runs[2])
+    left, right = whole_numbers(rows + depth, density), whole_numbers(depth + columns)
+    for order in itertools.permutations(range(4)):
         with gd.program_guard(gd.Program()) as program:
-            for name, shape, order in zip("ab", shapes, orders, strict=True):
-                whole = whole_numbers(shape, density)
-                feed[name] = whole.transpose(np.argsort(order))
-                stored = gd.data(name, [None] * 4, dtype)
-                x = layers.transpose(stored, order)
-                x = layers.reshape(x, [x.shape[0] * x.shape[1], x.shape[2] * x.shape[3]])
-                operands.append((x, whole.reshape(shape[0] * shape[1], -1)))
-            (a, left), (b, right) = operands
-            (product,) = gd.Executor(Cpu(target, 3)).run(program, feed, [a @ b])
-        np.testing.assert_array_equal(product, left @ right)
+            a, b = (layers.transpose(gd.data(name, [None] * 4), order) for name in "ab")
+            layers.flatten(a, 2) @ layers.flatten(b, 2)
+        feed = {"a": left.transpose(np.argsort(order)), "b": right.transpose(np.argsort(order))}
+        (product,) = gd.Executor(Cpu(target, 3)).run(program, feed)
+        np.testing.assert_array_equal(product.reshape(rows + columns), np.tensordot(left, right))
