@@ -156,6 +156,21 @@ def test_early_stopping_puts_back_the_best_weights(options, epochs, ran):
     assert (history.best_epoch, program.state["w"], program.state.epoch) == (2, 3, ran)
 
 
+@pytest.mark.parametrize("counter", ["iteration", "epoch"])
+def test_the_best_weights_keep_the_rate_that_they_were_judged_at(counter, program, tmp_path):
+    x, w = gd.data("x", [None]), gd.parameter("w", 1.0)
+    layers.mean(layers.dropout(x, schedules.Linear(counter, 0.1, 0.9, 4)), name="kept")
+    SGD(1.0).minimize(w)
+    ones, options = np.ones(1), {"monitor": "kept", "higher_is_better": True}
+    history = gd.fit(EXE, program, ones, epochs=9, validation=ones, patience=2, **options)
+    assert history["val_kept"] == pytest.approx([0.9, 0.7, 0.5])
+    gd.save(program, tmp_path / "best")
+    for best in (program, gd.load(tmp_path / "best"), gd.optimize_for_inference(program, "kept")):
+        assert gd.evaluate(EXE, best, ones)["kept"] == pytest.approx(0.9)
+    gd.fit(EXE, program, ones, epochs=4)
+    assert gd.evaluate(EXE, program, ones)["kept"] == pytest.approx(0.3)
+
+
 def test_a_second_fit_need_not_beat_a_score_on_other_data():
     program = walker()
     options = {"patience": 2, "monitor": "distance", "higher_is_better": False}

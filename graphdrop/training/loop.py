@@ -181,7 +181,7 @@ class _Loop:
             # The next `fit` may validate on other data, so it starts with no score to beat.
             best, progress.best = progress.best, None
             if best:
-                state.update(best.arrays)
+                best.put_back(state)
         finally:
             progress.note_in(state)
         if self.job:  # So that no rank looks for the checkpoint before it is there.
@@ -250,7 +250,7 @@ class _Loop:
         if best is None or score < best.score:
             arrays = {name: state[name] for name in trained_names(self.program)}
             score = math.inf if math.isnan(score) else score
-            self.progress.best = Best(state.epoch, label, score, 0, arrays)
+            self.progress.best = Best(state.epoch, state.iteration - 1, label, score, 0, arrays)
         else:
             best.misses += 1
 

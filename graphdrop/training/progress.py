@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphdrop.ir.state import State
+from graphdrop.ir.state import Snapshot, State
 from graphdrop.ir.types import Array
 from graphdrop.training.batches import Position
 from graphdrop.training.evaluation import Means
@@ -20,12 +20,20 @@ class Best:
     """The epoch with the best validation score so far."""
 
     epoch: int
+    last_iteration: int
     # What was monitored, and how well it did. Lower is better.
     label: str
     score: float
     # How many epochs have since failed to beat it.
     misses: int
     arrays: dict[str, Array]
+
+    def put_back(self, state: State) -> None:
+        """Restore the weights, and have test clones scale by the rate that those trained at."""
+        counters = state.counters._replace(
+            last_epoch=self.epoch, last_iteration=self.last_iteration
+        )
+        state.restore(Snapshot(self.arrays, counters))
 
 
 @dataclass
