@@ -4,19 +4,15 @@ import numpy as np
 import pytest
 from llvmlite import binding as llvm
 from scipy import special
-from support import AARCH64, AVX2, OLDER_TARGETS, SSE, batch, classifier
+from support import AARCH64, AVX2, SSE, batch, classifier
+from targets import AVX512, each_target
 
 import graphdrop as gd
 from graphdrop import layers, ops
 from graphdrop.compiler.steps import Guard, Kernel
 from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.device import Cpu
-from graphdrop.devices.cpu.target import host_target
 from graphdrop.ir.sizes import Sizes
-
-each_target = pytest.mark.parametrize(
-    "target", [host_target(), *OLDER_TARGETS], ids=lambda t: t.cpu
-)
 
 
 def random_step(rng, pool):
@@ -259,7 +255,7 @@ def test_awkward_integers_and_nan_match_numpy(exe, program):
     np.testing.assert_equal(exe.run(program, feed, fetches), list(map(np.asarray, expected)))
 
 
-@pytest.mark.parametrize("target", [SSE, AVX2, AARCH64], ids=lambda target: target.cpu)
+@pytest.mark.parametrize("target", [SSE, AVX2, AVX512, AARCH64], ids=lambda target: target.cpu)
 def test_kernels_for_other_processors_need_only_the_c_library(target, monkeypatch):
     objects, load = [], jit.load
     monkeypatch.setattr(
@@ -273,6 +269,7 @@ def test_kernels_for_other_processors_need_only_the_c_library(target, monkeypatc
     )
     program = classifier(gd.optimizer.Adam(), dtype="float16")
     z = gd.data("z", [None, 300], "float64")
+    layers.dropout(layers.softmax(z.astype("float32")), 0.5)
     (z @ z.T).astype("float16"), z[:1] @ gd.constant(np.ones((300, 9)))
     for each, feed in ((program, batch()), (z.program, {"z": np.ones((300, 300))})):
         compiled = gd.Executor(Cpu(target, 1)).compile(each)

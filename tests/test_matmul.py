@@ -4,17 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
-from support import OLDER_TARGETS
+from targets import each_target
 
 import graphdrop as gd
 from graphdrop import layers, ops
 from graphdrop.compiler.steps import MatMul
 from graphdrop.devices.cpu.device import Cpu
-from graphdrop.devices.cpu.target import host_target
 
-each_target = pytest.mark.parametrize(
-    "target", [host_target(), *OLDER_TARGETS], ids=lambda target: target.cpu
-)
 SHAPES = [
     (1, 9, 300),
     (1, 600, 7),
