@@ -148,10 +148,12 @@ def _row(step: Step, width: int) -> str:
 
 def _run(graph_pass: Pass, program: Program, original: Program) -> Step:
     name, start = _name_of(graph_pass), time.perf_counter()
-    rule = graph_pass if isinstance(graph_pass, Rule) else None
     try:
         with recording_skips() as skipped:
-            result = rule.apply(program, original) if rule else graph_pass(program)
+            if isinstance(graph_pass, Rule):  # It need not copy what is the pipeline's own.
+                result = graph_pass.detached(graph_pass.settled(program), original)
+            else:
+                result = graph_pass(program)
     except Exception as error:
         error.add_note(f"  in the pass {name}")
         raise
@@ -159,7 +161,7 @@ def _run(graph_pass: Pass, program: Program, original: Program) -> Step:
     if not isinstance(result, Program):
         raise TypeError(f"the pass {name} must return a Program, not {type(result).__name__}")
     try:
-        if not (rule and result is program):  # Any other pass may have changed it in place.
+        if result is not program or not isinstance(graph_pass, Rule):
             verify(result)
     except VerifyError as error:
         raise VerifyError(f"the pass {name} broke the program: {error}") from error

@@ -145,20 +145,27 @@ class Rule:
 
     def __call__(self, program: Program) -> Program:
         """The rewritten program. `program` and its state are left as they were."""
-        if not isinstance(program, Program):
-            raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
-        return self.apply(program, original=program)
+        return self.detached(self.settled(program), program)
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
 
-    def apply(self, program: Program, original: Program) -> Program:
-        """One of several passes over `original`. If nothing changes, it may return `program`."""
+    def detached(self, result: Program, original: Program) -> Program:
+        """`result`, or a copy if it shares more with `original` than this pass's results may."""
+        snapshot = self.reads_weights and result.state is original.state
+        if snapshot or result is original:
+            return result.extract(result.ops, result.declarations, result.outputs, snapshot)
+        return result
+
+    def settled(self, program: Program) -> Program:
+        """The rewritten program, which is `program` itself if nothing changes."""
+        if not isinstance(program, Program):
+            raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
         stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
         while True:
             draft, rewrites = self._sweep(program)
             if not rewrites:
-                break
+                return program
             program = draft.finished(snapshot=self.reads_weights)
             stalls += len(program.ops) >= len(draft.old.ops)
             if stalls >= MAX_SWEEPS or rewrites > most_rewrites:
@@ -166,10 +173,6 @@ class Rule:
                     f"{self.name} never settles: it keeps rewriting its own results; "
                     "return Skip for an op that is already as it should be"
                 )
-        snapshot = self.reads_weights and program.state is original.state
-        if snapshot or program is original:
-            return program.extract(program.ops, program.declarations, program.outputs, snapshot)
-        return program
 
     def _sweep(self, old: Program) -> tuple[Draft, int]:
         """Visit each op once. The rule looks at the old program, and builds in the draft."""

@@ -35,7 +35,8 @@ MAX_FACTOR = 1e6
 
 def fold_scale(program: Program) -> Program:
     """Fold scales into the weights after them, or else those before. Returns a snapshot."""
-    return fold_scale_backward.apply(fold_scale_forward(program), original=program)
+    folded = fold_scale_backward.settled(fold_scale_forward.settled(program))
+    return fold_scale_backward.detached(folded, program)
 
 
 @rule(*LINEAR, ops.batch_norm, preserves_values=True, reads_weights=True)

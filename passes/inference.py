@@ -17,7 +17,7 @@ from graphdrop.passes.remove_identities import remove_identities
 from graphdrop.passes.simplify_dropout import simplify_dropout
 from graphdrop.pipeline import Pipeline, Trace
 
-# What follows the switch to test mode. The passes that read weights make the result a snapshot.
+# What follows the switch to test mode.
 SIMPLIFICATIONS = Pipeline(
     [
         freeze_schedules,
@@ -64,7 +64,9 @@ def _pipeline(fetch_list: FetchList, keep_dropout: bool) -> Pipeline:
     def clone_for_test(program: Program) -> Program:
         outputs = program.fetches(fetch_list)
         test = program.clone(for_test=True, keep_dropout=keep_dropout)
-        model = prune(single_process(test) if is_data_parallel(test) else test, outputs)
+        test = single_process(test) if is_data_parallel(test) else test
+        ops = test.needed_ops(outputs := test.fetches(outputs))
+        model = test.extract(ops, test.needed_declarations(ops, outputs), outputs, snapshot=True)
         model.outputs = outputs
         return model
 

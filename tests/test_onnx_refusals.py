@@ -102,6 +102,14 @@ def test_external_data_is_found_from_any_working_folder(external, monkeypatch):
         np.testing.assert_array_equal(gd.onnx.load(path).state["w"], normal(30, 30))
 
 
+def test_missing_external_data_is_named_with_its_folder(external, monkeypatch):
+    monkeypatch.chdir(external.parent)
+    os.remove("m.data")
+    with pytest.raises(gd.FormatError) as error:
+        gd.onnx.load("m.onnx")
+    assert str(external.parent / "m.data") in str(error.value)
+
+
 @pytest.mark.parametrize(
     "route", ["parent", "absolute", "link", "linked folder", "missing", "short"]
 )

@@ -173,3 +173,14 @@ def test_each_program_of_a_trace_keeps_its_own_weights():
     trace = passes.trace_inference(classifier(), ["logits"])
     for step in trace.steps:
         gd.testing.assert_same_outputs(step.after, trace.after)
+
+
+def test_a_rule_may_declare_an_input():
+    @gd.rule("dropout")
+    def feed_the_rate(op):
+        if len(op.inputs) == 1:
+            return layers.dropout(op.inputs[0], gd.data("p", []))
+
+    program = gd.parse("input %x: f32[4]\n%y = dropout(%x, dropout_prob=0.5)")
+    (y,) = gd.Executor(jit=False).run(feed_the_rate(program), {"x": np.ones(4), "p": 0.0})
+    assert y.tolist() == [1, 1, 1, 1]

@@ -42,11 +42,10 @@ class Draft(Program):
         """A program without the bridges, and without what the replacements left unread."""
         ops, in_use = self._in_use()
         declared = [value for value in self.declarations if value.name in in_use]
-        new = self.old.blank([v for v in declared if v.program is self.old], snapshot=snapshot)
-        for value in declared:
-            if value.program is self:
-                twin = new.store(value.name, self.state[value.name], value.kind, value.location)
-                twin.identity = value.identity
+        new = self.old.blank([v for v in declared if v.name not in self.state], snapshot=snapshot)
+        for value in [v for v in declared if v.name in self.state]:
+            twin = new.store(value.name, self.state[value.name], value.kind, value.location)
+            twin.identity = value.identity
         outputs = self.fetches(self.old.outputs)
         pinned = {output.name for output in outputs}
         stand_ins: dict[str, Variable] = {}
@@ -73,10 +72,11 @@ class Draft(Program):
         old = self.old
         names = {value.name for value in old.inputs + old.outputs}
         names.update(name for name, value in old.variables.items() if not old.readers(value))
-        names.update(y.name for op in old.ops if op.signature.writes for y in op.outputs)
+        updates = {op for op in old.ops if op.signature.writes}
+        names.update(y.name for op in updates for y in op.outputs)
         ops = []
         for op in reversed(self._ops):
-            if not op.outputs or any(y.name in names for y in op.outputs):
+            if any(y.name in names for y in op.outputs) or op in updates:
                 ops.append(op)
                 names.update([x.name for x in op.inputs])
         return ops[::-1], names

@@ -21,7 +21,7 @@ def load(path: PathLike) -> Program:
     from graphdrop.onnx.reading import read_model
 
     path = os.fspath(path)
-    return to_program(read_model(path), source=path, folder=os.path.dirname(path))
+    return to_program(read_model(path), source=path, folder=os.path.dirname(os.path.abspath(path)))
 
 
 def save(program: Program, path: PathLike, opset: int = 18) -> None:

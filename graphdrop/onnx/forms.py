@@ -235,7 +235,7 @@ def _left_to_the_runtime(b: Builder, op: Op) -> str:
 
 @form(ops.keep_mask)
 def _keep_mask(b: Builder, op: Op, rate: str, key: str, position: str) -> str:
-    """Not a Dropout node: ONNX Runtime's masks are correlated between nodes and between runs."""
+    """Not a Dropout node: ONNX Runtime's masks for one are not independent from run to run."""
     uniform = _uniform(b, op.outputs[0].shape, key, 0.0, 1.0)
     if op.attrs["stream"] in b.dropout_streams:  # `idioms` reads this, and only this, as dropout.
         return b.node("Less", uniform, b.node("Sub", b.constant(1, FLOAT64), rate))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -153,14 +154,18 @@ def _program_for(graph: GraphProto) -> Program:
 
 
 def _attributes(node: NodeProto) -> dict[str, Any]:
-    understood = inspect.getfullargspec(READERS[node.op_type]).kwonlyargs
     attributes = {}
     for attribute in node.attribute:
         name = re.sub("([A-Z])", r"_\1", attribute.name).lower()
-        if name not in understood:
+        if name not in _understood(node.op_type):
             raise ValueError(f"its attribute {attribute.name!r} is not supported")
         attributes[name] = _attribute(attribute)
     return attributes
+
+
+@functools.cache
+def _understood(kind: str) -> list[str]:
+    return inspect.getfullargspec(READERS[kind]).kwonlyargs
 
 
 def _attribute(attribute: AttributeProto) -> Any:

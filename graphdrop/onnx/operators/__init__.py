@@ -1,6 +1,7 @@
 """How each ONNX operator is read, a file per family. They follow opset 18 and later."""
 
 from graphdrop.onnx.operators import arithmetic as arithmetic
+from graphdrop.onnx.operators import creation as creation
 from graphdrop.onnx.operators import indexing as indexing
 from graphdrop.onnx.operators import linear as linear
 from graphdrop.onnx.operators import normalization as normalization
