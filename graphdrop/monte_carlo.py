@@ -11,6 +11,7 @@ import numpy as np
 
 from graphdrop.compiler.batching import RUNS, batch_runs
 from graphdrop.compiler.lowering import lower
+from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.executor import Executor
 from graphdrop.feeds import Feeder
 from graphdrop.ir.program import FetchList, Program, Run
@@ -80,7 +81,10 @@ def mc_predict(
     if sampler is None:
         sampler = program.cache[key] = _Sampler(executor, program, fetches[0])
     sampler.clone.seed = program.seed
-    return Prediction(_joined(sampler.chunks(feed or {}, samples, chunk_size), samples))
+    chunks = functools.partial(sampler.chunks, feed or {}, samples, chunk_size)
+    if is_data_parallel(program):  # One rank cannot start again without the others.
+        return Prediction(_joined(chunks(), samples))
+    return Prediction(program.state.between_steps(lambda: _joined(chunks(), samples)))
 
 
 class _Sampler:

@@ -205,3 +205,19 @@ def test_the_example_is_surer_among_its_data(tmp_path):
     assert error < 0.06
     assert far > 2 * near
     assert (tmp_path / "out" / "uncertainty.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_all_samples_come_from_one_steps_weights(program, monkeypatch):
+    w = gd.parameter("w", 1.0)
+    y = gd.layers.dropout(gd.data("x", [None]), 0.0) * w
+    gd.optimizer.SGD(1.0).minimize(-w)
+    exe, chunks = gd.Executor(), gd.monte_carlo._Sampler.chunks
+
+    def with_a_step_between(*arguments):
+        for chunk in chunks(*arguments):
+            yield chunk
+            if program.state.iteration == 0:  # As another thread might.
+                exe.run(program, fetch_list=[])
+
+    monkeypatch.setattr(gd.monte_carlo._Sampler, "chunks", with_a_step_between)
+    assert gd.mc_predict(exe, program, {"x": [1]}, y, 3, chunk_size=1).samples.tolist() == [[2]] * 3

@@ -209,6 +209,20 @@ def test_both_executors_follow_one_loss_curve(dtype):
     assert without_dropout < 0.7 * curves[0][0]
 
 
+def test_both_executors_give_a_transformer_the_same_gradients(program):
+    x = gd.data("x", [None, None, 32], "float64")
+    h = layers.multi_head_attention(x, num_heads=4, dropout_prob=0.1, causal=True)
+    h = layers.fc(layers.layer_norm(x + h, begin_norm_axis=-1), 48, 2, act="gelu")
+    gradients = gd.gradients(layers.reduce_sum(h * h), program.parameters())
+    # Enough tokens for the weights' products to take the path of real models.
+    feed, found = {"x": np.random.default_rng(0).normal(size=(9, 37, 32))}, []
+    for executor in (gd.Executor(), gd.Executor(jit=False)):
+        program.state.iteration = 0
+        found.append(executor.run(program, feed, gradients))
+    for compiled, reference in zip(*found, strict=True):
+        np.testing.assert_allclose(compiled, reference, rtol=0, atol=1e-9)
+
+
 def test_only_the_listed_parameters_train(exe):
     program = classifier()
     _, pairs = SGD(0.1).minimize(program.var("loss"), parameter_list=["logits.w"])

@@ -130,9 +130,8 @@ class _Parallelizer:
     def __init__(self, old: Program, sizes: Mapping[str, Dim]) -> None:
         self.old, self.sizes, self.new = old, sizes, _with_sizes(old, sizes)
         self.training = set(old.needed_ops(()))
-        # What no test clone keeps. One does keep the backward ops of a penalty on a gradient.
-        roots = {op for op in old.ops if op.role == "forward" or op not in self.training}
-        self.only_training = self.training.difference(needed_ops(old.ops, old.outputs, roots))
+        # A penalty on a gradient brings backward ops into test clones too.
+        self.tested = old.clone(for_test=True).variables
         self.values = {x: self.new.var(x) for x in old.declarations}
         # These are all by the new program's values.
         self.statuses = {x: rows_in_order(self._type(x).shape) for x in self.values.values()}
@@ -223,7 +222,9 @@ class _Parallelizer:
         scratch, inputs = self._scratch(op)
         with Building(scratch):
             results = op.definition.expand(inputs, attrs)
-            if op.is_test is False and op not in self.only_training:
+            if op.is_test is False and (
+                op not in self.training or op.outputs[0].name in self.tested
+            ):
                 tested = scratch.append(op.definition, inputs, attrs | {"is_test": True}, op.origin)
                 results = tuple(
                     by_mode(*pair, is_test=False) for pair in zip(results, tested, strict=True)

@@ -17,6 +17,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import SHARD, symbol
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.memory import HOST
 from graphdrop.ops.checks import integer
 
 # Whole arrays, by name or in a tuple; or batches: an iterable, or a function from epoch to one.
@@ -156,4 +157,4 @@ def _batch_axes(inputs: Sequence[Variable], is_parallel: bool) -> dict[str, int]
 
 def _indexable(value: Any) -> Array:
     """`value` as an array. One on a GPU or on disk stays there."""
-    return value if hasattr(value, "__cuda_array_interface__") else np.asarray(value)
+    return value if hasattr(value, "__cuda_array_interface__") else HOST.as_array(value)

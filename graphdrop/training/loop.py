@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.errors import unknown_name
 from graphdrop.executor import Executor
 from graphdrop.files import PathLike
 from graphdrop.ir.program import Program
@@ -20,7 +18,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import flag, integer
 from graphdrop.storage import save
 from graphdrop.training.batches import Batches, Data, Position
-from graphdrop.training.checkpoints import first_not_finite, open_checkpoint, trained_names
+from graphdrop.training.checkpoints import first_not_finite, open_checkpoint
 from graphdrop.training.evaluation import (
     Means,
     Metrics,
@@ -30,7 +28,8 @@ from graphdrop.training.evaluation import (
     measured,
 )
 from graphdrop.training.history import VALIDATION, History
-from graphdrop.training.progress import Best, Progress
+from graphdrop.training.progress import Progress
+from graphdrop.training.stopping import Stopping
 
 _LOSS_CHECK = "the training loss"
 
@@ -85,11 +84,7 @@ def fit(
             raise ValueError(f"{option} has no effect without {needed}")
     fetches, stopping = measured(program, metrics), None
     if patience is not None:
-        label = _monitored(monitor, fetches)
-        if higher_is_better is None and fetches[label] not in set(losses(program)):
-            raise ValueError(f"{label!r} is not a loss, so say higher_is_better=True or False")
-        sign = -1 if flag("higher_is_better", higher_is_better or False) else 1
-        stopping = _Stopping(integer("patience", patience, least=1), VALIDATION + label, sign)
+        stopping = Stopping(program, fetches, patience, monitor, higher_is_better)
     batches = Batches.of(program, data, batch_size, flag("shuffle", shuffle))
     held_out = None if validation is None else Batches.of(program, validation, batch_size)
     epochs = integer("epochs", epochs, least=0)
@@ -108,24 +103,6 @@ def fit(
     return loop.run(epochs, flag("progress", progress))
 
 
-def _monitored(monitor: str | None, fetches: dict[str, Variable]) -> str:
-    if monitor is None:
-        return next(iter(fetches))
-    if not isinstance(monitor, str):
-        raise TypeError(f"monitor must be one of the labels {list(fetches)}, got {monitor!r}")
-    label = monitor if monitor in fetches else monitor.removeprefix(VALIDATION)
-    if label not in fetches:
-        raise unknown_name("loss or metric", monitor, fetches)
-    return label
-
-
-@dataclass
-class _Stopping:
-    patience: int
-    label: str
-    sign: int  # It turns the monitored value into a score, for which lower is better.
-
-
 @dataclass
 class _Loop:
     executor: Executor
@@ -133,7 +110,7 @@ class _Loop:
     fetches: dict[str, Variable]
     batches: Batches
     held_out: Batches | None
-    stopping: _Stopping | None
+    stopping: Stopping | None
     checkpoint: PathLike | None
     checkpoint_every: int | None
 
@@ -150,7 +127,7 @@ class _Loop:
     def run(self, epochs: int, show: bool) -> History:
         from tqdm.auto import tqdm  # Slow to import, and only training needs it.
 
-        state, count = self.program.state, self.batches.count
+        state, count, stopping = self.program.state, self.batches.count, self.stopping
         if epochs - state.epoch > 1 and any(
             b.is_single_use for b in (self.batches, self.held_out) if b
         ):
@@ -159,7 +136,7 @@ class _Loop:
             )
         state.epoch = state.epoch  # Tells schedules that someone is counting the epochs.
         self.progress = progress = Progress.of(state)
-        if progress.best and (not self.stopping or self.stopping.label != progress.best.label):
+        if progress.best and (not stopping or stopping.label != progress.best.label):
             progress.best = None
         self.step = self.executor.compile(*self._guarded())
         self.test = self.program.clone(for_test=True)
@@ -172,7 +149,7 @@ class _Loop:
         )
         try:
             with bar:
-                while state.epoch < epochs and not self._is_out_of_patience():
+                while state.epoch < epochs and not (stopping and stopping.is_due(progress.best)):
                     bar.set_description(f"epoch {state.epoch + 1}/{epochs}", refresh=False)
                     self._train(bar)
                     bar.set_postfix(self._end_epoch(), refresh=False)
@@ -239,24 +216,11 @@ class _Loop:
             scores = mean_over(self.held_out, self.executor, self.test, self.fetches)
             means |= {VALIDATION + label: score for label, score in scores.items()}
         if self.stopping:
-            self._judge(self.stopping.label, self.stopping.sign * means[self.stopping.label])
+            progress.best = self.stopping.judge(progress.best, means)
         progress.records.append((progress.epoch, means))
         progress.position, progress.means = Position(), Means()
         self.program.state.epoch = progress.epoch = progress.epoch + 1
         return means
-
-    def _judge(self, label: str, score: float) -> None:
-        best, state = self.progress.best, self.program.state
-        if best is None or score < best.score:
-            arrays = {name: state[name] for name in trained_names(self.program)}
-            score = math.inf if math.isnan(score) else score
-            self.progress.best = Best(state.epoch, state.iteration - 1, label, score, 0, arrays)
-        else:
-            best.misses += 1
-
-    def _is_out_of_patience(self) -> bool:
-        best = self.progress.best
-        return bool(best and self.stopping and best.misses >= self.stopping.patience)
 
     def _save(self) -> None:
         if self.checkpoint is not None:

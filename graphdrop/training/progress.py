@@ -7,33 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphdrop.ir.state import Snapshot, State
-from graphdrop.ir.types import Array
+from graphdrop.ir.state import State
 from graphdrop.training.batches import Position
 from graphdrop.training.evaluation import Means
+from graphdrop.training.stopping import Best
 
 _RECORD, _BEST = "fit", "fit.best."
-
-
-@dataclass
-class Best:
-    """The epoch with the best validation score so far."""
-
-    epoch: int
-    last_iteration: int
-    # What was monitored, and how well it did. Lower is better.
-    label: str
-    score: float
-    # How many epochs have since failed to beat it.
-    misses: int
-    arrays: dict[str, Array]
-
-    def put_back(self, state: State) -> None:
-        """Restore the weights, and have test clones scale by the rate that those trained at."""
-        counters = state.counters._replace(
-            last_epoch=self.epoch, last_iteration=self.last_iteration
-        )
-        state.restore(Snapshot(self.arrays, counters))
 
 
 @dataclass
