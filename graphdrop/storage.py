@@ -35,6 +35,8 @@ def save(program: Program, path: PathLike) -> None:
     """Write the program and all it needs to resume. The old file survives any failure."""
     if not isinstance(program, Program):
         raise TypeError(f"save takes a Program and then a path, got {type(program).__name__}")
+    if _is_named_onnx(path):
+        raise ValueError(f"save writes safetensors; for {path}, use graphdrop.onnx.save")
     with program.state.lock:
         write_atomically(path, _safetensors_parts(*_contents(program)))
 
@@ -93,7 +95,10 @@ def load(path: PathLike) -> Program:
     except FormatError:
         raise
     except (safetensors.SafetensorError, ValueError) as error:
-        raise FormatError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+        hint = "; for ONNX, use graphdrop.onnx.load" if _is_named_onnx(path) else ""
+        raise FormatError(
+            f"{path} is damaged, or is not a safetensors file: {error}{hint}"
+        ) from error
     return _program(metadata, tensors, path)
 
 
@@ -136,6 +141,10 @@ def _reduce_variable(variable: Variable) -> tuple[Any, ...]:
 # `multiprocessing` and `copy.deepcopy` then do what saving and loading would.
 copyreg.pickle(Program, _reduce_program)
 copyreg.pickle(Variable, _reduce_variable)
+
+
+def _is_named_onnx(path: PathLike) -> bool:
+    return os.fsdecode(path).lower().endswith(".onnx")
 
 
 def _key(name: str) -> str:
