@@ -13,6 +13,9 @@ from graphdrop.errors import unknown_name
 from graphdrop.ir.parsing import CONSTRUCTORS
 from graphdrop.schedules import Schedule
 
+MAX_LENGTH = 1 << 24
+MAX_NESTING = 32
+
 # DL4J has no linear or cosine schedule. Those, and a user's own, go by their names here.
 _SHARED = ("Fixed", "Exponential", "Inverse", "Map", "Poly", "Sigmoid", "Step", "Cycle", "Ramp")
 
@@ -37,6 +40,8 @@ class Fields:
 def loaded(text: str | bytes | Mapping[str, Any]) -> Any:
     if isinstance(text, Mapping):
         return text
+    if isinstance(text, str | bytes) and len(text) > MAX_LENGTH:
+        raise ValueError(f"it is over {MAX_LENGTH} characters long")
     return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
 
 
@@ -54,7 +59,9 @@ def from_schedule(schedule: Schedule) -> dict[str, Any]:
     return entries
 
 
-def to_schedule(entries: Any) -> Schedule:
+def to_schedule(entries: Any, depth: int = 1) -> Schedule:
+    if depth > MAX_NESTING:
+        raise ValueError(f"its schedules nest over {MAX_NESTING} deep")
     fields = Fields(entries)
     known = {
         _class_name(kind): kind
@@ -66,9 +73,10 @@ def to_schedule(entries: Any) -> Schedule:
     kind, arguments = known[fields["@class"]], list[Any]()
     for field in dataclasses.fields(kind):
         value = fields[_camel_case(field.name)]
-        if isinstance(value, Mapping):
-            is_map = kind is schedules.Map
-            value = {int(i): entry for i, entry in value.items()} if is_map else to_schedule(value)
+        if isinstance(value, Mapping) and kind is schedules.Map:
+            value = {int(i): entry for i, entry in value.items()}
+        elif isinstance(value, Mapping):
+            value = to_schedule(value, depth + 1)
         arguments.append(value)
     return kind(*arguments)
 

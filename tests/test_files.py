@@ -42,7 +42,7 @@ def test_parse_gives_parameters_seeded_nonzero_values():
         ("%y: f32[5] = relu(%x)", r"'y' is f32\[4\], not f32\[5\]"),
         ("%y = relu(%x, slope=2)", "relu takes the attributes"),
         ("%y = scale(%x, scale=__import__('os'))", "cannot read"),
-        ("%y = scale(%x, scale=" + "(" * 999 + "1)", "parenthes"),
+        ("%y = scale(%x, scale=" + "(" * 999 + "1)", "brackets nest over 100 deep"),
         ("%y = take(%x, %x, axis=0)", "only another op's lowering may use it"),
         ("%y = fill_constant(shape=[m], dtype='float32', value=1)", "no input .* the size 'm'"),
         ("parameter %w: f32[99999,99999]", "the state would hold over"),

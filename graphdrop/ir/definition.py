@@ -18,7 +18,7 @@ from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import REGISTRY, Origin, Signature, attrs_key
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Requirement, Size, is_nonnegative
-from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, TensorType, as_array
+from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, TensorType, as_array, check_limits
 from graphdrop.ir.variable import Variable
 
 # (gradient of the result, the result, *inputs, **attributes) -> a gradient or None per input.
@@ -129,6 +129,8 @@ class OpDef:
         inputs = [trace.declare(f"#{i}", type, "input", "") for i, type in enumerate(types)]
         with Building(trace, Origin("a formula")):
             results = _as_tuple(self.function(*inputs, **attrs))
+        for type in results if self.is_primitive else ():
+            check_limits(type)
         ops = trace.ops
         written = set(inputs[:1] if self.writes_state else (v for op in ops for v in op.writes))
         inherited = [requirement for op in ops for requirement in op.signature.requirements]

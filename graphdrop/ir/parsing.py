@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import json
 import math
 import operator
@@ -17,7 +18,7 @@ from graphdrop.ir import sizes
 from graphdrop.ir.op import REGISTRY, Origin, Role
 from graphdrop.ir.printing import PLAIN_NAME
 from graphdrop.ir.program import Program
-from graphdrop.ir.types import SHORT_NAMES, Array, TensorType, as_array, type_of
+from graphdrop.ir.types import SHORT_NAMES, Array, TensorType, as_array, check_limits, type_of
 from graphdrop.ir.variable import Kind
 
 # What an attribute may call, by name. An attribute of a new class adds its constructor here.
@@ -27,7 +28,11 @@ CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "max": sizes.maximum,
 }
 
-MAX_INVENTED_ELEMENTS = 1 << 30
+MAX_TEXT_LENGTH = 100_000_000
+MAX_LINE_LENGTH = 1 << 24
+MAX_NESTING = 100
+MAX_INVENTED_BYTES = 1 << 31
+_INVENTED_AT_ONCE = 1 << 20
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _NAME = rf"%(?:{PLAIN_NAME}+|{_STRING})"
@@ -71,8 +76,10 @@ def read_program(
     constants: Mapping[str, Array] | None = None,
 ) -> Program:
     """`parse`, with given values for the state and for the constants the text refers to."""
+    if len(text) > MAX_TEXT_LENGTH:
+        raise FormatError(f"{source} is over {MAX_TEXT_LENGTH} characters long")
     reader = _Reader(state, constants or {})
-    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), start=1):
+    for number, line in enumerate(re.split("\r\n?|\n", text.removeprefix("\ufeff")), start=1):
         location = f"line {number} of {source}"
         try:
             reader.read(line, location)
@@ -95,6 +102,8 @@ class _Reader:
         }
 
     def read(self, line: str, location: str) -> None:
+        if len(line) > MAX_LINE_LENGTH:
+            raise ValueError(f"it is over {MAX_LINE_LENGTH} characters long")
         code = _CODE.match(line)
         if code is None:
             raise ValueError("a quote is never closed")
@@ -125,8 +134,11 @@ class _Reader:
     def declare(self, kind: Kind, name: str, type: TensorType, location: str) -> None:
         for size in type.shape:
             is_symbol = kind == "input" and isinstance(size, sizes.Size) and size.name is not None
-            if not is_symbol and not (isinstance(size, int) and size >= 0):
+            if not is_symbol and (
+                isinstance(size, bool) or not (isinstance(size, int) and size >= 0)
+            ):
                 raise ValueError(f"{size!r} cannot be a size of this {kind}")
+        check_limits(type)
         if kind == "input":
             self.program.declare(name, type, kind, location)
             return
@@ -137,20 +149,25 @@ class _Reader:
 
     def invent(self, type: TensorType, kind: Kind) -> Array:
         shape = cast(tuple[int, ...], type.shape)
-        self.invented += math.prod(shape)
-        if self.invented > MAX_INVENTED_ELEMENTS:
-            raise ValueError(f"the state would hold over {MAX_INVENTED_ELEMENTS} elements")
-        if type.dtype.kind != "f":
-            return np.zeros(shape, type.dtype)
-        generator = self.program.weight_generator()
-        value = generator.uniform(0.25, 1, shape)
-        if kind == "parameter":  # Other state stays positive, as a variance must.
-            value = value * generator.choice([-1, 1], shape) / math.sqrt(max((*shape[:1], 1)))
-        return np.asarray(value, type.dtype)
+        self.invented += math.prod(shape) * type.dtype.itemsize
+        if self.invented > MAX_INVENTED_BYTES:
+            raise ValueError(f"the state would hold over {MAX_INVENTED_BYTES} bytes")
+        value = np.zeros(math.prod(shape), type.dtype)
+        if type.dtype.kind == "f":
+            generator = self.program.weight_generator()
+            for start in range(0, value.size, _INVENTED_AT_ONCE):
+                part = value[start : start + _INVENTED_AT_ONCE]
+                draws = generator.uniform(0.25, 1, part.size)
+                if kind == "parameter":  # Other state stays positive, as a variance must.
+                    draws *= generator.choice([-1, 1], part.size)
+                    draws /= math.sqrt(max((*shape[:1], 1)))
+                part[:] = draws
+        return value.reshape(shape)
 
     def append(self, match: re.Match[str], location: str) -> None:
         if match["type"] not in REGISTRY:
-            raise unknown_name("op", match["type"], REGISTRY)
+            unknown = unknown_name("op", match["type"], REGISTRY)
+            raise ValueError(f"{unknown}. If it is your own, import its definition first")
         definition = REGISTRY[match["type"]]
         written = _RESULT.findall(match["results"] or "")
         serves = match["serves"] and _name(match["serves"])
@@ -171,14 +188,22 @@ class _Reader:
         name, bracket, shape = text.partition("[")
         if name.strip() not in _DTYPES:
             raise unknown_name("dtype", name.strip(), _DTYPES)
-        tree = ast.parse(bracket + shape, mode="eval")
-        return TensorType(_DTYPES[name.strip()], self.value(tree.body))
+        sizes = self.value(_expression(bracket + shape))
+        if not isinstance(sizes, tuple):
+            raise ValueError(f"expected a type such as f32[n,4], got {text[:80]!r}")
+        return TensorType(_DTYPES[name.strip()], sizes)
 
     def attributes(self, text: str) -> dict[str, Any]:
-        match ast.parse(f"attributes({text})", mode="eval").body:
+        match _expression(f"attributes({text})"):
             case ast.Call(func=ast.Name(), args=[], keywords=keywords):
-                return {str(keyword.arg): self.value(keyword.value) for keyword in keywords}
+                return self.keywords(keywords)
         raise ValueError("expected inputs such as %x, then attributes such as axis=1")
+
+    def keywords(self, keywords: list[ast.keyword]) -> dict[str, Any]:
+        named = {str(keyword.arg): self.value(keyword.value) for keyword in keywords}
+        if len(named) < len(keywords):
+            raise ValueError("an attribute is given twice")
+        return named
 
     def value(self, node: ast.expr) -> Any:
         match node:
@@ -198,13 +223,29 @@ class _Reader:
                 if all(isinstance(operand, int | sizes.Size) for operand in operands):
                     return _ARITHMETIC[type(sign)](*operands)
             case ast.Call(func=ast.Name(id=name), args=args) if name in self.constructors:
-                named = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+                named = self.keywords(node.keywords)
                 return self.constructors[name](*map(self.value, args), **named)
         raise ValueError(f"cannot read {ast.unparse(node)[:80]!r} as a value")
 
     def inline_array(self, type: str, elements: tuple[Any, ...]) -> Array:
+        if not isinstance(type, str) or not isinstance(elements, tuple):
+            raise TypeError('an array is written as in array("f32[2]", [1, 2])')
         dtype, shape = self.type(type)
         return as_array(elements, dtype).reshape(shape)
+
+
+def _expression(text: str) -> ast.expr:
+    """Any space counts as one, such as the no-break spaces in text pasted from a page."""
+    text = re.sub(rf"({_STRING})|[^\S ]", lambda match: match[1] or " ", text)
+    steps = (
+        1 if bracket in "([" else -1 for bracket in re.findall(r"[][()]", re.sub(_STRING, "", text))
+    )
+    if max(itertools.accumulate(steps), default=0) > MAX_NESTING:
+        raise ValueError(f"its brackets nest over {MAX_NESTING} deep")
+    try:
+        return ast.parse(text, mode="eval").body
+    except (MemoryError, RecursionError):  # Python's two ways to say that its stack is full.
+        raise ValueError("an expression in it is too long") from None
 
 
 def _stored(arrays: Mapping[str, Array], key: str) -> Array:

@@ -18,7 +18,7 @@ from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, Origin, Signature, needed_ops
 from graphdrop.ir.sizes import symbols_given_by, symbols_in
 from graphdrop.ir.state import State, checked_integer
-from graphdrop.ir.types import Array, TensorType, type_of
+from graphdrop.ir.types import Array, TensorType, check_limits, type_of
 from graphdrop.ir.variable import Kind, Variable
 from graphdrop.philox import STEP_BITS
 
@@ -338,6 +338,8 @@ class Program(Graph):
                 del self._variables[result.name]
 
     def declare(self, name: str, type: TensorType, kind: Kind, location: str) -> Variable:
+        if kind == "input":
+            check_limits(type)
         variable = super().declare(name, type, kind, location)
         if kind == "input":
             self.lineage.input_names.add(name)

@@ -105,6 +105,8 @@ class Size:
 
 def symbol(name: str) -> Size:
     """The run-time size called `name`."""
+    if not isinstance(name, str):
+        raise TypeError(f"a size's name must be a string, got {name!r}")
     return _single(Factor(_spell(name), name))
 
 
@@ -226,6 +228,8 @@ def _sum(a: Size, b: Dim) -> Dim:
 
 @functools.lru_cache(maxsize=4096)
 def _product(a: Size, b: Dim) -> Dim:
+    if len(a.terms) * len(_terms(b)) > MAX_EXPRESSION_LENGTH:  # Too slow to work out first.
+        raise ShapeError(f"a size expression is over {MAX_EXPRESSION_LENGTH} characters long")
     return _collect(
         (tuple(sorted(left + right)), m * n)
         for left, m in a.terms.items()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphdrop.errors import DTypeError
+from graphdrop.errors import DTypeError, ShapeError
 from graphdrop.ir.sizes import Shape
 
 DType: TypeAlias = np.dtype[Any]
@@ -25,6 +26,9 @@ SHORT_NAMES: dict[DType, str] = {
 }
 _OWN_DTYPES = {dtype: dtype for dtype in SHORT_NAMES}  # `longlong` equals int64, but is not it.
 
+MAX_AXES = 64  # As in NumPy.
+MAX_ELEMENTS = 1 << 56  # So that an offset in bytes fits in 64 bits, with room to spare.
+
 
 class TensorType(NamedTuple):
     dtype: DType
@@ -33,6 +37,13 @@ class TensorType(NamedTuple):
     def __str__(self) -> str:
         name = SHORT_NAMES.get(self.dtype, self.dtype.name)
         return f"{name}[{','.join(map(str, self.shape))}]"
+
+
+def check_limits(type: TensorType) -> None:
+    if len(type.shape) > MAX_AXES:
+        raise ShapeError(f"a value has at most {MAX_AXES} axes, not {len(type.shape)}")
+    if math.prod(size for size in type.shape if isinstance(size, int) and size) > MAX_ELEMENTS:
+        raise ShapeError(f"a value has at most {MAX_ELEMENTS} elements")
 
 
 def as_dtype(dtype: Any) -> DType:
