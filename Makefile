@@ -1,6 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# pip compiles no bytecode, since most of what it installs is never imported. Python then has to
+# keep what it compiles, or each of the many processes that tests start would do it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint bench clean
 
@@ -8,10 +13,10 @@ demo: $(VENV)/examples.installed
 	$(BIN)/python examples/mnist.py
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(PYTEST)
 
 test-all: $(VENV)/bench.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m ""
+	$(PYTEST) -m ""
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -28,5 +33,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
