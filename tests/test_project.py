@@ -76,3 +76,10 @@ def test_the_mnist_example_takes_an_archive(tmp_path):
     assert "on 7 digits" in run_example(
         "mnist.py", "--epochs=1", "--data=mnist.npz", folder=tmp_path
     )
+
+
+def test_the_rate_example_shows_that_dropping_nearly_everything_hurts(tmp_path):
+    output = run_example("choose_rate.py", "--epochs=1", "--seeds=1", folder=tmp_path)
+    plain, *errors = map(float, re.findall(r"([\d.]+)%", output))
+    assert len(errors) == 12
+    assert plain < 20 < min(errors[-3:-1])
