@@ -30,13 +30,12 @@ def code_spans(text):
 
 
 def public_names(module):
-    """A package's classes and functions, or those that a plain module defines."""
-    home = "graphdrop" if hasattr(module, "__path__") else module.__name__
-    return {
-        name
-        for name, value in vars(module).items()
-        if not name.startswith("_") and getattr(value, "__module__", "").startswith(home)
-    }
+    """Its `__all__`, or else what it defines or exports with `import x as x`."""
+    if hasattr(module, "__all__"):
+        return set(module.__all__)
+    defined = {n for n, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__}
+    exported = re.findall(r"\b(\w+) as \1\b", inspect.getsource(module))
+    return {name for name in (*defined, *exported) if not name.startswith("_")}
 
 
 def plain_signature(function):
@@ -79,8 +78,7 @@ def test_the_api_page_has_every_name_with_its_signature(program):
 
 def test_the_api_page_lists_what_each_module_holds():
     rows = dict(re.findall(r"(?m)^\| `gd\.(\w+)` \|([^|]+)\|[^|]+\|$", API))
-    exported = re.findall(r"from graphdrop import (\w+)", inspect.getsource(gd))
-    assert {*rows, "onnx"} == set(exported)
+    assert rows.keys() == {n for n in public_names(gd) if inspect.ismodule(getattr(gd, n))}
     for name in rows.keys() - {"layers", "ops"}:
         assert set(code_spans(rows[name])) == public_names(getattr(gd, name))
 
