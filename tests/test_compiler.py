@@ -179,6 +179,14 @@ def test_updates_that_read_each_other_see_the_old_values(exe, program):
     np.testing.assert_array_equal(program.state["b"], np.arange(40).reshape(10, 4).T)
 
 
+@pytest.mark.parametrize("far", [2**63 - 1, 2**64, -(2**64)])
+def test_slices_with_bounds_and_steps_past_64_bits(exe, program, far):
+    x, array = gd.data("x", [None, None]), np.arange(15.0).reshape(3, 5)
+    cuts = [np.s_[far:, :-2], np.s_[::far], np.s_[far::-1, 1::far]]
+    results = exe.run(program, {"x": array}, [x[cut] for cut in cuts])
+    np.testing.assert_equal(results, [array[cut] for cut in cuts])
+
+
 def test_a_long_sum_keeps_its_precision(exe, program):
     x = gd.data("x", [None, None])
     sums = [layers.reduce_sum(x), layers.reduce_sum(x, 1), layers.reduce_sum(x.T, 0)]

@@ -4,6 +4,7 @@ import gc
 import os
 import tracemalloc
 
+import numpy as np
 import pytest
 from support import batch, classifier, run_python
 
@@ -24,11 +25,12 @@ def test_threads_follow_the_cpu_affinity():
     assert run_python(pin + THREADS) == "1\n"
 
 
-def growth(work):
-    """The bytes that stay allocated after `work`."""
+def growth(work, turns):
+    """The bytes that stay allocated after `work(turn)` for each of `turns`."""
     tracemalloc.start()
     try:
-        work()
+        for turn in turns:
+            work(turn)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
     finally:
@@ -38,7 +40,7 @@ def growth(work):
 def test_a_long_training_run_does_not_grow():
     program, executor, feed = classifier(gd.optimizer.Adam()), gd.Executor(), batch()
     executor.run(program, feed)
-    assert growth(lambda: [None for _ in range(3000) if not executor.run(program, feed)]) < 10_000
+    assert growth(lambda _: executor.run(program, feed), range(3000)) < 10_000
 
 
 def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program):
@@ -48,7 +50,5 @@ def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program):
         executor.run(program, {"x": [1]}, [y])
     assert len(program.cache) <= 32
     run = executor.compile(program, fetches[:1])
-    kept = [
-        growth(lambda n=n: [None for i in range(n) if not run([1] * (n + i))]) for n in (1100, 3300)
-    ]
-    assert kept[1] < 1.5 * kept[0]
+    few, many = (growth(lambda n: run(np.ones(n)), range(n, 2 * n)) for n in (1100, 3300))
+    assert many < 1.5 * few

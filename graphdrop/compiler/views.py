@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from graphdrop.ir.sizes import Dim, Shape, product, substitute
+from graphdrop.ir.sizes import Dim, Shape, maximum, minimum, product, substitute
 from graphdrop.ir.types import DType
 from graphdrop.ops.slicing import Span
 
@@ -109,9 +109,12 @@ class View(NamedTuple):
         return self.with_axes(list(zip(shape, aligned(self.strides, len(shape)), strict=True)))
 
     def sliced(self, spans: Sequence[Span]) -> View:
-        pairs = list(zip(spans, self.strides, strict=True))
-        shift = sum(span.first * stride for span, stride in pairs)
-        return self.with_axes([(span.length, span.step * stride) for span, stride in pairs], shift)
+        axes: list[tuple[Dim, Dim]] = []
+        shift: Dim = 0
+        for (first, step, length), (size, stride) in zip(spans, self.axes, strict=True):
+            axes.append((length, _within(step, size) * stride))
+            shift += _within(first, size) * stride
+        return self.with_axes(axes, shift)
 
     def windowed(self, shape: Shape, axis: int, stride: int, dilation: int) -> View:
         strides = [*self.strides, self.strides[axis] * dilation]
@@ -159,6 +162,11 @@ def typical(size: Dim) -> int:
     if isinstance(size, int):
         return size
     return int(substitute(size, dict.fromkeys(size.symbols, _TYPICAL_SIZE)))
+
+
+def _within(bound: Dim, size: Dim) -> Dim:
+    """A start or a step past the whole axis is moot, and could overflow an address."""
+    return maximum(minimum(bound, size), -size) if abs(typical(bound)) >= 1 << 31 else bound
 
 
 def row_major(shape: Shape) -> Shape:
