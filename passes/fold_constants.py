@@ -26,6 +26,8 @@ from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program
 MAX_GROWTH = 4096
 # What the values inside an op's formula may take, beyond the size of its own inputs and results.
 MAX_WORKSPACE = 1 << 26
+# The reference executor loops over a window's positions in Python.
+MAX_WINDOW = 1024
 
 _VARIES = Skip("its inputs are not all constant")
 
@@ -121,8 +123,14 @@ def _of_weights(program: Program) -> _Folding:
     return _Folding(program, [value for value in stored if not program.writer(value)])
 
 
-def _bytes(value: Variable) -> int:
-    return math.prod(cast(tuple[int, ...], value.shape)) * value.dtype.itemsize
+def _bytes(value: Variable, shortest_axis: int = 0) -> int:
+    sizes = cast(tuple[int, ...], value.shape)
+    return math.prod(max(size, shortest_axis) for size in sizes) * value.dtype.itemsize
+
+
+def _window_length(op: Op) -> int:
+    windows = {ops.windows: op.outputs, ops.overlap_add: op.inputs}.get(op.definition)
+    return cast(int, windows[0].shape[-1]) if windows else 0
 
 
 def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
@@ -133,9 +141,12 @@ def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
     primitives = lower(alone, results).ops
     if any(primitive.definition.host for primitive in primitives):
         return Skip("it depends on the step or the seed")
-    largest = max([_bytes(y) for primitive in primitives for y in primitive.outputs], default=0)
+    # An empty result may still be built from a long line, so there an empty axis counts as 1.
+    largest = max([_bytes(y, 1) for primitive in primitives for y in primitive.outputs], default=0)
     if largest > MAX_WORKSPACE + 2 * sum(map(_bytes, [*inputs, *results])):
         return Skip(f"computing it would take {largest:,} bytes")
+    if any(_window_length(primitive) > MAX_WINDOW for primitive in primitives):
+        return Skip("its window is too long")
     try:
         return Executor(jit=False).run(alone, dict(zip(inputs, arrays, strict=True)), results)
     except ValueError as error:
