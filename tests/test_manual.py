@@ -1,4 +1,4 @@
-"""The README and docs/: their links resolve, and the API page says what the package has."""
+"""The README and docs/: their code runs, their links resolve, and the API page is true."""
 
 import inspect
 import re
@@ -42,6 +42,19 @@ def plain_signature(function):
     signature = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     return str(inspect.Signature(parameters)).replace("'", '"')
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_manuals_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    """A page's blocks run in order. A `text` block right after one is its output."""
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "manual"}
+    blocks = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.S)
+    for code, shown in blocks:
+        exec(compile(code, page.name, "exec"), namespace)
+        assert capsys.readouterr().out == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""The package as it is installed, and the code in its examples, docstrings and manual."""
+"""The package as it is installed, and the code in its examples and docstrings."""
 
 import doctest
 import importlib
@@ -12,8 +12,6 @@ import pytest
 from support import ROOT, run_example, run_python
 
 import graphdrop
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_every_package_is_listed_for_the_wheel():
@@ -40,19 +38,6 @@ def test_docstring_examples():
     results = [doctest.testmod(module, extraglobs={"__name__": "user"}) for module in modules]
     assert sum(result.attempted for result in results) > 10
     assert sum(result.failed for result in results) == 0
-
-
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
-def test_the_manuals_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
-    """A page's blocks run in order. A `text` block right after one is its output."""
-    monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "manual"}
-    blocks = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.S)
-    for code, shown in blocks:
-        exec(compile(code, page.name, "exec"), namespace)
-        assert capsys.readouterr().out == shown
 
 
 def test_the_mnist_example_learns(tmp_path):
