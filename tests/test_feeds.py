@@ -105,3 +105,14 @@ def test_tensors_of_pytorch_and_jax(exe, program):
 def test_a_lossy_feed_is_refused_by_name(value, dtype, message):
     with pytest.raises(gd.DTypeError, match=f"the input 'x'.*{message}"):
         fed(gd.Executor(), value, dtype, [None])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "too_large"), [("int32", 7, 2**40), ("float16", np.inf, 1e9)]
+)
+def test_a_lossy_assignment_to_state_is_refused(program, dtype, fits, too_large):
+    gd.parameter("w", np.zeros(1, dtype), trainable=False)
+    program.state["w"] = [fits]
+    with pytest.raises(gd.DTypeError, match=f"state 'w'.*too large for {dtype}"):
+        program.state["w"] = [too_large]
+    assert program.state["w"] == [fits]

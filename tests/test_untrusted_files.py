@@ -28,6 +28,7 @@ def test_altered_texts_files_and_json_are_read_or_get_a_format_error(tmp_path, r
         ("parameter %w: f64[400000000]", "the state would hold over"),
         (f"parameter %w: f32[0,{2**64}]", "elements"),
         (f"input %y: f32[{'1,' * 65}]", "at most 64 axes"),
+        (f"input %y: f32[{'*'.join(['9' * 4000] * 99)}]", "cannot read"),
         ("input %y: f32[True]", "True cannot be a size"),
         ("input %y: f32[size(1)]", "must be a string"),
         (f"%y = broadcast_to(%x, shape=[{2**62}, 4])", "elements"),
@@ -59,15 +60,21 @@ def test_long_lines_and_texts_are_refused():
         "iota(shape=[1000000, 1000000])",
         "broadcast_to(%c, shape=[1000000, 1000000, 1])",
         "one_hot(%c, depth=1000000000000)",
+        "iota(shape=[0, 100000000000], axis=1)",
+        "pool2d(%pixel, pool_size=[1, 2000001], pool_padding=[0, 1000000])",
     ],
 )
 def test_folding_never_fills_a_huge_tensor(huge):
-    text = (
-        f"%c = constant(value=array('i64[1]', [3]))\n%a = {huge}\n%b = abs(%a)\n%y = reduce_sum(%b)"
-    )
+    text = f"""
+        %c = constant(value=array("i64[1]", [3]))
+        %pixel = constant(value=array("f32[1,1,1,1]", [3]))
+        %a = {huge}
+        %b = abs(%a)
+        %y = reduce_sum(%b)
+    """
     tracemalloc.start()
     try:
-        assert gd.optimize_for_inference(gd.parse(text), "y").ops[-1].type == "reduce_sum"
+        assert gd.optimize_for_inference(gd.parse(text), "y").outputs[0].name == "y"
         assert tracemalloc.get_traced_memory()[1] < 1 << 25
     finally:
         tracemalloc.stop()

@@ -220,7 +220,7 @@ class _Reader:
                 return -self.value(operand)
             case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _ARITHMETIC:
                 operands = self.value(left), self.value(right)
-                if all(isinstance(operand, int | sizes.Size) for operand in operands):
+                if all(map(_is_size, operands)):
                     return _ARITHMETIC[type(sign)](*operands)
             case ast.Call(func=ast.Name(id=name), args=args) if name in self.constructors:
                 named = self.keywords(node.keywords)
@@ -246,6 +246,10 @@ def _expression(text: str) -> ast.expr:
         return ast.parse(text, mode="eval").body
     except (MemoryError, RecursionError):  # Python's two ways to say that its stack is full.
         raise ValueError("an expression in it is too long") from None
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, sizes.Size) or (isinstance(value, int) and value.bit_length() <= 64)
 
 
 def _stored(arrays: Mapping[str, Array], key: str) -> Array:

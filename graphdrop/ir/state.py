@@ -259,4 +259,10 @@ class State(Mapping[str, Array]):
             raise ShapeError(complaint)
         if not np.can_cast(array.dtype, expected.dtype, casting):
             raise DTypeError(f"{complaint}; convert it with .astype({expected.dtype.name!r})")
-        return HOST.copy_in(array.astype(expected.dtype, copy=False))
+        with np.errstate(over="ignore"):
+            fitted = array.astype(expected.dtype, copy=False)
+        if array.dtype != fitted.dtype:
+            is_lost = np.isinf(fitted) if fitted.dtype.kind == "f" else np.True_
+            if (is_lost & (fitted != array)).any():
+                raise DTypeError(f"{complaint} that holds values too large for {expected.dtype}")
+        return HOST.copy_in(fitted)
