@@ -330,3 +330,15 @@ def test_a_long_chain_of_constants_folds(program):
     for _ in range(150):
         total += 1
     assert [op.attrs["value"] for op in applied(passes.fold_constants, program).ops] == [150]
+
+
+def test_an_update_that_a_rule_builds_is_kept(exe):
+    @gd.rule("relu")
+    def remember_input(op):
+        (x,) = op.inputs
+        gd.ops.assign.apply(x.program.var("seen"), x)
+        return gd.layers.abs(x)
+
+    after = remember_input(gd.parse("input %x: f32[2]\nstate %seen: f32[2]\n%y = relu(%x)"))
+    exe.run(after, {"x": [-1, 2]})
+    assert after.state["seen"].tolist() == [-1, 2]

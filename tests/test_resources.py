@@ -52,3 +52,15 @@ def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program):
     run = executor.compile(program, fetches[:1])
     few, many = (growth(lambda n: run(np.ones(n)), range(n, 2 * n)) for n in (1100, 3300))
     assert many < 1.5 * few
+
+
+def test_threads_with_small_stacks_can_run_kernels():
+    code = """
+import threading, numpy as np, graphdrop as gd
+program = gd.parse("input %a: f64[m,k]\\n%b = matmul(%a, %a, transpose_x=True)\\n%c = softmax(%b)")
+run, a = gd.Executor(threads=1).compile(program), np.ones((600, 500))
+run(a)
+threading.stack_size(128 << 10)
+threading.Thread(target=lambda: print(run(a)[0][0, 0])).start()
+"""
+    assert run_python(code) == "0.002\n"

@@ -1,8 +1,9 @@
-"""How every CPU kernel is called: `entry(arguments, addresses, begin, end)`.
+"""How every CPU kernel is called: `entry(scratch, arguments, addresses, begin, end)`.
 
 A kernel's work is a number of independent items, of which a call does those from `begin` to
 `end`. Its arguments are 64-bit integers; a buffer is passed as its place among the addresses,
-and the source of a routine as the address of its code.
+and the source of a routine as the address of its code. `scratch` is the thread's own memory,
+since a thread's stack may be small.
 """
 
 from __future__ import annotations
@@ -11,11 +12,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from graphdrop.compiler.views import Buffer
-from graphdrop.devices.cpu.emit import Function, Pointer, Value
+from graphdrop.devices.cpu.emit import UINT8, Function, Pointer, Value
 from graphdrop.ir.types import INT64, DType
+from graphdrop.memory import CACHE_LINE
 
 # Work is counted in operations on one vector. Less than this is not worth another thread.
 WORK_PER_TASK = 12_000
+# Room for a long row of every value in the largest kernel. Pages never touched cost nothing.
+SCRATCH_BYTES = 8 << 20
 
 Argument: TypeAlias = Buffer | int | str
 
@@ -29,9 +33,33 @@ class Call(NamedTuple):
     work_per_item: int
 
 
-class KernelFunction(Function):
+class _WithScratch(Function):
+    def __init__(self, parameters: Sequence[str], returns: str) -> None:
+        super().__init__(", ".join(["ptr %scratch", *parameters]), returns)
+        self._used = 0
+
+    def __str__(self) -> str:
+        assert self._used <= SCRATCH_BYTES
+        return super().__str__().replace("SCRATCH_USED", str(self._used))
+
+    def scratch(self, dtype: DType, count: int) -> Pointer:
+        """An array that lasts until the function returns."""
+        start = (Pointer(self, "%scratch", UINT8) + self._used).to(dtype)
+        self._used += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
+        return start
+
+    def invoke(self, routine: Value, *arguments: Pointer | Value | int) -> Value:
+        """Call the `Routine` at an address. It gets the scratch memory that is left."""
+        rest = self.assign("getelementptr i8, ptr %scratch, i64 SCRATCH_USED")
+        listed = ", ".join(f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments)
+        function = self.pointer(routine, INT64).name
+        return self.emit(f"call i64 {function}(ptr {rest}, {listed})", INT64)
+
+
+class KernelFunction(_WithScratch):
     def __init__(self) -> None:
-        super().__init__("ptr noalias %arguments, ptr noalias %addresses, i64 %begin, i64 %end")
+        tables = ["ptr noalias %arguments", "ptr noalias %addresses"]
+        super().__init__([*tables, "i64 %begin", "i64 %end"], returns="void")
         self.begin, self.end = Value(self, "%begin", INT64), Value(self, "%end", INT64)
         self._taken = 0
 
@@ -51,11 +79,11 @@ class KernelFunction(Function):
         )
 
 
-class Routine(Function):
-    """Code that kernels share, and reach through `Function.invoke`."""
+class Routine(_WithScratch):
+    """Code that kernels share, and reach through `invoke`. It gives an integer."""
 
     def __init__(self) -> None:
-        super().__init__("", returns="i64")
+        super().__init__([], returns="i64")
 
     def next_integer(self) -> Value:
         return Value(self, self._parameter("i64"), INT64)

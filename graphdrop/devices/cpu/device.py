@@ -109,7 +109,7 @@ class CpuPlan(CompiledPlan):
 
 
 class _Table:
-    """Steps and their arguments, in memory that native code reads."""
+    """Steps and their arguments, in memory that native code reads. Only its maker runs it."""
 
     def __init__(
         self, rows: list[list[int]], arguments: list[int], addresses: Addresses, threads: int
@@ -120,7 +120,9 @@ class _Table:
         calls = self._steps[:, runtime.FUNCTION] != 0
         self._steps[calls, runtime.ARGUMENTS] *= self._arguments.itemsize
         self._steps[calls, runtime.ARGUMENTS] += HOST.address(self._arguments)
-        self._native = HOST.address(self._steps), len(rows), ctypes.addressof(addresses)
+        self._scratch = runtime.this_thread.scratch
+        scratch, steps = HOST.address(self._scratch), HOST.address(self._steps)
+        self._native = scratch, steps, len(rows), ctypes.addressof(addresses)
         self._threads = threads
 
     def run(self, *then: NativeCall) -> bool:

@@ -221,7 +221,7 @@ class Function:
     """One function under construction; `str()` gives a module that defines it as `entry`."""
 
     def __init__(self, parameters: str, returns: str = "void") -> None:
-        self._parameters, self._returns = [parameters] if parameters else [], returns
+        self._parameters, self._returns = [parameters], returns
         self._ending = "ret void" if returns == "void" else "unreachable"
         self._declarations: dict[str, str] = {}
         self._allocations: list[str] = []
@@ -248,10 +248,6 @@ class Function:
         name = self._fresh("%cell")
         self._allocations.append(f"  {name} = alloca {type}, align 64")
         return name
-
-    def scratch(self, dtype: DType, count: int) -> Pointer:
-        """An array on the stack."""
-        return Pointer(self, self.allocate(f"[{count} x {element_type(dtype)}]"), dtype)
 
     def pointer(self, address: Value, dtype: DType) -> Pointer:
         return Pointer(self, self.assign(f"inttoptr {address} to ptr"), dtype)
@@ -292,11 +288,6 @@ class Function:
 
     def call_void(self, name: str, arguments: Sequence[object] = ()) -> None:
         self.write(self._call("void", name, arguments))
-
-    def invoke(self, routine: Value, *arguments: Pointer | Value | int) -> Value:
-        """Call the function at an address. It takes pointers and integers, and gives an integer."""
-        listed = ", ".join(f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments)
-        return self.emit(f"call i64 {self.pointer(routine, INT64).name}({listed})", INT64)
 
     def give_back(self, value: Value | None = None) -> None:
         """Return from the function."""

@@ -15,17 +15,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from graphdrop.devices.cpu import jit
-from graphdrop.devices.cpu.emit import Cell, Function, Pointer, Value
+from graphdrop.devices.cpu.calling import SCRATCH_BYTES
+from graphdrop.devices.cpu.emit import UINT8, Cell, Function, Pointer, Value
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.interruptions import NativeCall, in_one_go
-from graphdrop.ir.types import BOOL, INT32, INT64
+from graphdrop.ir.types import BOOL, INT32, INT64, Array
 from graphdrop.memory import HOST
 
-# Where the steps are, how many there are, and where their buffers' addresses are.
-Table: TypeAlias = tuple[int, int, int]
+# The running thread's scratch memory, the steps, their number, and their buffers' addresses.
+Table: TypeAlias = tuple[int, int, int, int]
 
 # The columns of a step. A guard has no function, and its buffer's place for `ARGUMENTS`.
 FUNCTION, ARGUMENTS, ITEMS, ITEMS_PER_TASK = range(4)
@@ -40,6 +39,14 @@ _SPINS_BEFORE_YIELDING = 200
 _SPINS_BEFORE_SLEEPING = 2_000
 
 
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.scratch = HOST.empty((SCRATCH_BYTES,), UINT8)
+
+
+this_thread = _ThisThread()
+
+
 class Pool:
     """Helper threads. One run at a time has them; any other meanwhile runs on its own thread."""
 
@@ -49,9 +56,12 @@ class Pool:
         self._address = HOST.address(self._words)
         self._in_use = threading.Lock()
         self._sleepers: list[threading.Lock] = []
-        work = _native(_helper_source, None, ctypes.c_int64)
+        work = _native(_helper_source, None, ctypes.c_int64, ctypes.c_int64)
         for _ in range(threads - 1):
-            threading.Thread(target=self._help, args=[work], name="graphdrop", daemon=True).start()
+            arguments = work, HOST.empty((SCRATCH_BYTES,), UINT8)
+            threading.Thread(
+                target=self._help, args=arguments, name="graphdrop", daemon=True
+            ).start()
 
     def run(self, table: Table, then: Sequence[NativeCall]) -> bool:
         if not self._in_use.acquire(blocking=False):
@@ -63,11 +73,11 @@ class Pool:
         finally:
             self._in_use.release()
 
-    def _help(self, work: Callable[[int], None]) -> None:
+    def _help(self, work: Callable[[int, int], None], scratch: Array) -> None:
         alarm = threading.Lock()
         alarm.acquire()
         while True:
-            work(self._address)
+            work(HOST.address(scratch), self._address)
             self._sleepers.append(alarm)
             alarm.acquire()
 
@@ -95,8 +105,8 @@ def prepare(threads: int) -> None:
 
 
 @functools.cache
-def _runner() -> Callable[[int, int, int, int], int]:
-    return _native(_runner_source, ctypes.c_int64, *[ctypes.c_int64] * 4)
+def _runner() -> Callable[[int, int, int, int, int], int]:
+    return _native(_runner_source, ctypes.c_int64, *[ctypes.c_int64] * 5)
 
 
 def _native(source: Callable[[Target], str], *types: type | None) -> Callable[..., int]:
@@ -107,7 +117,7 @@ def _native(source: Callable[[Target], str], *types: type | None) -> Callable[..
 
 
 def _runner_source(target: Target) -> str:
-    code = Function("ptr %steps, i64 %count, i64 %addresses, i64 %pool", returns="i64")
+    code = Function("ptr %scratch, ptr %steps, i64 %count, i64 %addresses, i64 %pool", "i64")
     count, addresses, pool = (
         Value(code, name, INT64) for name in ("%count", "%addresses", "%pool")
     )
@@ -123,7 +133,7 @@ def _runner_source(target: Target) -> str:
         is_shared = has_pool & (items > per_task)
         with code.when(is_guard):
             flag = (code.pointer(addresses, INT64) + (step + ARGUMENTS).load()).load()
-            passed.value = code.pointer(flag, np.dtype(np.uint8)).load().differs(0)
+            passed.value = code.pointer(flag, UINT8).load().differs(0)
         with code.when(~is_guard & ~is_shared):
             _call(code, step, addresses, code.value(0, INT64), items)
         with code.when(is_shared):
@@ -135,7 +145,7 @@ def _runner_source(target: Target) -> str:
 
 
 def _helper_source(target: Target) -> str:
-    code = Function("ptr %pool")
+    code = Function("ptr %scratch, ptr %pool")
     shared = _Shared(code, Pointer(code, "%pool", INT64), target)
     spins = Cell(code.value(0, INT64))
     with code.repeat(
@@ -150,7 +160,7 @@ def _helper_source(target: Target) -> str:
 def _call(code: Function, step: Pointer, addresses: Value, begin: Value, end: Value) -> None:
     function, arguments = (code.pointer((step + i).load(), INT64) for i in (FUNCTION, ARGUMENTS))
     table = code.pointer(addresses, INT64)
-    code.write(f"call void {function.name}({arguments}, {table}, {begin}, {end})")
+    code.write(f"call void {function.name}(ptr %scratch, {arguments}, {table}, {begin}, {end})")
 
 
 class _Shared:
