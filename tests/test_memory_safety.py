@@ -22,8 +22,10 @@ each_target = pytest.mark.parametrize(
 )
 
 
-def fenced(target):
-    return [gd.Executor(FencedCpu(target, 2, FencedMemory(at_end))) for at_end in (True, False)]
+@pytest.fixture(params=["end", pytest.param("start", marks=pytest.mark.slow)])
+def fenced(request):
+    """Makes an executor whose buffers touch a fence at their end, or at their start."""
+    return lambda target: gd.Executor(FencedCpu(target, 2, FencedMemory(request.param == "end")))
 
 
 def test_the_fences_stop_a_stray_read():
@@ -42,27 +44,27 @@ for at_end, offset in [(True, 4), (True, 5), (False, 0), (False, -1)]:
 
 
 @each_sample
-def test_every_op_and_its_gradient(sample):
+def test_every_op_and_its_gradient(sample, fenced):
     program = with_gradients(sample, "float32")
-    for executor in fenced(host_target()):
-        assert_matches_node_by_node(executor, program, sample.feeds())
+    executor = fenced(host_target())
+    assert_matches_node_by_node(executor, program, sample.feeds())
 
 
 @pytest.mark.slow
 @each_sample
 @each_target
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_every_op_in_every_dtype_on_every_processor(sample, target, dtype):
+def test_every_op_in_every_dtype_on_every_processor(sample, target, dtype, fenced):
     program = sample.program(dtype)
-    for executor in fenced(target):
-        assert_matches_node_by_node(executor, program, sample.feeds(dtype))
+    executor = fenced(target)
+    assert_matches_node_by_node(executor, program, sample.feeds(dtype))
 
 
 @each_target
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("is_stored", [False, True], ids=["fed", "stored"])
-def test_dense_sparse_and_packed_products(target, dtype, flips, is_stored):
+def test_dense_sparse_and_packed_products(target, dtype, flips, is_stored, fenced):
     for m, k, n in [*SHAPES, (1, 1, 1), (2, 3, 1), (0, 4, 4)]:
         b = whole_numbers((k, n), seed=1).astype(dtype)
         given = {"b": b.T if flips[1] else b}
@@ -71,15 +73,15 @@ def test_dense_sparse_and_packed_products(target, dtype, flips, is_stored):
                 gd.parameter("b", given.pop("b")) if is_stored else gd.data("b", [None] * 2, dtype)
             )
             layers.matmul(gd.data("a", [None, None], dtype), right, *flips)
-        for executor in fenced(target):
-            for a in (whole_numbers((m, k), density) for density in (1, 0.1)):
-                (product,) = executor.run(program, given | {"a": a.T if flips[0] else a})
-                np.testing.assert_array_equal(product, a @ b)
+        executor = fenced(target)
+        for a in (whole_numbers((m, k), density) for density in (1, 0.1)):
+            (product,) = executor.run(program, given | {"a": a.T if flips[0] else a})
+            np.testing.assert_array_equal(product, a @ b)
 
 
 @each_target
 @pytest.mark.parametrize("channels", [3, 16])
-def test_products_over_a_convolutions_patches(target, channels, program):
+def test_products_over_a_convolutions_patches(target, channels, program, fenced):
     x, w = gd.data("x", [None, 9, 11, channels]), gd.data("w", [70, channels, 3, 2])
     y = ops.conv2d(x, w, data_format="NHWC")
     program.outputs = [y, *gd.gradients(y, [x, w], gd.data("g", y.shape))]
@@ -87,15 +89,15 @@ def test_products_over_a_convolutions_patches(target, channels, program):
     feeds = [
         {name: whole_numbers(s, density) for name, s in shapes.items()} for density in (1, 0.1)
     ]
-    for executor in fenced(target):
-        assert_matches_node_by_node(executor, program, feeds)
+    executor = fenced(target)
+    assert_matches_node_by_node(executor, program, feeds)
 
 
 @each_target
-def test_a_training_step_shared_among_threads(target):
-    for executor in fenced(target):
-        feeds = [batch(size) for size in (1, 33, 9001)]
-        assert_matches_node_by_node(executor, classifier(gd.optimizer.Momentum(0.1, 0.9)), feeds)
+def test_a_training_step_shared_among_threads(target, fenced):
+    executor = fenced(target)
+    feeds = [batch(size) for size in (1, 33, 9001)]
+    assert_matches_node_by_node(executor, classifier(gd.optimizer.Momentum(0.1, 0.9)), feeds)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])

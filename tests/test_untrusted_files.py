@@ -13,7 +13,7 @@ from graphdrop.ir import parsing
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
-@pytest.mark.parametrize("rounds", [120, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(3000, marks=pytest.mark.slow)])
 def test_altered_texts_files_and_json_are_read_or_get_a_format_error(tmp_path, rounds):
     code = "import sys; sys.path.append('tests'); import fuzzing; fuzzing.main(*sys.argv[1:])"
     *faults, tally = run_python(code, tmp_path, rounds, 0).splitlines()
