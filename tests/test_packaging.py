@@ -33,7 +33,7 @@ def wheel_from_the_sdist(clone):
 
 
 def git_url(clone):
-    return f"git+{clone.as_uri()}"
+    return f"git+file://localhost{clone}"  # Older pips want a host.
 
 
 @pytest.mark.parametrize("source", [wheel_from_the_sdist, git_url])
