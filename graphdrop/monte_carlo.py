@@ -15,7 +15,7 @@ from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.executor import Executor
 from graphdrop.feeds import Feeder
 from graphdrop.ir.program import FetchList, Program, Run
-from graphdrop.ir.sizes import Sizes, product
+from graphdrop.ir.sizes import product, with_symbols
 from graphdrop.ir.state import checked_integer
 from graphdrop.ir.types import FLOAT64, Array
 from graphdrop.ir.variable import Variable
@@ -108,15 +108,9 @@ class _Sampler:
         largest = max(_LEAST_BYTES_PER_SAMPLE, *sizes.of(self._row_bytes))
         size = size or max(CHUNK_BYTES // largest, 1)
         for first in range(0, count, size):
-            with_runs = _with_runs(sizes, min(size, count - first))
+            with_runs = with_symbols(sizes, (str(RUNS.name), min(size, count - first)))
             (chunk,) = self._varying(feeds, with_runs, Run(self.clone, first))
             yield self._memory.to_host(chunk)
-
-
-@functools.lru_cache(maxsize=256)
-def _with_runs(sizes: Sizes, runs: int) -> Sizes:
-    """The same object for the same sizes, since a plan knows them by identity."""
-    return Sizes({**sizes.symbols, str(RUNS.name): runs})
 
 
 def _joined(chunks: Iterator[Array], count: int) -> Array:

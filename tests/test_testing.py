@@ -249,7 +249,7 @@ def test_assert_gradients_accepts_right_ones(program):
     ],
 )
 def test_assert_gradients_refuses_wrong_ones(program, gradient):
-    @gd.op(gradient)
+    @gd.op(grad=gradient)
     def squared(x):
         return x * x
 

@@ -26,7 +26,7 @@ def _no_gradient(*_: Variable, **attrs: str) -> list[Variable]:
     raise ValueError("a data-parallel program cannot be differentiated; call data_parallel last")
 
 
-@op(_no_gradient)
+@op(grad=_no_gradient)
 def all_reduce(*parts: Variable, function: str = "sum") -> list[Variable]:
     """The sum, max or min over all ranks of each of `parts`, which travel as one flat bucket."""
     if any(SHARD in symbols_in(part.shape) for part in parts):

@@ -17,14 +17,13 @@ from graphdrop.distributed.collectives import exchange
 from graphdrop.distributed.job import current_job
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Run
-from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Sizes, symbols_in
+from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Sizes, symbols_in, with_symbols
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.memory import Memory
 
 # A later stage repeats these, which is cheaper than handing it their results as arrays.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "windows", "keep_mask"})
-_SIZES_KEPT = 1024
 
 
 def needs_other_ranks(lowered: Lowered) -> bool:
@@ -73,7 +72,8 @@ class Staged:
         values = dict(zip(self._feeds, feeds, strict=True))
         purpose = self._describe(values, sizes, run)
         rows = self._job.roll_call(f"run {purpose}", sizes.symbols.get(SHARD, 0))
-        sizes = _placed(sizes, sum(rows[: self._job.rank]), sum(rows))
+        start, total = sum(rows[: self._job.rank]), sum(rows)
+        sizes = with_symbols(sizes, (SHARD_START, start), (SHARD_TOTAL, total))
         for number, (stage, executable) in enumerate(self._stages):
             results = executable([values[x] for x in stage.feeds], sizes, run)
             values.update(zip(stage.handed_on, results[len(stage.results) :], strict=True))
@@ -92,11 +92,6 @@ class Staged:
             checksum = zlib.crc32(self._memory.to_host(values[x]))
             facts.append(f"a feed for {x.name!r} with checksum {checksum:08x}")
         return f"{self._name} with {', '.join(facts)}"
-
-
-@functools.lru_cache(_SIZES_KEPT)  # Plans know the sizes that they have met by identity.
-def _placed(sizes: Sizes, start: int, total: int) -> Sizes:
-    return Sizes({**sizes.symbols, SHARD_START: start, SHARD_TOTAL: total})
 
 
 def _cut(lowered: Lowered) -> list[_Stage]:

@@ -9,7 +9,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
@@ -20,10 +21,11 @@ from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Requirement, Size, is_nonnegative
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, TensorType, as_array, check_limits
 from graphdrop.ir.variable import Variable
+from graphdrop.philox import STREAM_BITS
 
 # (gradient of the result, the result, *inputs, **attributes) -> a gradient or None per input.
 # In place of that list, None has the formula differentiated.
-Gradient: TypeAlias = Callable[..., Sequence[Variable | None] | None]
+Gradient: TypeAlias = Callable[..., Sequence[Variable | None] | Variable | None]
 
 _SIGNATURES_KEPT = 1024
 
@@ -96,7 +98,9 @@ class OpDef:
         """The op's signature for these inputs; raises if they or the attributes are wrong."""
         if any(isinstance(value, np.ndarray) for value in attrs.values()):
             return self._trace(types, attrs)  # Not worth keeping a large constant alive for.
-        key = (tuple(types), attrs_key(attrs))
+        # Each dropout has a stream of its own, and any valid one gives the same signature.
+        is_valid = type(stream := attrs.get("stream")) is int and 0 <= stream < 1 << STREAM_BITS
+        key = (tuple(types), attrs_key({**attrs, "stream": 0} if is_valid else attrs))
         signature = self._signatures.get(key)
         if signature is None:
             if len(self._signatures) >= _SIGNATURES_KEPT:
@@ -155,20 +159,24 @@ class OpDef:
         return inputs
 
 
-def op(grad: Gradient | None = None, **traits: Any) -> Callable[[Callable[..., Any]], OpDef]:
+@overload
+def op(formula: Callable[..., Any], /) -> OpDef: ...
+@overload
+def op(*, grad: Gradient | None = None, **traits: Any) -> Callable[[Callable[..., Any]], OpDef]: ...
+def op(formula: Callable[..., Any] | None = None, /, **traits: Any) -> Any:
     """Define an op by its formula. It then fuses, differentiates and runs on every device.
 
     >>> from graphdrop import layers
-    >>> @op()
+    >>> @op
     ... def soft_sign(x):
     ...     return x / (1 + layers.abs(x))
     """
-    return lambda formula: OpDef(formula.__name__, formula, grad, **traits)
+    return OpDef(formula.__name__, formula, **traits) if formula else partial(op, **traits)
 
 
-def primitive(grad: Gradient | None = None, **traits: Any) -> Callable[[Callable[..., Any]], OpDef]:
+def primitive(**traits: Any) -> Callable[[Callable[..., Any]], OpDef]:
     """Define an op that devices implement, by the rule that gives its result's type."""
-    return op(grad, is_primitive=True, **traits)
+    return op(is_primitive=True, **traits)
 
 
 def as_variable(value: Any, dtype: DType | None = None) -> Variable:

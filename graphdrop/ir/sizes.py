@@ -207,6 +207,12 @@ class Sizes(dict[Dim, int]):
         return tuple([self[size] for size in shape])
 
 
+@functools.lru_cache(maxsize=1024)
+def with_symbols(sizes: Sizes, *more: tuple[str, int]) -> Sizes:
+    """The same object for the same arguments, since a plan knows its sizes by identity."""
+    return Sizes({**sizes.symbols, **dict(more)})
+
+
 class Requirement(NamedTuple):
     """`left == right` or `left >= right`: something an op needs of sizes not yet known."""
 

@@ -46,7 +46,7 @@ _ERF_FAR = [
 # fmt: on
 
 
-@op(lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * exp(-(x * x))], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * exp(-(x * x))], **ON_FLOATS)
 def erf(x: Variable) -> Variable:
     """The error function. NumPy has none, so this formula serves every device."""
     if common_dtype(FLOATS, x) != FLOAT64:
@@ -57,7 +57,7 @@ def erf(x: Variable) -> Variable:
     return where(size < 1, x * polynomial(squared, _ERF_NEAR), where(x < 0, -tail, tail))
 
 
-@op(lambda g, y, x: [g / (1 + x)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g / (1 + x)], **ON_FLOATS)
 def log1p(x: Variable) -> Variable:
     """`log(1 + x)`, accurate near 0."""
     rounded = 1 + x
@@ -65,7 +65,7 @@ def log1p(x: Variable) -> Variable:
     return where((rounded == 1) | (x == math.inf), x, log(rounded) * (x / (rounded - 1)))
 
 
-@op(lambda g, y, x: [g * exp(x)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * exp(x)], **ON_FLOATS)
 def expm1(x: Variable) -> Variable:
     """`exp(x) - 1`, accurate near 0."""
     grown = exp(x)
@@ -74,14 +74,14 @@ def expm1(x: Variable) -> Variable:
 
 
 # The gradient reads the result, so that the input need not be kept for it.
-@op(lambda g, y, x: [where(y > 0, g, 0)], is_homogeneous=True)
+@op(grad=lambda g, y, x: [where(y > 0, g, 0)], is_homogeneous=True)
 def relu(x: Variable) -> Variable:
     """`max(x, 0)`."""
     common_dtype(NUMBERS, x)
     return where(x < 0, 0, x)
 
 
-@op(lambda g, y, x: [g * y * (1 - y)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * y * (1 - y)], **ON_FLOATS)
 def sigmoid(x: Variable) -> Variable:
     """`1 / (1 + exp(-x))`."""
     return 1 / (1 + exp(-x))
@@ -97,7 +97,7 @@ def _gelu_gradient(g: Variable, y: Variable, x: Variable, approximate: bool) -> 
     return [g * (_normal_distribution(x) + x * (exp(x * x * -0.5) * (2 * math.pi) ** -0.5))]
 
 
-@op(_gelu_gradient, **ON_FLOATS)
+@op(grad=_gelu_gradient, **ON_FLOATS)
 def gelu(x: Variable, *, approximate: bool = False) -> Variable:
     """`x` times the normal distribution function of `x`, or its tanh approximation."""
     if flag("approximate", approximate):
@@ -115,14 +115,14 @@ def _softmax_gradient(g: Variable, y: Variable, *inputs: Variable, axis: int = -
     return [y * (g - reduce_sum(g * y, dim=axis, keep_dim=True)), *[None] * len(inputs[1:])]
 
 
-@op(_softmax_gradient, **ON_FLOATS)
+@op(grad=_softmax_gradient, **ON_FLOATS)
 def softmax(x: Variable, *, axis: int = -1) -> Variable:
     """`exp(x)`, normalised to sum to 1 along `axis`."""
     weights = exp(below_peak(x, axis))
     return weights * (1 / reduce_sum(weights, dim=axis, keep_dim=True))
 
 
-@op(lambda g, y, x, axis: [g - exp(y) * reduce_sum(g, dim=axis, keep_dim=True)], **ON_FLOATS)
+@op(grad=lambda g, y, x, axis: [g - exp(y) * reduce_sum(g, dim=axis, keep_dim=True)], **ON_FLOATS)
 def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
     """The logarithm of `softmax`, without its underflow."""
     shifted = below_peak(x, axis)
@@ -133,7 +133,7 @@ def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
     return shifted - log1p(rest + (peaks - 1))
 
 
-@op(_softmax_gradient)
+@op(grad=_softmax_gradient)
 def masked_softmax(x: Variable, mask: Variable | None = None, *, causal: bool = False) -> Variable:
     """Softmax along the last axis, over the entries where `mask` is true; the rest get 0.
 

@@ -107,26 +107,26 @@ logical_or = _function("logical_or", 2, BOOLS)
 logical_not = _function("logical_not", 1, BOOLS)
 
 
-@primitive(_where_gradient, promotes=slice(1, None))
+@primitive(grad=_where_gradient, promotes=slice(1, None))
 def where(condition: Variable, x: Variable, y: Variable) -> TensorType:
     """`x` where `condition` holds and `y` elsewhere. The other is ignored, even if NaN."""
     common_dtype(BOOLS, condition)
     return TensorType(common_dtype(ANY, x, y), broadcast(condition.shape, x.shape, y.shape))
 
 
-@primitive(lambda g, y, x, dtype: [g.astype(x.dtype)], keeps_float16=True)
+@primitive(grad=lambda g, y, x, dtype: [g.astype(x.dtype)], keeps_float16=True)
 def cast(x: Variable, *, dtype: str) -> TensorType:
     """Convert each element. A float becomes the nearest integer toward zero, and NaN becomes 0."""
     return TensorType(as_dtype(dtype), x.shape)
 
 
-@op(lambda g, y, x: [g], keeps_float16=True, is_homogeneous=True)
+@op(grad=lambda g, y, x: [g], keeps_float16=True, is_homogeneous=True)
 def identity(x: Variable) -> Variable:
     """`x` under another name."""
     return x
 
 
-@op(_no_gradient, keeps_float16=True)
+@op(grad=_no_gradient, keeps_float16=True)
 def stop_gradient(x: Variable) -> Variable:
     """`x`, treated as a constant when differentiating."""
     return x
@@ -151,31 +151,31 @@ def logical_xor(x: Variable, y: Variable) -> Variable:
     return not_equal(x, y)
 
 
-@op()
+@op
 def isnan(x: Variable) -> Variable:
     """Where `x` is NaN."""
     return not_equal(x, x)
 
 
-@op(_no_gradient)
+@op(grad=_no_gradient)
 def sign(x: Variable) -> Variable:
     """-1, 0 or 1 as `x` is negative, zero or positive."""
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
-@op(_no_gradient, **ON_FLOATS)
+@op(grad=_no_gradient, **ON_FLOATS)
 def ceil(x: Variable) -> Variable:
     """The least whole number that is not below `x`."""
     return -floor(-x)
 
 
-@op()
+@op
 def square(x: Variable) -> Variable:
     """`x * x`."""
     return x * x
 
 
-@op(lambda g, y, x, factor: [g * factor * x ** (factor - 1) if factor else None])
+@op(grad=lambda g, y, x, factor: [g * factor * x ** (factor - 1) if factor else None])
 def pow(x: Variable, *, factor: float) -> Variable:
     """`x` to a fixed power."""
     is_whole = number("factor", factor).is_integer() and factor >= 0
@@ -211,7 +211,7 @@ def remainder(x: Variable, y: Variable) -> Variable:
     return where(_remainder_is_off(rest, y), rest + y, rest)
 
 
-@op(_no_gradient, promotes=ALL)
+@op(grad=_no_gradient, promotes=ALL)
 def floor_divide(x: Variable, y: Variable) -> Variable:
     """`x // y`. As in NumPy, an integer over zero gives 0."""
     rest = fmod(x, y)
@@ -221,7 +221,7 @@ def floor_divide(x: Variable, y: Variable) -> Variable:
     return where(y == 0, x / y, floor((x - rest) / y + 0.5) - correction)
 
 
-@op(_scale_gradient)
+@op(grad=_scale_gradient)
 def scale(
     x: Variable, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
 ) -> Variable:
@@ -235,7 +235,7 @@ def scale(
     return ((x + bias) * scale).astype(x.dtype)
 
 
-@op()
+@op
 def clip(x: Variable, *, min: float, max: float) -> Variable:
     """`x` held between `min` and `max`."""
     if not number("min", min) <= number("max", max):

@@ -31,7 +31,7 @@ def guard(x: Variable, is_valid: Variable, *, what: str, low: Any, high: Any) ->
     return x.type
 
 
-@op(lambda g, y, x, **attrs: [g])
+@op(grad=lambda g, y, x, **attrs: [g])
 def check_range(
     x: Variable, *, low: float | Dim, high: float | Dim, what: str, exempt: int | None = None
 ) -> Variable:
@@ -65,14 +65,17 @@ def _gather_gradient(g: Variable, y: Variable, x: Variable, index: Variable, axi
     return [scatter_add(g, index, axis=axis % x.ndim, length=x.shape[axis]), None]
 
 
-@op(_gather_gradient, **MOVES_ELEMENTS)
+@op(grad=_gather_gradient, **MOVES_ELEMENTS)
 def gather(x: Variable, index: Variable, *, axis: int = 0) -> Variable:
     """The entries of `x` at `index` along `axis`, as `numpy.take` gives them."""
     axis = axis_of(axis, x.ndim)
     return take(x, _checked(index, x.shape[axis]), axis=axis)
 
 
-@op(lambda g, y, x, index, axis, length: [gather(g, index, axis=axis), None], is_homogeneous=True)
+@op(
+    grad=lambda g, y, x, index, axis, length: [gather(g, index, axis=axis), None],
+    is_homogeneous=True,
+)
 def scatter_add(x: Variable, index: Variable, *, axis: int, length: Dim) -> Variable:
     """The transpose of `gather`: add each entry of `x` into zeros at its index, in order."""
     if integer("axis", axis, 0) + index.ndim > x.ndim:

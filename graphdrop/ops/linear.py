@@ -40,7 +40,7 @@ def _dot_gradient(g: Variable, y: Variable, a: Variable, b: Variable) -> list[Va
     return [for_a, matmul(a, g, transpose_x=True)]
 
 
-@primitive(_dot_gradient)
+@primitive(grad=_dot_gradient)
 def dot(a: Variable, b: Variable) -> TensorType:
     """The product of two float matrices, or of broadcast stacks of them."""
     return TensorType(common_dtype(FLOATS, a, b), _product_shape(a, b))
@@ -74,7 +74,7 @@ def matmul(
     return result if number("alpha", alpha) == 1 else scale(result, scale=alpha)
 
 
-@op()
+@op
 def fc(
     x: Variable, weight: Variable, bias: Variable | None = None, *, num_flatten_dims: int = 1
 ) -> Variable:

@@ -64,7 +64,7 @@ def _weighted(log_probabilities: Variable, label: Variable, axis: int) -> Variab
     return -reduce_sum(terms, dim=axis, keep_dim=True)
 
 
-@op()
+@op
 def one_hot(label: Variable, *, depth: Dim) -> Variable:
     """A new last axis of size `depth`, with a float32 1 at each label and 0 elsewhere."""
     common_dtype(INTEGERS, label)
@@ -72,7 +72,7 @@ def one_hot(label: Variable, *, depth: Dim) -> Variable:
     return (label[..., None] == iota(shape=(depth,))).astype(FLOAT32)
 
 
-@op()
+@op
 def label_smooth(
     label: Variable, prior: Variable | None = None, *, epsilon: float = 0.1, axis: int = -1
 ) -> Variable:
@@ -84,7 +84,7 @@ def label_smooth(
     return label * (1 - share) + prior.astype(dtype) * share
 
 
-@op()
+@op
 def softmax_with_cross_entropy(
     logits: Variable,
     label: Variable,
@@ -108,7 +108,7 @@ def softmax_with_cross_entropy(
     return where(classes == ignore_index, 0, normaliser - score)
 
 
-@op()
+@op
 def cross_entropy(
     input: Variable, label: Variable, *, soft_label: bool = False, ignore_index: int = -100
 ) -> Variable:
@@ -128,7 +128,7 @@ def _chances(label: Variable, like: Variable, exempt: int | None = None) -> Vari
     return matched(check_range(label, low=0, high=1, what="label", exempt=exempt), like.shape)
 
 
-@op()
+@op
 def sigmoid_cross_entropy_with_logits(
     x: Variable, label: Variable, *, ignore_index: int = -100, normalize: bool = False
 ) -> Variable:
@@ -153,7 +153,7 @@ def _binary_gradient(g: Variable, y: Variable, input: Variable, label: Variable)
     return [for_input, reshaped(g * (_bounded_log(1 - p) - _bounded_log(p)), label.shape)]
 
 
-@op(_binary_gradient)
+@op(grad=_binary_gradient)
 def binary_cross_entropy(input: Variable, label: Variable) -> Variable:
     """Each element's negative log-likelihood under the probability `input`.
 
@@ -163,13 +163,13 @@ def binary_cross_entropy(input: Variable, label: Variable) -> Variable:
     return -(label * _bounded_log(p) + (1 - label) * _bounded_log(1 - p))
 
 
-@op()
+@op
 def square_error_cost(input: Variable, label: Variable) -> Variable:
     """`(input - label)**2`, with the shape of `input`."""
     return square(input - matched(label, input.shape).astype(common_dtype(FLOATS, input)))
 
 
-@op(lambda g, y, input, label, k: [None, None])
+@op(grad=lambda g, y, input, label, k: [None, None])
 def accuracy(input: Variable, label: Variable, *, k: int = 1) -> Variable:
     """The share of rows whose label is among the `k` highest scores; ties go to the first."""
     axis = axis_of(-1, input.ndim)

@@ -8,7 +8,7 @@ from graphdrop.ops.checks import BOOLS, FLOATS, common_dtype, flag, same_shape
 from graphdrop.ops.elementwise import where
 
 
-@op()
+@op
 def switched_rate(rate: Variable, is_on: Variable, *, is_test: bool | None = None) -> Variable:
     """A dropout's `rate` where `is_on`, and 0 elsewhere.
 

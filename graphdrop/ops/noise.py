@@ -24,7 +24,7 @@ def _unshifted(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: 
     return same_op_on_gradient("alpha_dropout")(g, y, x, *rate, **{**attrs, "shift": False})
 
 
-@op(_unshifted)
+@op(grad=_unshifted)
 def alpha_dropout(
     x: Variable,
     rate: Variable | None = None,
@@ -58,7 +58,7 @@ def alpha_dropout(
     return where(keep, scaled + b, dropped)
 
 
-@op(same_op_on_gradient("gaussian_dropout"))
+@op(grad=same_op_on_gradient("gaussian_dropout"))
 def gaussian_dropout(
     x: Variable,
     rate: Variable | None = None,
@@ -78,7 +78,7 @@ def gaussian_dropout(
     return x * (1 + _noise(draws, (p / (1 - p)) ** 0.5, x))
 
 
-@op(lambda g, y, x, *fed, **attrs: [g, *[None] * len(fed)])
+@op(grad=lambda g, y, x, *fed, **attrs: [g, *[None] * len(fed)])
 def gaussian_noise(
     x: Variable,
     fed_stddev: Variable | None = None,

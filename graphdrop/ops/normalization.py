@@ -42,7 +42,7 @@ def _standardize_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, epsi
     return [(g - drift - y * stretch) * _inverse_deviation(_moments(x, dim)[1], epsilon)]
 
 
-@op(_standardize_gradient)
+@op(grad=_standardize_gradient)
 def standardize(x: Variable, *, dim: Axes = -1, epsilon: float = 1e-5) -> Variable:
     """`(x - mean) / sqrt(variance + epsilon)`, with both taken over the axes `dim`."""
     common_dtype(FLOATS, x)
@@ -50,7 +50,7 @@ def standardize(x: Variable, *, dim: Axes = -1, epsilon: float = 1e-5) -> Variab
     return (x - mean) * _inverse_deviation(variance, epsilon)
 
 
-@op()
+@op
 def layer_norm(
     x: Variable,
     scale: Variable | None = None,
@@ -106,7 +106,7 @@ def _batch_norm_gradient(g: Variable, y: Variable, *inputs: Variable, **attrs: A
     return batch_norm_gradient.apply(g, x, scale, mean, variance, name=None, **attrs)
 
 
-@op(_batch_norm_gradient)
+@op(grad=_batch_norm_gradient)
 def batch_norm(
     x: Variable,
     scale: Variable,
@@ -137,7 +137,7 @@ def batch_norm(
     return (x - centre) * gain + channels.spread(bias)
 
 
-@op()
+@op
 def batch_norm_gradient(
     g: Variable,
     x: Variable,
@@ -168,7 +168,7 @@ def batch_norm_gradient(
     return [g * gain, *(reshaped(vector, scale.shape).astype(scale.dtype) for vector in vectors)]
 
 
-@op()
+@op
 def lrn(
     x: Variable,
     *,

@@ -103,14 +103,14 @@ def same_op_on_gradient(type: str) -> Gradient:
     return lambda g, y, x, *rate, **attrs: [REGISTRY[type](g, *rate, **attrs), *[None] * len(rate)]
 
 
-@op()
+@op
 def uniform_draws(*, shape: Shape, stream: int | None = None, offset: Dim = 0) -> Variable:
     """An int32 per element, uniform over all its values, and new on each run."""
     stream = checked_integer("stream", stream, philox.STREAM_BITS)
     return Draws(shape, None, stream, offset).integers()
 
 
-@op(same_op_on_gradient("dropout"))
+@op(grad=same_op_on_gradient("dropout"))
 def dropout(
     x: Variable,
     rate: Variable | None = None,

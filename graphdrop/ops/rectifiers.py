@@ -43,7 +43,7 @@ def selu(x: Variable, *, scale: float = SELU_SCALE, alpha: float = SELU_ALPHA) -
     return elu(x, alpha=alpha) * number("scale", scale)
 
 
-@op(lambda g, y, x: [g * sigmoid(x)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * sigmoid(x)], **ON_FLOATS)
 def softplus(x: Variable) -> Variable:
     """`log(1 + exp(x))`, without its overflow or its loss of small values."""
     return relu(x) + log1p(exp(-abs(x)))

@@ -42,13 +42,13 @@ def _peak_type(x: Variable, dim: Axes, keep_dim: bool, allow_empty: bool) -> Ten
     return TensorType(common_dtype(ANY, x), reduced_shape(x.shape, dim, keep_dim))
 
 
-@primitive(_sum_gradient, is_homogeneous=True)
+@primitive(grad=_sum_gradient, is_homogeneous=True)
 def reduce_sum(x: Variable, *, dim: Axes = None, keep_dim: bool = False) -> TensorType:
     """The sum over the axes `dim`, or over all."""
     return TensorType(common_dtype(NUMBERS, x), reduced_shape(x.shape, dim, keep_dim))
 
 
-@primitive(_peak_gradient, is_homogeneous=True)
+@primitive(grad=_peak_gradient, is_homogeneous=True)
 def reduce_max(
     x: Variable, *, dim: Axes = None, keep_dim: bool = False, allow_empty: bool = False
 ) -> TensorType:
@@ -56,7 +56,7 @@ def reduce_max(
     return _peak_type(x, dim, keep_dim, allow_empty)
 
 
-@primitive(_peak_gradient, is_homogeneous=True)
+@primitive(grad=_peak_gradient, is_homogeneous=True)
 def reduce_min(
     x: Variable, *, dim: Axes = None, keep_dim: bool = False, allow_empty: bool = False
 ) -> TensorType:
@@ -77,14 +77,14 @@ def mean(x: Variable) -> Variable:
     return reduce_mean(x)
 
 
-@op()
+@op
 def reduce_any(x: Variable, *, dim: Axes = None, keep_dim: bool = False) -> Variable:
     """Whether any entry is true."""
     common_dtype(BOOLS, x)
     return reduce_max(x, dim=dim, keep_dim=keep_dim, allow_empty=True)
 
 
-@op()
+@op
 def reduce_all(x: Variable, *, dim: Axes = None, keep_dim: bool = False) -> Variable:
     """Whether every entry is true."""
     common_dtype(BOOLS, x)
@@ -97,13 +97,13 @@ def _first_position(x: Variable, peak: Variable, axis: int) -> Variable:
     return reduce_min(where((x == peak) | isnan(x), positions, x.shape[axis]), dim=axis)
 
 
-@op()
+@op
 def argmax(x: Variable, *, axis: int = 0) -> Variable:
     """The position of the first largest entry along `axis`, or of the first NaN."""
     return _first_position(x, reduce_max(x, dim=axis, keep_dim=True), axis)
 
 
-@op()
+@op
 def argmin(x: Variable, *, axis: int = 0) -> Variable:
     """The position of the first smallest entry along `axis`, or of the first NaN."""
     return _first_position(x, reduce_min(x, dim=axis, keep_dim=True), axis)
@@ -119,7 +119,7 @@ def _first_peak_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, **_: 
     return [where(position == first, reshaped(g, shape), 0)]
 
 
-@op(_first_peak_gradient, is_homogeneous=True)
+@op(grad=_first_peak_gradient, is_homogeneous=True)
 def reduce_first_max(x: Variable, *, dim: Axes = None, keep_dim: bool = False) -> Variable:
     """`reduce_max`, except that among ties the first takes the whole gradient."""
     return reduce_max(x, dim=dim, keep_dim=keep_dim)

@@ -22,7 +22,7 @@ def _float_dtype(name: str) -> DType:
     return dtype
 
 
-@op()
+@op
 def uniform_random(
     *,
     shape: Shape,
@@ -39,7 +39,7 @@ def uniform_random(
     return (unit * (number("max", max) - number("min", min)) + min).astype(dtype)
 
 
-@op()
+@op
 def gaussian_random(
     *,
     shape: Shape,

@@ -24,7 +24,7 @@ from graphdrop.ops.checks import (
 MOVES_ELEMENTS: dict[str, Any] = {"keeps_float16": True, "is_homogeneous": True}
 
 
-@primitive(lambda g, y, x, shape: [reshaped(g, x.shape)], **MOVES_ELEMENTS)
+@primitive(grad=lambda g, y, x, shape: [reshaped(g, x.shape)], **MOVES_ELEMENTS)
 def reshape(x: Variable, *, shape: Shape) -> TensorType:
     """The same elements, in the same order, under another shape."""
     require_equal(product(x.shape), product(shape_of(shape)), "the numbers of elements differ")
@@ -40,7 +40,7 @@ def _transpose_back(g: Variable, y: Variable, x: Variable, perm: tuple[int, ...]
     return [transpose(g, perm=sorted(range(x.ndim), key=axes_of(perm, x.ndim).__getitem__))]
 
 
-@primitive(_transpose_back, **MOVES_ELEMENTS)
+@primitive(grad=_transpose_back, **MOVES_ELEMENTS)
 def transpose(x: Variable, *, perm: tuple[int, ...]) -> TensorType:
     """`x` with its axes in the order `perm`."""
     if not isinstance(perm, tuple) or len(perm) != x.ndim:
@@ -55,7 +55,7 @@ def moved_axis(x: Variable, source: int, destination: int) -> Variable:
     return x if perm == sorted(perm) else transpose(x, perm=perm)
 
 
-@primitive(lambda g, y, x, shape: [g], **MOVES_ELEMENTS)
+@primitive(grad=lambda g, y, x, shape: [g], **MOVES_ELEMENTS)
 def broadcast_to(x: Variable, *, shape: Shape) -> TensorType:
     """`x` repeated along new leading axes and those of size 1."""
     same_shape(broadcast(shape_of(shape), x.shape), shape, "it does not broadcast to the shape")
@@ -66,7 +66,7 @@ def _add_back(g: Variable, y: Variable, x: Variable, size: int, **attrs: int) ->
     return [overlap_add(g, length=x.shape[attrs["axis"]], name=None, **attrs)]
 
 
-@primitive(_add_back, **MOVES_ELEMENTS)
+@primitive(grad=_add_back, **MOVES_ELEMENTS)
 def windows(x: Variable, *, axis: int, size: int, stride: int = 1, dilation: int = 1) -> TensorType:
     """Sliding windows: `axis` counts them, and a new last axis runs within each."""
     axis = axis_of(axis, x.ndim)
@@ -75,7 +75,8 @@ def windows(x: Variable, *, axis: int, size: int, stride: int = 1, dilation: int
 
 
 @primitive(
-    lambda g, y, x, length, **attrs: [windows(g, size=x.shape[-1], **attrs)], is_homogeneous=True
+    grad=lambda g, y, x, length, **attrs: [windows(g, size=x.shape[-1], **attrs)],
+    is_homogeneous=True,
 )
 def overlap_add(
     x: Variable, *, axis: int, length: int, stride: int = 1, dilation: int = 1

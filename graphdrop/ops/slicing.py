@@ -77,7 +77,7 @@ def _slice_gradient(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list
     return [unslice(g, shape=x.shape, **attrs)]
 
 
-@primitive(_slice_gradient, **MOVES_ELEMENTS)
+@primitive(grad=_slice_gradient, **MOVES_ELEMENTS)
 def slice(
     x: Variable,
     *,
@@ -91,7 +91,7 @@ def slice(
     return TensorType(x.dtype, shape)
 
 
-@primitive(lambda g, y, x, shape, **attrs: [slice(g, **attrs)], **MOVES_ELEMENTS)
+@primitive(grad=lambda g, y, x, shape, **attrs: [slice(g, **attrs)], **MOVES_ELEMENTS)
 def unslice(
     x: Variable,
     *,
@@ -116,7 +116,7 @@ def _concat_gradient(g: Variable, y: Variable, *parts: Variable, axis: int) -> l
     return _parts(g, [part.shape[axis] for part in parts], axis)
 
 
-@primitive(_concat_gradient, promotes=ALL, keeps_float16=True)
+@primitive(grad=_concat_gradient, promotes=ALL, keeps_float16=True)
 def concat(*parts: Variable, axis: int = 0) -> TensorType:
     """`parts` end to end along `axis`."""
     dtype, axis = common_dtype(ANY, *parts), axis_of(axis, parts[0].ndim)

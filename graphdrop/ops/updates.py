@@ -34,7 +34,7 @@ def _update(target: Variable, value: Variable) -> None:
     assign.apply(target, value.astype(target.dtype))
 
 
-@op()
+@op
 def sgd(
     param: Variable,
     grad: Variable,
@@ -52,7 +52,7 @@ def sgd(
     _descend(param, master, grad, learning_rate, max_norm, unit_axis)
 
 
-@op()
+@op
 def momentum(
     param: Variable,
     grad: Variable,
@@ -74,7 +74,7 @@ def momentum(
     _update(velocity, new_velocity)
 
 
-@op()
+@op
 def adam(
     param: Variable,
     grad: Variable,
