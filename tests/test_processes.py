@@ -17,7 +17,7 @@ from graphdrop import layers
 
 # Each step adds one to both halves, so at a whole step every element equals the iteration.
 PRELUDE = """
-import os, signal, sys, threading, time
+import gc, os, signal, sys, threading, time
 import numpy as np
 import graphdrop as gd
 
@@ -94,6 +94,7 @@ for jit, size in [(True, 1), (True, 1_000_000), (False, 1)]:
     program, whole = counter(size), 0
     step = gd.Executor(jit=jit, threads=2).compile(program)
     step()
+    gc.collect()  # Python swallows an interrupt that lands in a finalizer of the last program.
     for _ in range(200):
         try:
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))

@@ -36,7 +36,7 @@ def test_the_cnn_learns_and_folds(digits, tmp_path):
 
 
 def test_the_transformer_learns_more_than_letter_frequencies(tmp_path):
-    output = run_example("transformer.py", "--epochs=2", "--length=40000", folder=tmp_path)
+    output = run_example("transformer.py", "--epochs=3", "--length=40000", folder=tmp_path)
     # English letters cost over 4 bits each, if their neighbours are ignored.
     assert float(re.search(r"transformer ([\d.]+)", output)[1]) < 4
     assert len(output.partition("\n\n")[2]) > 300
