@@ -74,5 +74,5 @@ def file_and_feeds(work, folder: Path) -> tuple[Path, list[dict[str, np.ndarray]
     """For a workload of the kind "imported"."""
     if work.model == "minilm":
         return minilm(), [minilm_feed(*work.shape, seed) for seed in range(work.inputs)]
-    path = light_model("resnet50", folder, softmax=False)
+    path = light_model("resnet50", folder)
     return path, [image_feed(path, seed) for seed in range(work.inputs)]

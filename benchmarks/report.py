@@ -60,7 +60,7 @@ def draw_chart(rows, path):
     axes.set_xscale("log")
     axes.set_xticks(ticks := [1, 2, 4, 8, 16], [f"{tick}x" for tick in ticks])
     axes.set_xlim(
-        0.85 * min(1, *(row.ratio for row in rows)), 1.6 * max(b.get_width() + 1 for b in bars)
+        0.85 * min(1, *(row.ratio for row in rows)), 2 * max(b.get_width() + 1 for b in bars)
     )
     axes.set_xlabel("the best peer's figure divided by graphdrop's")
     axes.minorticks_off()

@@ -19,6 +19,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import flag, integer
 
 _PLANS_KEPT = 32
+_FEED_TYPES = (dict, Mapping, type(None))  # The first is by far the quickest to test for.
 
 
 class Executor:
@@ -83,7 +84,7 @@ class Executor:
 
         Fetches see the state from before the update, and a run that fails changes nothing.
         """
-        if not isinstance(feed, Mapping | None):
+        if not isinstance(feed, _FEED_TYPES):
             raise TypeError(f"feed must map input names to arrays, got {type(feed).__name__}")
         program = default_main_program() if program is None else program
         compiled = self.compile(program, fetch_list, return_numpy)

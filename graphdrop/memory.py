@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 CACHE_LINE = 64
+_HUGE_PAGE = 1 << 21
 _SMALLEST_RECYCLED = 1 << 15
 _BLOCKS_RECYCLED = 3
 _read_address = ctypes.c_int64.from_address
@@ -30,8 +31,11 @@ class Memory:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """An array that starts on a cache line, so that no vector load straddles two."""
-        size = math.prod(shape) * dtype.itemsize + CACHE_LINE
-        return self._aligned(shape, dtype, np.empty(size, np.uint8))
+        size = math.prod(shape) * dtype.itemsize
+        # NumPy asks for huge pages, but gets them only for the aligned parts of a block.
+        alignment = _HUGE_PAGE if size >= _HUGE_PAGE else CACHE_LINE
+        block = np.empty(size + alignment, np.uint8)
+        return np.ndarray(shape, dtype, block, -self.address(block) % alignment)
 
     def copy_in(self, array: Any) -> Any:
         """A contiguous copy, here, of an array that is here or on the host."""
@@ -86,17 +90,16 @@ class Memory:
             return partial(np.empty, shape, dtype)
 
         def allocate() -> Any:
-            for i in range(len(recycled)):
-                # The two references are the list's and this call's own.
-                if sys.getrefcount(recycled[i]) == 2 and size <= recycled[i].size <= 2 * size:
-                    return self._aligned(shape, dtype, recycled[i])
-            recycled[:] = [np.empty(size, np.uint8), *recycled[: _BLOCKS_RECYCLED - 1]]
-            return self._aligned(shape, dtype, recycled[0])
+            for block, start in recycled:
+                # The three references are the list's, the loop's and the call's own.
+                if sys.getrefcount(block) == 3 and size <= block.size <= 2 * size:
+                    return np.ndarray(shape, dtype, block, start)
+            block = np.empty(size, np.uint8)
+            start = -self.address(block) % CACHE_LINE
+            recycled[:] = [(block, start), *recycled[: _BLOCKS_RECYCLED - 1]]
+            return np.ndarray(shape, dtype, block, start)
 
         return allocate
-
-    def _aligned(self, shape: tuple[int, ...], dtype: np.dtype[Any], block: Any) -> Any:
-        return np.ndarray(shape, dtype, block, -self.address(block) % CACHE_LINE)
 
 
 HOST = Memory()

@@ -127,5 +127,5 @@ class _Table:
 
     def run(self, *then: NativeCall) -> bool:
         if self._threads == 1:
-            return runtime.run_alone(self._native, then)
+            return runtime.run_table(self._native, then)
         return runtime.pool_of(self._threads).run(self._native, then)

@@ -30,6 +30,9 @@ def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
 def mask_source(target: Target, has_rate: bool) -> str:
     # Enough independent blocks to hide the multiplier's latency, and no more than fit.
     code, count = KernelFunction(), 4 * target.lanes(UINT64)
+    # The block that each lane holds, so that no result has to leave its 16 bytes of a vector.
+    lanes = target.lanes(UINT64)
+    held = [i - i % lanes + i % lanes // 2 + i % 2 * lanes // 2 for i in range(count)]
     rate = code.next_buffer(FLOAT64).load() if has_rate else None
     key, positions = code.next_buffer(UINT64).load(), code.next_buffer(UINT64)
     out = code.next_buffer(UINT64 if has_rate else UINT32)
@@ -38,7 +41,7 @@ def mask_source(target: Target, has_rate: bool) -> str:
 
     def pieces(blocks: Value) -> Value:
         halves: tuple[Value, Value] = philox.philox(blocks, position.repeated(count), key)
-        in_order = [half * count + block for block in range(count) for half in (0, 1)]
+        in_order = [half * count + held.index(block) for block in range(count) for half in (0, 1)]
         words = halves[0].shuffled(in_order, halves[1])
         return words.bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
 
@@ -50,7 +53,7 @@ def mask_source(target: Target, has_rate: bool) -> str:
         items = code.begin.at_least(first), code.end.at_most(first + items_per_run)
         shift = first_block - first * _BLOCKS_PER_ITEM
         with code.loop(items[0] * _BLOCKS_PER_ITEM, items[1] * _BLOCKS_PER_ITEM, count) as block:
-            blocks = code.vector(range(count), UINT64) + (block + shift)
+            blocks = code.vector(held, UINT64) + (block + shift)
             upper = pieces(blocks)
             if threshold:
                 _store_bits(out + (block >> 3), upper, lower, *threshold)

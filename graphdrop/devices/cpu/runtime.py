@@ -65,11 +65,11 @@ class Pool:
 
     def run(self, table: Table, then: Sequence[NativeCall]) -> bool:
         if not self._in_use.acquire(blocking=False):
-            return run_alone(table, then)
+            return run_table(table, then)
         try:
             while self._sleepers:
                 self._sleepers.pop().release()
-            return in_one_go([functools.partial(_runner(), *table, self._address), *then])
+            return run_table(table, then, self._address)
         finally:
             self._in_use.release()
 
@@ -90,11 +90,11 @@ def pool_of(threads: int) -> Pool:
 os.register_at_fork(after_in_child=pool_of.cache_clear)  # A child has no helpers.
 
 
-def run_alone(table: Table, then: Sequence[NativeCall]) -> bool:
-    """Run the steps on this thread, and say whether all the guards passed."""
+def run_table(table: Table, then: Sequence[NativeCall], pool: int = 0) -> bool:
+    """Run the steps, on this thread alone if there is no pool, and say if all guards passed."""
     if then:
-        return in_one_go([functools.partial(_runner(), *table, 0), *then])
-    return not _runner()(*table, 0)
+        return in_one_go([functools.partial(_runner(), *table, pool), *then])
+    return not _runner()(*table, pool)
 
 
 def prepare(threads: int) -> None:
