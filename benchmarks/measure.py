@@ -3,12 +3,12 @@
 import importlib
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def stepper(library, work):
 def fingerprint(step):
     """A few numbers from the first steps' results, to show that libraries do the same work."""
     results = [np.asarray(r, "float64") for i in range(CHECKED_STEPS) for r in step(i)]
-    return [float(np.abs(result).mean()) for result in results]
+    return [float(np.sqrt((result**2).mean())) for result in results]
 
 
 def seconds_per_step(step, untimed=1):
@@ -77,7 +77,9 @@ def seconds_per_step(step, untimed=1):
 def peak_bytes(step):
     for i in range(10):
         step(i)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not `getrusage`, whose figure starts at the parent's.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 ACTIONS = {
