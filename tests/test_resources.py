@@ -64,3 +64,19 @@ threading.stack_size(128 << 10)
 threading.Thread(target=lambda: print(run(a)[0][0, 0])).start()
 """
     assert run_python(code) == "0.002\n"
+
+
+def test_kernels_load_in_a_fragmented_address_space():
+    code = """
+import mmap, graphdrop as gd
+run = gd.Executor(threads=1).compile(gd.parse("input %x: f32[n]\\n%y = exp(%x)\\n%z = sin(%y)"))
+kept, holes = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)], []
+for _ in range(40):  # Leave single free pages, 3 GiB apart.
+    kept.append(mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, prot=0))
+    holes.append(mmap.mmap(-1, mmap.PAGESIZE))
+    kept += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(600)]
+for hole in holes:
+    hole.close()
+print(run([0])[0].round(3))
+"""
+    assert run_python(code) == "[0.841]\n"

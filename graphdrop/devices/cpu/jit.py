@@ -73,4 +73,5 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    return llvm.create_lljit_compiler(_machine(host_target()))
+    # The default linker maps code and constants apart, and aborts if they land 2 GiB apart.
+    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
