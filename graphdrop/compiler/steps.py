@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.op import Origin
 from graphdrop.ir.sizes import Dim, Shape, product
-from graphdrop.ir.types import DType
+from graphdrop.ir.types import FLOAT32, FLOAT64, DType
 
 # Each reduction, and the scalar function that folds it.
 REDUCTIONS = {"reduce_sum": "add", "reduce_max": "maximum", "reduce_min": "minimum"}
@@ -51,6 +51,17 @@ class Instruction(NamedTuple):
     arguments: tuple[int, ...] = ()
     access: Access | None = None
     value: Any = None
+
+
+def access_of(step: Instruction) -> Access:
+    assert step.access is not None
+    return step.access
+
+
+def total_dtype(reduction: Instruction) -> DType:
+    """Sums run in float64, so that a long one loses nothing to its order."""
+    is_widened = (reduction.function, reduction.dtype) == ("reduce_sum", FLOAT32)
+    return FLOAT64 if is_widened else reduction.dtype
 
 
 class Phase(NamedTuple):

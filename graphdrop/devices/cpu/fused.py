@@ -10,7 +10,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graphdrop.compiler.fusion import COSTLY
-from graphdrop.compiler.steps import REDUCTIONS, WRITES, Access, Instruction, Kernel, identity_of
+from graphdrop.compiler.steps import (
+    REDUCTIONS,
+    WRITES,
+    Instruction,
+    Kernel,
+    access_of,
+    identity_of,
+    total_dtype,
+)
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cpu.calling import Call, KernelFunction
 from graphdrop.devices.cpu.emit import UINT8, UINT32, UINT64, Cell, Pointer, Value
@@ -23,7 +31,7 @@ from graphdrop.devices.cpu.loops import (
 from graphdrop.devices.cpu.scalars import FUNCTIONS, cast
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Dim, Size, Sizes, ceil_divide, product
-from graphdrop.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType
+from graphdrop.ir.types import BOOL, FLOAT32, INT64, DType
 
 # How much of an independent vector axis makes one item.
 _SHORT_RUN, _LONG_RUN = 256, 1024
@@ -232,8 +240,7 @@ class _Renderer:
         return FUNCTIONS[step.function](*inputs)
 
     def identity(self, step: Instruction) -> Value:
-        # Sums run in float64, so that a long one loses nothing to its order.
-        dtype = FLOAT64 if (step.function, step.dtype) == ("reduce_sum", FLOAT32) else step.dtype
+        dtype = total_dtype(step)
         return self.code.value(identity_of(step.function, dtype), dtype, self.lanes)
 
     def fold(self, step: Instruction, total: Cell | _Kept, value: Value) -> None:
@@ -246,7 +253,7 @@ class _Renderer:
 
         The flag tells whether the lanes then take consecutive elements, or all the same one.
         """
-        access = _access_of(step)
+        access = access_of(step)
         element = self.integer(access.offset)
         for axis, stride in enumerate(access.strides):
             if stride != 0:
@@ -261,7 +268,7 @@ class _Renderer:
         return self.code.vector(range(self.lanes), INT64) * self.integer(stride) + element, False
 
     def read(self, step: Instruction) -> Value:
-        buffer, _, strides, _ = _access_of(step)
+        buffer, _, strides, _ = access_of(step)
         element, is_run = self.elements(step)
         if buffer.is_packed:
             return self.read_bits(self.pointers[buffer], element, is_run)
@@ -296,7 +303,7 @@ class _Renderer:
 
     def write(self, step: Instruction, value: Value) -> None:
         element, is_run = self.elements(step)
-        address = self.pointers[_access_of(step).buffer] + element
+        address = self.pointers[access_of(step).buffer] + element
         if step.function == "accumulate":
             value = self.load(address, is_run) + value
         value = value.resized(UINT8) if step.dtype == BOOL else value
@@ -327,8 +334,3 @@ class _Kept:
 
 def _stored_as(dtype: DType) -> DType:
     return UINT8 if dtype == BOOL else dtype
-
-
-def _access_of(step: Instruction) -> Access:
-    assert step.access is not None
-    return step.access

@@ -7,13 +7,21 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphdrop.compiler.steps import REDUCTIONS, WRITES, Instruction, Kernel, identity_of
+from graphdrop.compiler.steps import (
+    REDUCTIONS,
+    WRITES,
+    Instruction,
+    Kernel,
+    access_of,
+    identity_of,
+    total_dtype,
+)
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cuda import scalars
 from graphdrop.devices.cuda.calling import Call, Code, Writer
-from graphdrop.devices.cuda.threads import Division, Sharing, access_of
+from graphdrop.devices.cuda.threads import Division, Sharing
 from graphdrop.ir.sizes import Dim, Size, Sizes
-from graphdrop.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType
+from graphdrop.ir.types import BOOL, INT64, DType
 
 
 class _Form(NamedTuple):
@@ -40,7 +48,7 @@ class FusedKernel:
         division = self._wide if self._wide.fits(sizes) else replace(self._wide, lanes=1)
         sharing, items = division.sharing(sizes), sizes[division.items]
         partials = {
-            i: Buffer("temporary", _total_dtype(step), sharing.teams * items * division.lanes)
+            i: Buffer("temporary", total_dtype(step), sharing.teams * items * division.lanes)
             for i, step in enumerate(body)
             if step.function in REDUCTIONS
         }
@@ -93,7 +101,7 @@ class _Renderer:
 
     def pointer_parameter(self, buffer: Buffer | int) -> str:
         if isinstance(buffer, int):
-            dtype = _total_dtype(self.kernel.body[buffer])
+            dtype = total_dtype(self.kernel.body[buffer])
             return f"{scalars.type_name(dtype)}* {self.buffers[buffer]}"
         type, name = scalars.stored_type_name(buffer.dtype), self.buffers[buffer]
         if buffer in self.kernel.writes:
@@ -178,13 +186,13 @@ class _Renderer:
 
     def start_fold(self, i: int) -> None:
         step = self.kernel.body[i]
-        dtype = _total_dtype(step)
+        dtype = total_dtype(step)
         identity = scalars.literal(identity_of(step.function, dtype), dtype)
         self.define(f"total{i}", dtype, identity, self.has_lanes(i))
 
     def fold(self, i: int, value: str) -> str:
         step, total = self.kernel.body[i], self.total(i)
-        folded = scalars.apply(REDUCTIONS[step.function], _total_dtype(step), total, value)
+        folded = scalars.apply(REDUCTIONS[step.function], total_dtype(step), total, value)
         return f"{total} = {folded};"
 
     def fold_partials(self, folds: Sequence[int]) -> None:
@@ -194,7 +202,7 @@ class _Renderer:
 
     def end_fold(self, i: int) -> None:
         step, total, laned = self.kernel.body[i], self.total(i), self.has_lanes(i)
-        dtype = _total_dtype(step)
+        dtype = total_dtype(step)
         if self.division.has_teams:
             with self.code.block(
                 "for (int d = team.spacing; d < team.spacing * team.size; d *= 2)"
@@ -221,7 +229,7 @@ class _Renderer:
             inputs = [self.values[argument] for argument in step.arguments]
             if step.function in REDUCTIONS:
                 takes_lanes = self.has_lanes(i) or self.division.lane_axis in self.kernel.serial
-                value = scalars.cast(inputs[0], step.dtype, _total_dtype(step))
+                value = scalars.cast(inputs[0], step.dtype, total_dtype(step))
                 self.each_lane(self.fold(i, value), takes_lanes)
             elif step.function in WRITES:
                 self.write(i, inputs[0])
@@ -308,8 +316,3 @@ class _Renderer:
         if isinstance(dim, int):
             return scalars.literal(dim, INT64)
         return self.sizes.setdefault(dim, f"n{len(self.sizes)}")
-
-
-def _total_dtype(step: Instruction) -> DType:
-    # Sums run in float64, as on the CPU, so that a long one loses nothing to its order.
-    return FLOAT64 if (step.function, step.dtype) == ("reduce_sum", FLOAT32) else step.dtype

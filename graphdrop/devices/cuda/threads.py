@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from graphdrop.compiler.steps import REDUCTIONS, WRITES, Access, Instruction, Kernel
+from graphdrop.compiler.steps import REDUCTIONS, WRITES, Instruction, Kernel, access_of
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, VECTOR_BYTES, WARP_THREADS
 from graphdrop.ir.sizes import Dim, Sizes, product
 
@@ -134,11 +134,6 @@ class Division:
             dims.update(access.strides[:axis], access.strides[axis + 1 :])
             dims.update([access.offset, access.step or 0])
         return dims
-
-
-def access_of(step: Instruction) -> Access:
-    assert step.access is not None
-    return step.access
 
 
 def _sums(kernel: Kernel) -> list[Instruction]:
