@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphdrop.compiler.printing import PlanPrinter, summary
+from graphdrop.compiler.views import TYPICAL_SIZE
 from graphdrop.devices.compiled import CompiledPlan
 from graphdrop.executor import Executor
 from graphdrop.ir.op import Origin
@@ -103,7 +104,7 @@ def explain(
     """
     planned = _Planned(executor, program, fetch_list)
     plan, names = planned.executable.plan, symbols_in(tuple(x.shape for x in program.inputs))
-    sizes = Sizes(dict.fromkeys(names, 64)) if feed is None else planned.convert(feed)[1]
+    sizes = Sizes(dict.fromkeys(names, TYPICAL_SIZE)) if feed is None else planned.convert(feed)[1]
     printer, parts = PlanPrinter(plan, sizes), []
     for number, step in enumerate(plan.steps):
         ops, _ = planned.sources(step.origins)

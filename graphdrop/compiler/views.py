@@ -13,7 +13,8 @@ from graphdrop.ops.slicing import Span
 
 # Masks are drawn in whole groups of this many elements.
 BIT_GROUP = 256
-_TYPICAL_SIZE = 64
+# What a run-time size is taken to be where no feed gives it.
+TYPICAL_SIZE = 64
 
 # "literal" and "index" take no memory: every element is `source`, or is its own position.
 # "derived" is computed from weights alone, and kept until they change.
@@ -161,7 +162,7 @@ def typical(size: Dim) -> int:
     """`size` with a middling value for each run-time size, to compare others with."""
     if isinstance(size, int):
         return size
-    return int(substitute(size, dict.fromkeys(size.symbols, _TYPICAL_SIZE)))
+    return int(substitute(size, dict.fromkeys(size.symbols, TYPICAL_SIZE)))
 
 
 def _within(bound: Dim, size: Dim) -> Dim:

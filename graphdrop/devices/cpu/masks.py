@@ -21,17 +21,17 @@ _BLOCKS_PER_ITEM = BIT_GROUP // philox.DRAWS_PER_BLOCK
 def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
     items = sizes[step.out.size] // BIT_GROUP
     arguments: list[Argument] = [*step.reads, step.out, step.stream, sizes[step.first_block]]
-    arguments.append(max(items, 1) // max(sizes[step.runs], 1) or 1)
+    arguments.append(items // sizes[step.runs] if items else 1)  # The kernel divides by it.
     work = 12_800 // target.vector_bytes
     return Call(mask_source(target, has_rate=step.rate is not None), arguments, items, work)
 
 
 @functools.cache
 def mask_source(target: Target, has_rate: bool) -> str:
+    code, lanes = KernelFunction(), target.lanes(UINT64)
     # Enough independent blocks to hide the multiplier's latency, and no more than fit.
-    code, count = KernelFunction(), 4 * target.lanes(UINT64)
+    count = 4 * lanes
     # The block that each lane holds, so that no result has to leave its 16 bytes of a vector.
-    lanes = target.lanes(UINT64)
     held = [i - i % lanes + i % lanes // 2 + i % 2 * lanes // 2 for i in range(count)]
     rate = code.next_buffer(FLOAT64).load() if has_rate else None
     key, positions = code.next_buffer(UINT64).load(), code.next_buffer(UINT64)

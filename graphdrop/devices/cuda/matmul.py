@@ -50,7 +50,7 @@ class Product:
     def calls(self, sizes: Sizes) -> list[Call | Gemm]:
         step = self._step
         *stack, rows, columns = sizes.of(step.out.shape)
-        depth = sizes[step.a.shape[-1]]
+        depth = sizes[step.depth]
         if 0 in (*stack, rows, columns, depth):
             return [*self._clear.calls(sizes)]
         if max(count := math.prod(stack), rows, columns, depth) > MAX_SIZE:
