@@ -87,30 +87,33 @@ class Executor:
         if not isinstance(feed, _FEED_TYPES):
             raise TypeError(f"feed must map input names to arrays, got {type(feed).__name__}")
         program = default_main_program() if program is None else program
-        compiled = self.compile(program, fetch_list, return_numpy)
-        return compiled.run(compiled.feeder.arrange(feed or {}))
+        runner = self._runner(program, fetch_list, return_numpy)
+        return runner.run(program, runner.feeder.arrange(feed or {}))
 
     def compile(
         self, program: Program, fetch_list: FetchList = None, return_numpy: bool = True
     ) -> CompiledProgram:
         """A callable that does what `run` does, with the least overhead."""
+        return CompiledProgram(program, self._runner(program, fetch_list, return_numpy))
+
+    def _runner(self, program: Program, fetch_list: FetchList, return_numpy: bool) -> _Runner:
         if not isinstance(program, Program):
             raise TypeError(f"expected a Program, got {type(program).__name__}")
         fetches = None if fetch_list is None else program.fetches(fetch_list)
         names = fetches and tuple([variable.name for variable in fetches])
         key = (self.device, self._jit, return_numpy, fetches is None, names or None)
-        compiled: CompiledProgram | None = program.cache.get(key)
-        if compiled is None:
+        runner: _Runner | None = program.cache.get(key)
+        if runner is None:
             fetches = program.outputs if fetches is None else fetches
-            compiled = CompiledProgram(program, fetches, self, return_numpy)
+            runner = _Runner(program, fetches, self, return_numpy)
             for oldest in list(program.cache)[: 1 - _PLANS_KEPT]:
                 program.cache.pop(oldest, None)
-            program.cache[key] = compiled
-        return compiled
+            program.cache[key] = runner
+        return runner
 
 
-class CompiledProgram:
-    """A program planned for some fetches. Call it with feeds, in order or by name."""
+class _Runner:
+    """A program planned for some fetches. The program holds it, so it does not hold the program."""
 
     def __init__(
         self,
@@ -122,28 +125,22 @@ class CompiledProgram:
         lowered, device = lower(program, fetches), executor.device
         self.feeder = Feeder(program, lowered, device.memory)
         self.executable = executor.build(lowered)
-        self._program, self._state = program, program.state
+        self._state, self._trains = program.state, not program.is_test
         # One rank cannot run again without the others.
         is_alone = not isinstance(self.executable, Staged)
         self._read: Callable[..., list[Array]] = (
             program.state.between_steps if is_alone else operator.call
         )
         self._is_random = any(op.is_random for op in lowered.ops)
-        self._only_run = Run(program, 0)
         self._to_host = (
             device.memory.to_host if return_numpy and not device.memory.is_host else None
         )
 
-    def __call__(self, /, *values: Any, **named: Any) -> list[Array]:
-        if named or len(values) != len(self.feeder.names):
-            return self.run(self._by_name(values, named))
-        return self.run(values)
-
-    def run(self, values: Sequence[Any]) -> list[Array]:
+    def run(self, program: Program, values: Sequence[Any]) -> list[Array]:
         """Run on one value for each of `feeder.inputs`."""
         feeds, sizes = self.feeder.convert(values)
-        program, state = self._program, self._state
-        if not program.is_test:
+        if self._trains:
+            state = self._state
             with state.lock:
                 step, finish = state.next_step()
                 results = self.executable(feeds, sizes, Run(program, step, finish))
@@ -152,8 +149,21 @@ class CompiledProgram:
             with program.drawing() as draw:
                 results = self._read(self.executable, feeds, sizes, Run(program, draw))
         else:
-            results = self._read(self.executable, feeds, sizes, self._only_run)
+            results = self._read(self.executable, feeds, sizes, Run(program, 0))
         return list(map(self._to_host, results)) if self._to_host else results
+
+
+class CompiledProgram:
+    """A program planned for some fetches. Call it with feeds, in order or by name."""
+
+    def __init__(self, program: Program, runner: _Runner) -> None:
+        self._program, self._runner = program, runner
+        self.feeder, self.executable = runner.feeder, runner.executable
+
+    def __call__(self, /, *values: Any, **named: Any) -> list[Array]:
+        if named or len(values) != len(self.feeder.names):
+            return self._runner.run(self._program, self._by_name(values, named))
+        return self._runner.run(self._program, values)
 
     def _by_name(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         names = [variable.name for variable in self._program.inputs]

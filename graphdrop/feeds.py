@@ -26,7 +26,8 @@ class Feeder:
     def __init__(self, program: Program, lowered: Lowered, memory: Memory) -> None:
         self.inputs = [program.var(variable.name) for variable in lowered.feeds]
         self.names = [variable.name for variable in self.inputs]
-        self._program = program
+        self._declared = [variable.name for variable in program.inputs]
+        self._lineage = program.lineage
         self._memory = memory
         # One op is enough to blame for a requirement that many share.
         self._requirements = dict(reversed(lowered.requirements))
@@ -41,8 +42,8 @@ class Feeder:
                 pass
         named = {key.name if isinstance(key, Variable) else key: feed[key] for key in feed}
         # An input that a pass removed is spare, not misspelt.
-        for name in named.keys() - self._program.lineage.input_names:
-            raise unknown_name("input", name, (variable.name for variable in self._program.inputs))
+        for name in named.keys() - self._lineage.input_names:
+            raise unknown_name("input", name, self._declared)
         for variable in self.inputs:
             if variable.name not in named:
                 found = f"has only {list(named)}" if named else "is empty"

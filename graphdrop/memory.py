@@ -7,15 +7,16 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from graphdrop.recycling import Recycler
+
 CACHE_LINE = 64
 _HUGE_PAGE = 1 << 21
-_SMALLEST_RECYCLED = 1 << 15
-_BLOCKS_RECYCLED = 3
+_HEADER_BYTES = object.__basicsize__
 _read_address = ctypes.c_int64.from_address
 
 
@@ -75,31 +76,15 @@ class Memory:
 
     def address(self, array: Any) -> int:
         # The first field of NumPy's array struct; `array.ctypes.data` takes six times as long.
-        return _read_address(id(array) + object.__basicsize__).value
+        return _read_address(id(array) + _HEADER_BYTES).value
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], recycled: list[Any]
-    ) -> Callable[[], Any]:
-        """What makes the array for a result, run after run.
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
+        """What makes the array for a result, run after run."""
+        return self.recycler.results(shape, dtype)
 
-        Fresh pages cost as much to touch as a kernel takes to fill them, so large blocks are
-        kept in `recycled`, and used again once nothing else refers to them.
-        """
-        size = math.prod(shape) * dtype.itemsize + CACHE_LINE
-        if size < _SMALLEST_RECYCLED:
-            return partial(np.empty, shape, dtype)
-
-        def allocate() -> Any:
-            for block, start in recycled:
-                # The three references are the list's, the loop's and the call's own.
-                if sys.getrefcount(block) == 3 and size <= block.size <= 2 * size:
-                    return np.ndarray(shape, dtype, block, start)
-            block = np.empty(size, np.uint8)
-            start = -self.address(block) % CACHE_LINE
-            recycled[:] = [(block, start), *recycled[: _BLOCKS_RECYCLED - 1]]
-            return np.ndarray(shape, dtype, block, start)
-
-        return allocate
+    @cached_property
+    def recycler(self) -> Recycler:
+        return Recycler(self)
 
 
 HOST = Memory()

@@ -14,6 +14,7 @@ import safetensors
 
 from graphdrop.errors import FormatError
 from graphdrop.files import PathLike, write_atomically
+from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
@@ -141,6 +142,7 @@ def _reduce_variable(variable: Variable) -> tuple[Any, ...]:
 # `multiprocessing` and `copy.deepcopy` then do what saving and loading would.
 copyreg.pickle(Program, _reduce_program)
 copyreg.pickle(Variable, _reduce_variable)
+copyreg.pickle(Orphan, _reduce_variable)
 
 
 def _is_named_onnx(path: PathLike) -> bool:

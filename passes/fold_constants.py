@@ -48,7 +48,7 @@ class _Folding:
     """Evaluates all that it can in one walk, so that a long chain folds in one sweep."""
 
     def __init__(self, program: Program, weights: Sequence[Variable]) -> None:
-        self.program = program
+        self.state = program.state
         # For each value that is known ahead of time, the first weight behind it, if any is.
         self.known: dict[Variable, Variable | None] = {weight: weight for weight in weights}
         self.values: dict[Variable, Array] = {}
@@ -100,7 +100,7 @@ class _Folding:
         if x in self.values:
             return self.values[x]
         if x.producer is None:
-            return self.program.state[x.name]
+            return self.state[x.name]
         return cast(list[Array], _evaluated(x.producer, []))[0]
 
     def _declared(self, y: Variable) -> Variable:

@@ -38,7 +38,7 @@ class FencedMemory(Memory):
     def upload(self, source, adopted):
         adopted[...] = source
 
-    def allocator(self, shape, dtype, recycled):
+    def allocator(self, shape, dtype):
         return lambda: self.empty(shape, dtype)
 
 
@@ -55,6 +55,9 @@ class FencedCpu(Cpu):
 
 
 class _FencedPlan(CpuPlan):
+    def _place_temporaries(self, binding, arena):
+        """They have their own places already."""
+
     def _bind(self, sizes):
         """Takes the temporaries out of their common arena."""
         binding, memory = super()._bind(sizes), self._memory

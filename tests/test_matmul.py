@@ -109,3 +109,35 @@ def test_rows_and_columns_that_span_two_axes_in_any_order(target, density, runs)
         feed = {"a": left.transpose(np.argsort(order)), "b": right.transpose(np.argsort(order))}
         (product,) = gd.Executor(Cpu(target, 3)).run(program, feed)
         np.testing.assert_array_equal(product.reshape(rows + columns), np.tensordot(left, right))
+
+
+@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize(("rows", "columns"), [(32, 32), (1, 32), (5, 1), (3, 70)])
+def test_a_long_inner_axis_costs_no_accuracy(rows, columns, jit, program):
+    rng, depth = np.random.default_rng(0), 300_001
+    a, b = rng.random((depth, rows), "float32"), rng.random((depth, columns), "float32")
+    gd.data("a", [None, rows]).T @ gd.data("b", [None, columns])
+    (product,) = gd.Executor(jit=jit).run(program, {"a": a, "b": b})
+    np.testing.assert_allclose(product, a.T.astype("float64") @ b, rtol=1e-6)
+
+
+@pytest.mark.parametrize("depth", [1023, 1024, 1025, 2048, 3000])
+def test_a_row_keeps_its_bits_in_any_batch_across_segments(depth, program):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((300, depth), "float32"), rng.standard_normal((depth, 75), "float32")
+    a[100:] *= rng.random((200, depth)) < 0.1
+    gd.data("a", [None, depth]) @ gd.parameter("b", b)
+    run = gd.Executor().compile(program.clone(for_test=True))
+    (whole,) = run(a)
+    np.testing.assert_allclose(whole, a.astype("float64") @ b, atol=2e-4)
+    for part in (slice(1), slice(3, 9), slice(150, 151), slice(100, 300)):
+        np.testing.assert_array_equal(run(a[part])[0], whole[part])
+
+
+def test_many_terms_at_one_index_cost_no_accuracy(exe, program):
+    table, terms = gd.data("table", [3, 4]), gd.data("terms", [None, 4])
+    rows = gd.layers.gather(table, gd.data("ids", [None], "int64"))
+    feed = {"table": np.ones((3, 4)), "ids": np.ones(300_000, int)}
+    feed["terms"] = np.full((300_000, 4), 0.1, "float32")
+    (sums,) = exe.run(program, feed, gd.gradients(rows, table, terms))
+    np.testing.assert_allclose(sums, [[0] * 4, [30_000] * 4, [0] * 4], rtol=1e-6)

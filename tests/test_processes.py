@@ -14,6 +14,7 @@ from support import ROOT, assert_same_state, batch, classifier
 
 import graphdrop as gd
 from graphdrop import layers
+from graphdrop.devices.cpu import device as cpu
 
 # Each step adds one to both halves, so at a whole step every element equals the iteration.
 PRELUDE = """
@@ -192,3 +193,50 @@ def test_a_chain_deeper_than_the_stack_builds_differentiates_prints_and_runs(len
     parsed = gd.parse(str(program))
     assert len(parsed.ops) == len(program.ops) > 2 * length
     np.testing.assert_allclose(exe.run(parsed, {"x": start}), [expected, slope], rtol=1e-8)
+
+
+@pytest.fixture
+def long_step(monkeypatch):
+    """A step that pauses after each kernel, and a way to act at its third pause."""
+    monkeypatch.setattr(cpu, "_WORK_BETWEEN_PAUSES", 1)
+    run, actions = cpu._Table.run, []
+
+    def run_and_act(table, *then):
+        passed = run(table, *then)
+        if actions:
+            actions.pop()()
+        return passed
+
+    monkeypatch.setattr(cpu._Table, "run", run_and_act)
+    return lambda action: actions.extend([action, int, int])
+
+
+def regression():
+    """It has no range check, which would hold back the first write."""
+    with gd.program_guard(gd.Program(seed=1)) as program:
+        h = layers.fc(layers.fc(gd.data("x", [None, 20]), 30, act="tanh", name="first"), 30)
+        gd.optimizer.Adam().minimize(layers.mean(layers.fc(layers.dropout(h, 0.5), 3) ** 2))
+    return program
+
+
+def test_ctrl_c_stops_a_long_step_between_kernels_and_nothing_changes(long_step):
+    program, twin, exe, feed = regression(), regression(), gd.Executor(), {"x": batch()["x"]}
+    long_step(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        exe.run(program, feed)
+    assert_same_state(program.state.snapshot(), twin.state.snapshot())
+    assert exe.run(program, feed) == exe.run(twin, feed)
+
+
+def test_a_handler_may_run_programs_and_assign_weights_in_the_middle_of_a_step(long_step):
+    program, twin, exe, feed = regression(), regression(), gd.Executor(), {"x": batch()["x"]}
+    halves = {"first.w": np.full((20, 30), 0.5, "float32")}
+    for action, alike in [
+        (lambda: exe.run(program.clone(for_test=True), {"x": batch(9, 1)["x"]}), int),
+        (lambda: program.state.update(halves), lambda: twin.state.update(halves)),
+    ]:
+        alike()
+        expected = exe.run(twin, feed)
+        long_step(action)
+        assert exe.run(program, feed) == expected
+        assert_same_state(program.state.snapshot(), twin.state.snapshot())

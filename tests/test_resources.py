@@ -80,3 +80,162 @@ for hole in holes:
 print(run([0])[0].round(3))
 """
     assert run_python(code) == "[0.841]\n"
+
+
+MEGABYTE = 1 << 20
+
+
+@pytest.fixture
+def held():
+    """Gives the megabytes allocated so far, with the garbage collector switched off."""
+    gc.collect()
+    gc.disable()
+    gd.Executor().run(classifier(), batch())  # This thread's scratch memory is there for good.
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[0] / MEGABYTE
+    tracemalloc.stop()
+    gc.enable()
+
+
+def wide(dtype="float32", optimizer=gd.optimizer.Adam):
+    """Two weights of a million elements, and a constant of as many."""
+    with gd.program_guard(gd.Program(seed=1)) as program:
+        h = layers.fc(gd.data("x", [None, 1024], dtype), 1024, act="relu", name="hidden")
+        h = layers.dropout(h @ gd.constant(np.eye(1024), dtype), 0.5)
+        y = layers.fc(h, 1024, name="y")
+        loss = layers.mean(y * y, name="loss")
+        if optimizer:
+            optimizer().minimize(loss)
+    return program
+
+
+ROWS = {"x": np.ones((4, 1024), "float32")}
+
+
+def through_onnx(program, folder):
+    gd.onnx.save(gd.optimize_for_inference(program, ["y"]), folder / "model.onnx")
+    return gd.onnx.load(folder / "model.onnx")
+
+
+def through_a_file(program, folder):
+    gd.save(program, folder / "model")
+    return gd.load(folder / "model")
+
+
+USES = {
+    "run": lambda exe, p, _: exe.run(p, ROWS),
+    "compile": lambda exe, p, _: exe.compile(p)(**ROWS),
+    "fit": lambda exe, p, _: gd.fit(exe, p, ROWS, validation=ROWS, patience=1),
+    "sample": lambda exe, p, _: gd.mc_predict(exe, p, ROWS, "y", 3),
+    "optimize": lambda exe, p, _: exe.run(gd.optimize_for_inference(p), ROWS),
+    "onnx": lambda exe, p, folder: exe.run(through_onnx(p, folder), ROWS),
+    "load": lambda exe, p, folder: exe.run(through_a_file(p, folder), ROWS),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_dropped_program_frees_its_arrays_at_once(use, exe, held, tmp_path):
+    def trial():
+        program = wide()
+        loss = program.var("loss")  # As in most scripts, a value outlasts its program.
+        USES[use](exe, program, tmp_path)
+        assert held() - before > 28
+        del program
+        return loss.name
+
+    before = held()
+    trial()
+    before = held()  # Imports and compiled code stay.
+    trial()
+    assert held() - before < 1
+
+
+def test_a_value_keeps_its_whole_program(exe):
+    loss, twin = wide().var("loss"), wide()
+    op = loss.producer
+    assert loss.program.var("loss") is loss
+    assert op in loss.program.ops
+    assert str(loss.program) == str(twin)
+    gd.verify(loss.program)
+    for _ in range(2):
+        np.testing.assert_equal(exe.run(loss.program, ROWS, [loss]), exe.run(twin, ROWS))
+
+
+def test_an_op_or_a_compiled_callable_keeps_its_program(exe):
+    op, step = wide().ops[0], exe.compile(wide())
+    assert op.outputs[0].producer is op
+    assert step(**ROWS)[0] > step(**ROWS)[0]
+
+
+def test_programs_that_only_their_values_hold_do_not_pile_up(held):
+    for _ in range(6):
+        assert len(wide().var("loss").program.state) == 13
+    assert held() < 40
+
+
+def chain(depth=12):
+    """Its activations take 4 KiB a row each, and it has next to no weights."""
+    with gd.program_guard(gd.Program(seed=1)) as program:
+        h, taps = gd.data("x", [None, 1024]) * gd.parameter("w", np.ones(1024, "float32")), []
+        for _ in range(depth):
+            h = layers.tanh(h[:, ::-1])
+            taps.append(layers.mean(h))
+        gd.optimizer.SGD(0.1).minimize(taps[-1])
+    return program, taps
+
+
+def test_fetch_lists_share_their_scratch_memory(held):
+    (program, taps), exe, feed = chain(), gd.Executor(), {"x": np.ones((256, 1024), "float32")}
+    for _ in range(2):
+        exe.run(program, feed, taps[:1])
+    one = held()
+    assert one > 12
+    for tap in taps[:6] * 2:
+        exe.run(program, feed, [tap])
+    assert held() < 1.5 * one
+
+
+@pytest.mark.parametrize(("large_runs", "small_runs"), [(1, 0), (3, 16)])
+def test_a_large_batchs_memory_is_given_back(large_runs, small_runs, held):
+    (program, taps), exe = chain(), gd.Executor()
+    fetches = [taps[0].producer.inputs[0]]
+    for _ in range(20):
+        exe.run(program, ROWS, fetches)
+    before = held()
+    for _ in range(large_runs):
+        exe.run(program, {"x": np.ones((4096, 1024), "float32")}, fetches)
+    for _ in range(small_runs):
+        exe.run(program, ROWS, fetches)
+    assert held() - before < 1
+
+
+def test_plans_keep_no_weights_of_their_own(held):
+    """Neither the float32 copies of float16 ones, nor any that were assigned over."""
+    program, exe = wide("float16", optimizer=None).clone(for_test=True), gd.Executor()
+    outputs = [program.var("y") + i for i in range(6)]
+    exe.run(program, ROWS, outputs[:1])
+    one = held()
+    for assigns in (False, True):
+        for y in outputs:
+            program.state.update(dict(program.state) if assigns else {})
+            exe.run(program, ROWS, [y])
+        assert held() - one < 3
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda y: y, lambda y: y[::2][1:], memoryview, np.from_dlpack, lambda y: y.flat]
+)
+def test_no_run_writes_over_a_result_that_is_still_held(keep, program):
+    gd.data("x", [None]) * 2
+    run = gd.Executor().compile(program)
+    kept = [keep(run(np.full(10_000, i, "float32"))[0]) for i in range(40)]
+    assert [set(np.asarray(y).tolist()) for y in kept] == [{2.0 * i} for i in range(40)]
+
+
+def test_a_result_that_was_let_go_is_used_again(program):
+    gd.data("x", [None]) * 2
+    run, x = gd.Executor().compile(program), np.ones(100_000, "float32")
+    others = []
+    for _ in range(20):
+        others.append((run(x)[0].ctypes.data, np.empty_like(x)))
+    assert len({address for address, _ in others[1:]}) <= 3

@@ -58,9 +58,7 @@ def batch_runs(lowered: Lowered) -> Batched | None:
     state = [new[x] for x in lowered.state]
     return Batched(
         replace(lowered, ops=needed_ops(lowered.ops, shared), results=shared),
-        replace(
-            lowered, ops=needed_ops(graph.ops, results), feeds=feeds, state=state, results=results
-        ),
+        Lowered(needed_ops(graph.ops, results), feeds, state, results, [], graph),
     )
 
 

@@ -52,6 +52,8 @@ class _Body:
         if node.table:
             access = self._access(node.table, node.step)
             arguments = (self._add(Instruction("load", dtype, arguments, access)),)
+        elif node.function == "accumulate" and node.arguments[0].buffer.dtype != dtype:
+            arguments = (self._add(Instruction("cast", dtype, arguments[:1])), *arguments[1:])
         elif node.function not in ("copy", "accumulate"):
             arguments = (self._add(Instruction(node.function, dtype, arguments)),)
         self._arguments[node] = arguments

@@ -13,7 +13,7 @@ from graphdrop.compiler.steps import REDUCTIONS, Guard, Mask, MatMul
 from graphdrop.compiler.views import BIT_GROUP, Buffer, Kind, View, laid_out, memory_order
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, product
-from graphdrop.ir.types import INT64, DType
+from graphdrop.ir.types import FLOAT32, FLOAT64, INT64, DType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
 from graphdrop.ops.reductions import reduced_shape
@@ -135,7 +135,15 @@ class Layout:
         return self._append(node)
 
     def _lay_put_add(self, y: Variable, x: View, index: View, axis: int, length: Dim) -> View:
-        out = self._zeros(y)
+        if y.dtype == FLOAT32:  # Any number of terms may meet at one index.
+            return self._compute(
+                "cast", y.dtype, y.shape, self._put_add(y, x, index, axis, FLOAT64)
+            )
+        return self._put_add(y, x, index, axis, y.dtype)
+
+    def _put_add(self, y: Variable, x: View, index: View, axis: int, dtype: DType) -> View:
+        out = _temporary(dtype, y.shape)
+        self._write(out, _literal(0, dtype, y.shape))
         target, spread = _indexed(out, index, axis)
         serial = range(axis, axis + len(index.shape))
         self._accumulate(target, serial, x, spread, step=out.strides[axis])

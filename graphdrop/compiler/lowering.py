@@ -30,6 +30,8 @@ class Lowered:
     results: list[Variable]
     # What must hold of the fed sizes, each with the program's op that needs it.
     requirements: list[tuple[Requirement, Op]]
+    # Its ops last only as long as the graph that they are part of.
+    graph: Graph
 
 
 def lower(
@@ -49,6 +51,7 @@ def lower(
         with Building(graph, op.origin):
             outputs = graph.append(op.definition, [values[x] for x in op.inputs], attrs, op.origin)
         values.update(zip(op.outputs, outputs, strict=True))
+    graph.built.clear()  # Its keys hold copies of the constants.
     results = [values[fetch] for fetch in fetches]
     assigns = [op for op in graph.ops if op.writes and update]
     needed = needed_ops(graph.ops, results, set(assigns))
@@ -60,7 +63,7 @@ def lower(
         if old.kind != "result" and (new in read or symbols_in(old.shape))
     ]
     feeds = [variable for variable in declared if variable.kind == "input"]
-    return Lowered(work, feeds, [v for v in declared if v.is_stored], results, requirements)
+    return Lowered(work, feeds, [v for v in declared if v.is_stored], results, requirements, graph)
 
 
 class _Expansion(Graph):
@@ -69,7 +72,7 @@ class _Expansion(Graph):
     def __init__(self, keep: Keep | None) -> None:
         super().__init__()
         self._keep = keep
-        self._built: dict[Hashable, tuple[Variable, ...]] = {}
+        self.built: dict[Hashable, tuple[Variable, ...]] = {}
 
     def append(
         self,
@@ -84,7 +87,7 @@ class _Expansion(Graph):
         # Even masks can be merged: their stream is among the attributes. This is how the
         # backward pass comes to read the forward pass's bits.
         key = (definition, tuple([x.name for x in inputs]), attrs_key(attrs))
-        if key not in self._built:
+        if key not in self.built:
             if definition.widens(inputs):
                 results = definition.widened(
                     lambda wide, attrs: self.append(definition, wide, attrs, origin), inputs, attrs
@@ -93,8 +96,8 @@ class _Expansion(Graph):
                 results = super().append(definition, inputs, attrs, origin)
             else:
                 results = definition.expand(inputs, attrs)
-            self._built[key] = results
-        return self._built[key]
+            self.built[key] = results
+        return self.built[key]
 
 
 def _unwidened(target: Variable, value: Variable) -> tuple[Variable, Variable]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graphdrop.compiler.steps import Access, Guard, Instruction, Kernel, Step
@@ -28,6 +30,19 @@ def split_setup(steps: list[Step]) -> tuple[list[Step], list[Step]]:
         for buffer in step.writes if is_setup else ():
             buffer.kind = "derived"
     return setup, rest
+
+
+def recipes(setup: Sequence[Step]) -> dict[Buffer, bytes]:
+    """For each derived buffer, a digest that is the same in any plan that computes the same."""
+    digests: dict[Buffer, bytes] = {}
+    for kernel in setup:
+        assert isinstance(kernel, Kernel)
+        digest = hashlib.sha256(repr(kernel.pattern).encode())
+        for buffer in kernel.reads:
+            source = hashlib.sha256(buffer.source).digest() if buffer.kind == "constant" else None
+            digest.update(repr(source or digests.get(buffer, buffer.source)).encode())
+        digests.update({b: digest.digest() + bytes([i]) for i, b in enumerate(kernel.writes)})
+    return digests
 
 
 def _is_derived(kernel: Kernel, writers: Counter[Buffer]) -> bool:
@@ -85,16 +100,25 @@ def _copy(source: Buffer, target: Buffer, like: Kernel) -> Kernel:
 def _with_early_updates(steps: list[Step]) -> list[Step]:
     """Move the optimizer's steps up, so that each gradient is used while still in the cache."""
     last_guard = max((i for i, step in enumerate(steps) if isinstance(step, Guard)), default=-1)
+    # Ctrl-C gets in only before the first write, so a step count waits for the first gradient.
+    roles = {b: s.origins[-1].role for s in steps for b in s.writes if b.kind != "state"}
+    gradients = {b for s in steps if _is_update(s) for b in s.reads if roles.get(b) == "backward"}
+    first = next((i for i, s in enumerate(steps) if not gradients.isdisjoint(s.writes)), len(steps))
+    earliest = max(last_guard, first)
     written: dict[Buffer, int] = {}
     touched: dict[Buffer, int] = {}
     times: list[int] = []
     for time, step in enumerate(steps):
-        if isinstance(step, Kernel) and step.origins[-1].role == "update":
+        if _is_update(step):
             after = [written.get(buffer, -1) for buffer in step.reads]
-            time = max(last_guard, *after, *(touched.get(buffer, -1) for buffer in step.writes))
+            time = max(earliest, *after, *(touched.get(buffer, -1) for buffer in step.writes))
             time = min(time, len(times))
         times.append(time)
         written.update(dict.fromkeys(step.writes, time))
         for buffer in step.reads + step.writes:
             touched[buffer] = max(time, touched.get(buffer, -1))
     return [steps[i] for i in sorted(range(len(steps)), key=times.__getitem__)]
+
+
+def _is_update(step: Step) -> bool:
+    return isinstance(step, Kernel) and step.origins[-1].role == "update"

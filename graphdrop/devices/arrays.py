@@ -24,6 +24,7 @@ from graphdrop.ops.slicing import Bounds
 # Scalar primitives go by NumPy's names, but for these.
 _NUMPY_NAMES = {"less_than": "less"}
 _MASK_BLOCKS_AT_ONCE = 1 << 14
+_TERMS_AT_ONCE = 1 << 12
 
 
 class Interpreter:
@@ -182,7 +183,11 @@ class Primitives:
         return out.reshape((*before, length, *after))
 
     def dot(self, a: Array, b: Array) -> Array:
-        return self.xp.matmul(a, b)
+        if (depth := a.shape[-1]) <= _TERMS_AT_ONCE:
+            return self.xp.matmul(a, b)
+        # BLAS adds a matrix's product with a vector term by term, and so loses digits.
+        cuts = (builtins.slice(k, k + _TERMS_AT_ONCE) for k in range(0, depth, _TERMS_AT_ONCE))
+        return sum(self.xp.matmul(a[..., k], b[..., k, :]).astype(np.float64) for k in cuts)
 
     def guard(self, op: Op, x: Array, is_valid: Array, what: str, low: float, high: float) -> Array:
         if is_valid.all():

@@ -5,62 +5,65 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from graphdrop.compiler.lowering import Lowered
 from graphdrop.compiler.plan import make_plan
+from graphdrop.compiler.schedule import recipes
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.arrays import Interpreter
 from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
-from graphdrop.ir.state import State
-from graphdrop.ir.types import Array, DType
+from graphdrop.ir.state import Pin, State
+from graphdrop.ir.types import Array
 from graphdrop.memory import CACHE_LINE, Memory
 
 # Where each of `plan.buffers` is. Feeds and results move from one run to the next.
 Addresses: TypeAlias = "ctypes.Array[ctypes.c_int64]"
-# Runs every step on the current addresses, and says whether all the guards passed. If so,
+# Runs some steps on the current addresses, and says whether all their guards passed. If so,
 # it ends with the `NativeCall`s that it is given, in one go with its writes to state.
 Launch: TypeAlias = Callable[..., bool]
 
 _BINDINGS_KEPT = 128
+_SMALLEST_SHARED_CONSTANT = 1 << 20
 
 
 @dataclass(slots=True)
 class _Binding:
-    """A plan with its sizes filled in."""
+    """A plan with its sizes filled in. It holds no large array, so keeping it costs little."""
 
     addresses: Addresses
     setup: Launch
+    # The steps: first any parts after which a signal's handler may run, and then the rest.
+    parts: list[Launch]
     launch: Launch
     # For each result: its place among the addresses, and what makes an array for it.
     results: list[tuple[int, Callable[[], Array]]]
-    # The state's version, and its arrays, which must outlive their addresses here.
+    # The temporaries' places among the addresses, and their offsets in an arena of that size.
+    places: Array
+    offsets: Array
+    arena_bytes: int
+    # The host's scalars, 8 bytes apart, where kernels read them, and what computes each.
+    scalars: Array
+    uploaded: Array
+    writers: list[tuple[memoryview, Callable[[Run], Any]]]
+    # What the addresses were last made for: an arena's address, and a version of the state.
+    arena: int = -1
     version: int = -1
-    weights: dict[Buffer, Array] = field(default_factory=dict)
 
 
-class _Workspace(threading.local):
-    """Scratch memory. Each thread has its own, so that many can run one plan at once."""
-
-    def __init__(self, hosts: Sequence[Buffer], memory: Memory) -> None:
-        self.arena: Array = None
+class _PerThread(threading.local):
+    def __init__(self) -> None:
         self.bindings: dict[Sizes, _Binding] = {}
-        self.recycled: dict[int, list[Array]] = {}
-        # The host's scalars, 8 bytes apart, and where kernels read them.
-        self.scalars = np.zeros(len(hosts), np.int64)
-        self.uploaded = memory.adopt(self.scalars, self.scalars.dtype)
-        self.writers = [
-            (self.scalars[i:].view(host.dtype).data, _host_function(host))
-            for i, host in enumerate(hosts)
-        ]
 
 
 class CompiledPlan(ABC):
@@ -76,10 +79,10 @@ class CompiledPlan(ABC):
             for kind in ("state", "host", "derived", "constant")
         )
         self._written = {op.inputs[0].name for op in lowered.ops if op.writes}
-        self._constants = {buffer: memory.copy_in(buffer.source) for buffer in constants}
-        self._workspace = _Workspace(self._hosts, memory)
-        # A version of the state, and its arrays together with those derived from them.
-        self._weights: tuple[int, dict[Buffer, Array]] = -1, {}
+        self._constants = {buffer: _resident(buffer.source, memory) for buffer in constants}
+        self._recipes = recipes(self.plan.setup)
+        self._thread, self._recycler, self._round = _PerThread(), memory.recycler, -1
+        weakref.finalize(self, self._recycler.release).atexit = False
 
     @abstractmethod
     def source(self, step: Step, sizes: Sizes) -> str:
@@ -89,17 +92,35 @@ class CompiledPlan(ABC):
     def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
         """Do all that can fail, such as compiling, and return what runs the steps."""
 
+    def _pauses(self, sizes: Sizes) -> list[int]:
+        """The steps before which a long run stops to let Ctrl-C in. No write comes before any."""
+        return []
+
     def _wait(self) -> None:  # noqa: B027 (a device that runs ahead of the host overrides it)
         """Return once all that was launched has finished."""
 
     def _inspect(self, weights: Mapping[Buffer, Array], version: int) -> None:  # noqa: B027
         """Learn what helps of the weights, before a first run on them at some sizes."""
 
-    def __call__(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> list[Array]:
-        workspace, state = self._workspace, run.program.state
-        binding = workspace.bindings.get(sizes) or self._bind(sizes)
+    def __call__(
+        self,
+        feeds: Sequence[Array],
+        sizes: Sizes,
+        run: Run,
+        instead: Callable[[_Binding], bool] | None = None,
+    ) -> list[Array]:
+        """One run. `instead` takes the place of launching the steps, once all is in place."""
+        state, recycler, bindings = run.program.state, self._recycler, self._thread.bindings
+        if self._round == recycler.round:
+            recycler.end_round()
+        self._round = recycler.round
+        # The binding and the arena are this run's alone, even if a signal's handler makes another.
+        binding = bindings.pop(sizes, None) or self._bind(sizes)
+        arena, pin = recycler.arena(binding.arena_bytes), state.pin
+        if binding.arena != arena.address:
+            self._place_temporaries(binding, arena.address)
         if binding.version != state.version:
-            self._point_at(state, binding, sizes)
+            pin = self._point_at(state, binding, sizes)
         addresses, address = binding.addresses, self._memory.address
         for place, feed in enumerate(feeds):
             addresses[place] = address(feed)
@@ -108,87 +129,120 @@ class CompiledPlan(ABC):
             results.append(allocate())
             addresses[place] = address(results[-1])
         if self._hosts:
-            for slot, compute in workspace.writers:
+            for slot, compute in binding.writers:
                 slot[0] = compute(run)
-            self._memory.upload(workspace.scalars, workspace.uploaded)
-        if self._written:  # Other plans may have derived something from the old values.
+            self._memory.upload(binding.scalars, binding.uploaded)
+        if instead:
+            passed = instead(binding)
+        elif binding.parts and not self._launch_parts(state, binding, sizes):
+            passed = False
+        elif self._written:  # Other plans may have derived something from the old values.
             binding.version = state.version = state.version + 1
-        if not (binding.launch(run.finish) if self._written else binding.launch()):
+            passed = binding.launch(run.finish)
+        else:
+            passed = binding.launch()
+        bindings[sizes] = binding
+        if arena.is_kept:
+            recycler.idle_arenas.append(arena)
+        del pin
+        if not passed:
             self._explain_failure(feeds, sizes, run)
         return results
 
     def time_steps(self, feeds: Sequence[Array], sizes: Sizes, run: Run, runs: int) -> Array:
         """The seconds that each step takes, a row per run. The steps do update the state."""
-        results = self(feeds, sizes, run)  # The addresses point into these.
-        addresses = self._workspace.bindings[sizes].addresses
-        launches = [self._prepare([step], sizes, addresses) for step in self.plan.steps]
-        seconds = np.zeros((runs, len(launches)))
-        for row in seconds:
-            for i, launch in enumerate(launches):
-                start = time.perf_counter()
-                passed = launch()
-                self._wait()
-                row[i] = time.perf_counter() - start
-                if not passed:
-                    self._explain_failure(feeds, sizes, run)
-        del results
+        seconds = np.zeros((runs, len(self.plan.steps)))
+
+        def one_by_one(binding: _Binding) -> bool:
+            launches = [self._prepare([s], sizes, binding.addresses) for s in self.plan.steps]
+            for row in [seconds[0], *seconds]:  # The first turn only warms up.
+                for i, launch in enumerate(launches):
+                    start = time.perf_counter()
+                    passed = launch()
+                    self._wait()
+                    row[i] = time.perf_counter() - start
+                    if not passed:
+                        return False
+            return True
+
+        self(feeds, sizes, run, one_by_one)
         return seconds
 
+    def _launch_parts(self, state: State, binding: _Binding, sizes: Sizes) -> bool:
+        """A signal's handler may change the state between two. A step then starts again, whole."""
+        passed = all(part() for part in binding.parts)
+        if self._written and binding.version != state.version:
+            self._point_at(state, binding, sizes)
+            steps = self.plan.steps[: self._pauses(sizes)[-1]]
+            return self._prepare(steps, sizes, binding.addresses)()
+        return passed
+
     def _bind(self, sizes: Sizes) -> _Binding:
-        workspace, memory = self._workspace, self._memory
+        bindings, memory, steps = self._thread.bindings, self._memory, self.plan.steps
+        if len(bindings) >= _BINDINGS_KEPT:
+            del bindings[next(iter(bindings))]
         offsets, end = {}, 0
         for slot in self.plan.slots(sizes):
-            offsets.update(dict.fromkeys(slot, end))
+            offsets.update({self.places[buffer]: end for buffer in slot})
             # The spare line keeps buffers whose size is a power of two out of each other's sets.
             end += (max(sizes[buffer.nbytes] for buffer in slot) // CACHE_LINE + 2) * CACHE_LINE
-        if workspace.arena is None or workspace.arena.size < end:
-            workspace.bindings.clear()
-            workspace.arena = None  # Let go of the old before asking for the new.
-            workspace.arena = memory.empty((end,), np.dtype(np.uint8))
-        elif len(workspace.bindings) >= _BINDINGS_KEPT:
-            del workspace.bindings[next(iter(workspace.bindings))]
         addresses = (ctypes.c_int64 * len(self.places))()
-        for buffer, offset in offsets.items():
-            addresses[self.places[buffer]] = memory.address(workspace.arena) + offset
         for buffer, array in self._constants.items():
             addresses[self.places[buffer]] = memory.address(array)
+        scalars = np.zeros(len(self._hosts), np.int64)
+        uploaded = memory.adopt(scalars, scalars.dtype)
         for i, buffer in enumerate(self._hosts):
-            addresses[self.places[buffer]] = memory.address(workspace.uploaded) + 8 * i
-        results = [
-            (self.places[view.buffer], self._allocator(i, sizes.of(view.shape), view.buffer.dtype))
-            for i, view in enumerate(self.plan.results)
-        ]
-        setup, launch = (
-            self._prepare(s, sizes, addresses) for s in (self.plan.setup, self.plan.steps)
+            addresses[self.places[buffer]] = memory.address(uploaded) + 8 * i
+        spans = pairwise([0, *self._pauses(sizes), len(steps)])
+        *parts, launch = (
+            self._prepare(steps[start:stop], sizes, addresses) for start, stop in spans
         )
-        binding = _Binding(addresses, setup, launch, results)
-        workspace.bindings[sizes] = binding
-        return binding
+        return _Binding(
+            addresses=addresses,
+            setup=self._prepare(self.plan.setup, sizes, addresses),
+            parts=parts,
+            launch=launch,
+            results=[
+                (self.places[y.buffer], memory.allocator(sizes.of(y.shape), y.buffer.dtype))
+                for y in self.plan.results
+            ],
+            places=np.array(list(offsets), np.int64),
+            offsets=np.array(list(offsets.values()), np.int64),
+            arena_bytes=end + CACHE_LINE,
+            scalars=scalars,
+            uploaded=uploaded,
+            writers=[
+                (scalars[i:].view(host.dtype).data, _host_function(host))
+                for i, host in enumerate(self._hosts)
+            ],
+        )
 
-    def _allocator(self, result: int, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
-        recycled = self._workspace.recycled.setdefault(result, [])
-        return self._memory.allocator(shape, dtype, recycled)
+    def _place_temporaries(self, binding: _Binding, arena: int) -> None:
+        np.asarray(binding.addresses)[binding.places] = binding.offsets + arena
+        binding.arena = arena
 
-    def _point_at(self, state: State, binding: _Binding, sizes: Sizes) -> None:
+    def _point_at(self, state: State, binding: _Binding, sizes: Sizes) -> Pin:
         memory = self._memory
         with state.lock:
-            version, weights = self._weights
-            if is_stale := version != state.version:
-                names = [buffer.source for buffer in self._state]
-                weights = dict(
-                    zip(self._state, state.resident(names, memory, self._written), strict=True)
-                )
-                weights |= {b: memory.empty((sizes[b.size],), b.dtype) for b in self._derived}
-            for buffer, array in weights.items():
-                binding.addresses[self.places[buffer]] = memory.address(array)
-            if is_stale and self.plan.setup:
+            arrays = state.resident([b.source for b in self._state], memory, self._written)
+            weights, shared = dict(zip(self._state, arrays, strict=True)), state.derived()
+            keys = {buffer: (memory, self._recipes[buffer]) for buffer in self._derived}
+            if not all(key in shared for key in keys.values()):
+                fresh = {b: memory.empty((sizes[b.size],), b.dtype) for b in keys}
+                self._point(binding, weights | fresh)
                 binding.setup()
                 self._wait()  # Another thread may be the first to read the results.
+                for buffer, key in keys.items():
+                    shared.setdefault(key, fresh[buffer])
+            weights |= {buffer: shared[key] for buffer, key in keys.items()}
+            self._point(binding, weights)
             self._inspect(weights | self._constants, state.version)
-            self._weights = binding.version, binding.weights = state.version, weights
-        for other in self._workspace.bindings.values():
-            if other.version != binding.version:
-                other.weights = {}  # They will look again before they run.
+            binding.version = state.version
+            return state.pin
+
+    def _point(self, binding: _Binding, arrays: Mapping[Buffer, Array]) -> None:
+        for buffer, array in arrays.items():
+            binding.addresses[self.places[buffer]] = self._memory.address(array)
 
     def _explain_failure(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> NoReturn:
         """Kernels only report that a check failed. The reference says which, and on what."""
@@ -197,6 +251,12 @@ class CompiledPlan(ABC):
         Interpreter(self._lowered, self._memory).evaluate(ops, (), feeds, sizes, run)
         places = ", ".join(f"the {op.attrs['what']} at {op.location}" for op in guards)
         raise ValueError(f"a computed value is just out of range, among: {places}")
+
+
+def _resident(constant: Array, memory: Memory) -> Array:
+    """A small one is worth a copy that starts on a cache line. Plans share a large one."""
+    is_large = constant.nbytes >= _SMALLEST_SHARED_CONSTANT
+    return memory.adopt(constant, constant.dtype) if is_large else memory.copy_in(constant)
 
 
 def _host_function(buffer: Buffer) -> Callable[[Run], Any]:

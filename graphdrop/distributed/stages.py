@@ -49,9 +49,11 @@ class _Stage:
     def feeds(self) -> list[Variable]:
         return [x for x in self.reads if not x.is_stored]
 
-    def lowered(self) -> Lowered:
+    def lowered(self, whole: Lowered) -> Lowered:
         state = [x for x in self.reads if x.is_stored]
-        return Lowered(self.ops, self.feeds, state, [*self.results, *self.handed_on], [])
+        return Lowered(
+            self.ops, self.feeds, state, [*self.results, *self.handed_on], [], whole.graph
+        )
 
 
 class Staged:
@@ -60,7 +62,7 @@ class Staged:
     def __init__(
         self, lowered: Lowered, build: Callable[[Lowered], Executable], memory: Memory
     ) -> None:
-        self._stages = [(stage, build(stage.lowered())) for stage in _cut(lowered)]
+        self._stages = [(stage, build(stage.lowered(lowered))) for stage in _cut(lowered)]
         # Joining may change the executor's device, which must not happen between two stages.
         self._job, self._memory, self._feeds = current_job(), memory, lowered.feeds
         self._replicated = [x for x in lowered.feeds if SHARD not in symbols_in(x.shape)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import REGISTRY, Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
@@ -23,6 +24,8 @@ class Draft(Program):
         self.state.counters = old.state.counters
         # Identities that keep an old name alive until the draft is finished.
         self._bridges: set[Op | None] = set()
+
+    __del__ = Graph.__del__  # Its values are for rules alone, so it leaves no remains.
 
     def keep(self, op: Op) -> None:
         self._ops.append(op)

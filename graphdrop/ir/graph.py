@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from graphdrop.errors import unknown_name
+from graphdrop.ir.lifetime import Anchor, take_apart
 from graphdrop.ir.op import Op, Origin, Signature
 from graphdrop.ir.sizes import Requirement
 from graphdrop.ir.types import TensorType
@@ -40,12 +41,16 @@ class Lineage:
 
 
 class Graph:
-    __slots__ = ("__weakref__", "_ops", "_variables", "lineage")
+    __slots__ = ("__weakref__", "_ops", "_variables", "anchor", "lineage")
 
     def __init__(self, lineage: Lineage | None = None) -> None:
         self._ops: list[Op] = []
         self._variables: dict[str, Variable] = {}
         self.lineage = lineage or Lineage()
+        self.anchor = Anchor(self)
+
+    def __del__(self) -> None:
+        take_apart(self._variables.values(), self.anchor)
 
     @property
     def ops(self) -> list[Op]:
@@ -64,7 +69,7 @@ class Graph:
     def var(self, name: str | Variable) -> Variable:
         """The value with this name, or this graph's twin of a related program's Variable."""
         if isinstance(name, Variable):
-            return name if name.program is self else self._twin(name)
+            return name if name.anchor is self.anchor else self._twin(name)
         if not isinstance(name, str):
             raise TypeError(f"expected a Variable or its name, got {name!r}")
         if name not in self._variables:
@@ -79,8 +84,17 @@ class Graph:
             raise ValueError(f"a name cannot be empty, at {location}")
         if name in self._variables:
             raise repeated_name(name, self._variables[name].location, location)
-        variable = self._variables[name] = Variable(self, name, type, kind, location)
+        variable = Variable(self, name, type, kind, location)
+        self.enter_value(variable)
         return variable
+
+    def enter_value(self, variable: Variable) -> None:
+        self._variables[variable.name] = variable
+
+    def enter_op(self, op: Op) -> None:
+        for output in op.outputs:
+            output.producer = op
+        self._ops.append(op)
 
     def append(
         self,
@@ -129,9 +143,7 @@ class Graph:
             name = names[position] if is_named else self.lineage.fresh("", self._variables)
             outputs.append(self.declare(name, result, "result", origin.location))
         op = Op(definition, (*inputs,), (*outputs,), MappingProxyType(attrs), origin, signature)
-        for output in outputs:
-            output.producer = op
-        self._ops.append(op)
+        self.enter_op(op)
         return op
 
     def _twin(self, variable: Variable) -> Variable:

@@ -41,7 +41,7 @@ class Signature(NamedTuple):
     writes: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Op:
     """An application of an op definition. Ops never change; passes build new ones."""
 

@@ -95,10 +95,13 @@ class _Reader:
         self.program = Program(seed=0)
         self.has_ended = False
         self.invented = 0
-        self.constructors: dict[str, Callable[..., Any]] = {
-            **CONSTRUCTORS,
+        self.constants = constants
+
+    @property
+    def constructors(self) -> dict[str, Callable[..., Any]]:
+        return CONSTRUCTORS | {
             "array": self.inline_array,
-            "stored": lambda key: as_array(_stored(constants, key)),
+            "stored": lambda key: as_array(_stored(self.constants, key)),
         }
 
     def read(self, line: str, location: str) -> None:

@@ -6,8 +6,9 @@ import html
 import secrets
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import NoneType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -15,10 +16,11 @@ from graphdrop.files import PathLike
 from graphdrop.interruptions import NativeCall
 from graphdrop.ir import printing
 from graphdrop.ir.graph import Graph
+from graphdrop.ir.lifetime import Remains
 from graphdrop.ir.op import Op, Origin, Signature, needed_ops
 from graphdrop.ir.sizes import symbols_given_by, symbols_in
 from graphdrop.ir.state import State, checked_integer
-from graphdrop.ir.types import Array, TensorType, check_limits, type_of
+from graphdrop.ir.types import Array, check_limits, type_of
 from graphdrop.ir.variable import Kind, Variable
 from graphdrop.philox import STEP_BITS
 
@@ -30,7 +32,8 @@ if TYPE_CHECKING:
 FetchList: TypeAlias = Variable | str | Iterable[Variable | str] | None
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """One run of a program. `step` is its `state.iteration`, or a test program's `draws`."""
 
     program: Program
@@ -75,7 +78,13 @@ class Program(Graph):
         # Notes about the model, such as an ONNX file's. Clones and passes copy them.
         self.metadata: dict[str, str] = {}
         # What has been worked out from the program as it now stands, such as compiled plans.
+        # Nothing here may hold the program itself, which would then wait to be collected.
         self.cache: dict[Hashable, Any] = {}
+
+    def __del__(self) -> None:
+        if self._variables:
+            self.anchor.find = Remains(self, self._outputs)
+            super().__del__()
 
     @property
     def is_test(self) -> bool:
@@ -322,6 +331,7 @@ class Program(Graph):
                     self._state.remove(name)
             discarded = set(self._ops[ops:])
             del self._ops[ops:]
+            _unlink(discarded)
             self._writers = {name: op for name, op in self._writers.items() if op not in discarded}
             raise
 
@@ -333,19 +343,18 @@ class Program(Graph):
             yield
         added = self._ops[start:]
         self._ops[start:] = needed_ops(added, wanted)
-        for op in set(added).difference(self._ops[start:]):
-            for result in op.outputs:
-                del self._variables[result.name]
+        discarded = set(added).difference(self._ops[start:])
+        for result in (y for op in discarded for y in op.outputs):
+            del self._variables[result.name]
+        _unlink(discarded)
 
-    def declare(self, name: str, type: TensorType, kind: Kind, location: str) -> Variable:
-        if kind == "input":
-            check_limits(type)
-        variable = super().declare(name, type, kind, location)
-        if kind == "input":
-            self.lineage.input_names.add(name)
-            for size in symbols_given_by(type.shape):
+    def enter_value(self, variable: Variable) -> None:
+        if variable.kind == "input":
+            check_limits(variable.type)
+            self.lineage.input_names.add(variable.name)
+            for size in symbols_given_by(variable.shape):
                 self._sizes.setdefault(size, variable)
-        return variable
+        self._variables[variable.name] = variable
 
     def append(
         self,
@@ -394,12 +403,18 @@ class Program(Graph):
                 )
         return signature
 
-    def _record(self, *arguments: Any) -> Op:
-        op = super()._record(*arguments)
-        for target in op.writes:
-            self._writers[target.name] = op
+    def enter_op(self, op: Op) -> None:
+        super().enter_op(op)
+        for position in op.signature.writes:
+            self._writers[op.inputs[position].name] = op
         self.cache.clear()
-        return op
+
+
+def _unlink(discarded: Iterable[Op]) -> None:
+    """As cycles, they would hold on to their inputs, and through those to the state."""
+    for op in discarded:
+        for result in op.outputs:
+            result.producer = None
 
 
 def _is_random_in_training(op: Op) -> bool:

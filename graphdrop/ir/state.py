@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -65,10 +65,19 @@ class _Entry(NamedTuple):
     is_shared: bool = False
 
 
+class Pin(NamedTuple):
+    """Keeps alive all that was handed out since an array was last replaced."""
+
+    resident: dict[int, Array]
+    # What plans have computed from the arrays of `version` alone, and share.
+    derived: dict[Hashable, Array]
+    version: int
+
+
 class State(Mapping[str, Array]):
     """Arrays by name. Reading gives a read-only copy, and assignment is the only write."""
 
-    __slots__ = ("_counters", "_entries", "lock", "may_need_reminder", "notes", "version")
+    __slots__ = ("_counters", "_entries", "lock", "may_need_reminder", "notes", "pin", "version")
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(self) -> None:
@@ -82,6 +91,8 @@ class State(Mapping[str, Array]):
         self.lock = fork_safe_lock()
         # Changes, under the lock, before the arrays that `resident` handed out are written.
         self.version = 0
+        # A run takes this before it looks at `version`, so no plan need hold any weights.
+        self.pin = Pin({}, {}, 0)
 
     @property
     def iteration(self) -> int:
@@ -188,6 +199,8 @@ class State(Mapping[str, Array]):
     def remove(self, name: str) -> None:
         with self.lock:
             del self._entries[name]
+            self.version += 1
+            self.pin = Pin({}, {}, self.version)
 
     def next_step(self) -> tuple[int, NativeCall]:
         """Its number, and what counts it as completed, however often that is called."""
@@ -218,6 +231,7 @@ class State(Mapping[str, Array]):
                 for name, array in arrays.items()
             }
             self.version += 1
+            self.pin = Pin({}, {}, self.version)
             in_one_go([partial(self._entries.update, entries), *then])
 
     def resident(
@@ -237,7 +251,20 @@ class State(Mapping[str, Array]):
                     self.replace({name: memory.copy_in(entry.copies[memory])}, memory)
                 elif name in written and len(entry.copies) > 1:
                     self.replace({name: entry.copies[memory]}, memory)
-            return [self._entries[name].copies[memory] for name in names]
+            arrays = [self._entries[name].copies[memory] for name in names]
+            self.pin.resident.update({id(array): array for array in arrays})
+            return arrays
+
+    @property
+    def nbytes(self) -> int:
+        entries = list(self._entries.values())
+        return sum(array.nbytes for entry in entries for array in list(entry.copies.values()))
+
+    def derived(self) -> dict[Hashable, Array]:
+        """The pin's, emptied if the arrays have changed since. Hold the lock."""
+        if self.pin.version != self.version:
+            self.pin = Pin(self.pin.resident, {}, self.version)
+        return self.pin.derived
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:

@@ -26,11 +26,13 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Variable, Any], Var
 class Variable:
     """A tensor that a program is fed, stores or computes. Operators on it add ops."""
 
-    __slots__ = ("_name", "identity", "kind", "location", "producer", "program", "type")
+    __slots__ = (
+        "__weakref__", "_name", "anchor", "identity", "kind", "location", "producer", "type"
+    )  # fmt: skip
     __array_ufunc__ = None  # So that `array + variable` reaches __radd__.
 
     def __init__(self, program: Graph, name: str, type: TensorType, kind: Kind, location: str):
-        self.program = program
+        self.anchor = program.anchor
         self._name = name
         self.type = type
         self.kind = kind
@@ -38,6 +40,15 @@ class Variable:
         self.producer: Op | None = None
         # Shared with this value's twins in clones and in the results of passes.
         self.identity = object()
+
+    @property
+    def program(self) -> Graph:
+        if (graph := self.anchor.find()) is None:
+            raise ValueError(
+                f"{self!r}, built at {self.location}, cannot be used outside the formula or the "
+                "pass that made it"
+            )
+        return graph
 
     @property
     def name(self) -> str:

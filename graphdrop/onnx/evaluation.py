@@ -49,11 +49,16 @@ class Evaluator:
 
     def __init__(self, weights: Mapping[str, Array]) -> None:
         self._weights = weights
-        self._values: dict[Variable, Array | NotKnownError] = {}
+        # What is not known has its culprit in place of an array.
+        self._values: dict[Variable, Array | Variable] = {}
         self._primitives = Primitives(HOST)
         # The sizes of actual axes, which are not negative even where algebra cannot show it.
         self._lengths: set[Dim] = set()
-        self._on_sizes: dict[str, Callable[..., Any]] = {
+
+    @property
+    def _on_sizes(self) -> dict[str, Callable[..., Any]]:
+        """Made anew, since its bound methods would tie the weights into a cycle."""
+        return {
             "add": operator.add,
             "subtract": operator.sub,
             "multiply": operator.mul,
@@ -77,7 +82,7 @@ class Evaluator:
             try:
                 missing = [] if value in self._values else self._attempt(value)
             except NotKnownError as error:
-                self._values[value], missing = error, []
+                self._values[value], missing = error.culprit, []
             if missing:
                 pending += missing
             else:
@@ -86,8 +91,8 @@ class Evaluator:
 
     def _found(self, variable: Variable) -> Array:
         value = self._values[variable]
-        if isinstance(value, NotKnownError):
-            raise value.with_traceback(None)
+        if isinstance(value, Variable):
+            raise NotKnownError(value)
         return value
 
     def _attempt(self, value: Variable) -> list[Variable]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -31,6 +32,8 @@ _TASKS_PER_THREAD = 16
 # Sharing a smaller step saves less than it costs to move its data between cores. So the helpers
 # are woken only for a run with two such steps' worth.
 _WORK_WORTH_THREADS = 8 * WORK_PER_TASK
+# Some tens of milliseconds, beside which a return to Python costs nothing.
+_WORK_BETWEEN_PAUSES = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +95,19 @@ class CpuPlan(CompiledPlan):
         helped = threads > 1 and shared_work >= 2 * _WORK_WORTH_THREADS
         return _Table(rows, arguments, addresses, threads if helped else 1).run
 
+    def _pauses(self, sizes: Sizes) -> list[int]:
+        pauses, work = list[int](), 0
+        if threading.current_thread() is threading.main_thread():  # No other runs handlers.
+            for i, step in enumerate(self.plan.steps):
+                if work >= _WORK_BETWEEN_PAUSES:
+                    pauses, work = [*pauses, i], 0
+                if any(buffer.kind == "state" for buffer in step.writes):
+                    break
+                if not isinstance(step, Guard):
+                    call = self.call(step, sizes)
+                    work += call.items * call.work_per_item
+        return pauses
+
     def _finite_flag(self, buffer: Buffer) -> int:
         return HOST.address(self._finite.setdefault(buffer, np.array([False, -1], np.int64)))
 
@@ -122,10 +138,11 @@ class _Table:
         self._steps[calls, runtime.ARGUMENTS] += HOST.address(self._arguments)
         self._scratch = runtime.this_thread.scratch
         scratch, steps = HOST.address(self._scratch), HOST.address(self._steps)
-        self._native = scratch, steps, len(rows), ctypes.addressof(addresses)
-        self._threads = threads
+        header = runtime.Header(scratch, steps, len(rows), ctypes.addressof(addresses))
+        self._header = np.array(header, np.int64)
+        self._table, self._threads = HOST.address(self._header), threads
 
     def run(self, *then: NativeCall) -> bool:
         if self._threads == 1:
-            return runtime.run_table(self._native, then)
-        return runtime.pool_of(self._threads).run(self._native, then)
+            return runtime.run_table(self._table, then)
+        return runtime.pool_of(self._threads).run(self._table, then)

@@ -1,7 +1,8 @@
 """Matrix products, generated here so that they share one pool of threads with everything else.
 
 An item is a block of the result. Each element is summed in the order of the inner axis,
-whatever the blocks, the threads and the batch.
+whatever the blocks, the threads and the batch. A long axis is summed in segments, whose sums
+are added up in float64, so the error does not grow with its length.
 """
 
 from __future__ import annotations
@@ -19,9 +20,10 @@ from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.matvec import MOST_ROWS, matvec_call
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN, TABLE_SLACK, Span, order_of
+from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Sizes
-from graphdrop.ir.types import INT64, DType
+from graphdrop.ir.types import FLOAT64, INT64, DType
 
 _BLOCK_COLUMNS = 512
 # Below this many terms, skipping zeros cannot repay the time to compile it.
@@ -73,7 +75,7 @@ def matmul_call(
     arguments += [number for span in spans for axis in span for number in axis]
     items = count * down * -(-columns // width) if rows else 0
     work = (rows // down + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
-    return Call(_driver_source(dtype), arguments, items, work + 1)
+    return Call(_driver_source(dtype, lanes), arguments, items, work + 1)
 
 
 def _operand(view: View, sizes: Sizes) -> tuple[list[Argument], Span, Span]:
@@ -107,7 +109,7 @@ def _blocking(
 
 
 @functools.cache
-def _driver_source(dtype: DType) -> str:
+def _driver_source(dtype: DType, lanes: int) -> str:
     code = KernelFunction()
     a, a_outer, a_inner = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
     b, b_outer, b_inner = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
@@ -119,6 +121,8 @@ def _driver_source(dtype: DType) -> str:
     spans = [code.next_array(2 * AXES_PER_SPAN) for _ in range(4)]
     lengths = BLOCK_ROWS, BLOCK_DEPTH, 2 * BLOCK_DEPTH, _BLOCK_COLUMNS
     tables = [code.scratch(INT64, length + TABLE_SLACK) for length in lengths]
+
+    totals = Totals(code.scratch(FLOAT64, BLOCK_ROWS * _BLOCK_COLUMNS), depth, lanes)
 
     def fill(which: int, first: Value, count: Value) -> None:
         code.invoke(offsets, tables[which], spans[which], first, count)
@@ -145,7 +149,10 @@ def _driver_source(dtype: DType) -> str:
                 skips.value = _sample(starts[0], tables[:2], (height, length)) <= most_nonzero
             routine, a_packer = map(skips.value.select, sparse, dense)
             shape = height, length, after, width, columns
-            code.invoke(routine, *starts, *tables, *shape, a_packer, b_packer, b_is_by_rows, k)
+            code.invoke(
+                routine, *starts, *tables, *shape, a_packer, b_packer, b_is_by_rows, k % SEGMENT
+            )
+            totals.collect(starts[2], (height, width), columns, k + length)
     return str(code)
 
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
 from graphdrop.devices.cpu.emit import Cell, Value
+from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
-from graphdrop.ir.types import INT64, DType
+from graphdrop.ir.types import FLOAT64, INT64, DType
 
 MOST_ROWS = 12
-# How many sums, and how many places on the inner axis, are held at a time.
-_SUMS, _DEPTH = 4096, 1024
+_SUMS = 4096  # How many are held at a time.
 _TERMS_AT_ONCE = 8
 _WORK_WORTH_SHARING = 1 << 13
 
@@ -41,7 +41,8 @@ def _source(target: Target, dtype: DType) -> str:
     out, is_finite = code.next_buffer(dtype), code.pointer(code.next_integer(), INT64).load()
     rows, depth, columns, item_width = code.next_integers(4)
     reads_all = is_finite.equals(0) | (rows > 1)
-    sums, places = code.scratch(dtype, _SUMS), code.scratch(INT64, _DEPTH)
+    sums, places = code.scratch(dtype, _SUMS), code.scratch(INT64, SEGMENT)
+    totals = Totals(code.scratch(FLOAT64, _SUMS), depth, lanes)
 
     def add(first: Value, count: int) -> None:
         inner = [(places + (first + i)).load() for i in range(count)]
@@ -57,11 +58,11 @@ def _source(target: Target, dtype: DType) -> str:
     with code.loop(code.begin, code.end) as item:
         column = item * item_width
         width = (columns - column).at_most(item_width)
-        with code.loop(0, rows * item_width, lanes) as at:
-            (sums + at).store(code.value(0, dtype, lanes))
-        with code.loop(0, depth, _DEPTH) as start:
-            listed = Cell(code.value(0, INT64))
-            with code.loop(start, (start + _DEPTH).at_most(depth)) as k:
+        with code.loop(0, depth.at_least(1), SEGMENT) as start:
+            with code.loop(0, rows * item_width, lanes) as at:
+                (sums + at).store(code.value(0, dtype, lanes))
+            listed, end = Cell(code.value(0, INT64)), (start + SEGMENT).at_most(depth)
+            with code.loop(start, end) as k:
                 (places + listed.value).store(k)
                 listed.value += ((a + k * a_column).load().differs(0) | reads_all).resized(INT64)
             whole = listed.value & -_TERMS_AT_ONCE
@@ -69,6 +70,7 @@ def _source(target: Target, dtype: DType) -> str:
                 add(first, _TERMS_AT_ONCE)
             with code.loop(whole, listed.value) as first:
                 add(first, 1)
+            totals.collect(sums, (rows, item_width), item_width, end)
         with code.loop(0, rows) as row:
             for at, mask in code.vectors(0, width, lanes):
                 total = (sums + (row * item_width + at)).load(lanes)

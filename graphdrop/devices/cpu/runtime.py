@@ -13,7 +13,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.calling import SCRATCH_BYTES
@@ -23,8 +23,15 @@ from graphdrop.interruptions import NativeCall, in_one_go
 from graphdrop.ir.types import BOOL, INT32, INT64, Array
 from graphdrop.memory import HOST
 
-# The running thread's scratch memory, the steps, their number, and their buffers' addresses.
-Table: TypeAlias = tuple[int, int, int, int]
+
+class Header(NamedTuple):
+    """The words at a table's address. Each argument of a native call costs as much as a kernel."""
+
+    scratch: int  # The running thread's.
+    steps: int
+    length: int
+    addresses: int
+
 
 # The columns of a step. A guard has no function, and its buffer's place for `ARGUMENTS`.
 FUNCTION, ARGUMENTS, ITEMS, ITEMS_PER_TASK = range(4)
@@ -63,7 +70,7 @@ class Pool:
                 target=self._help, args=arguments, name="graphdrop", daemon=True
             ).start()
 
-    def run(self, table: Table, then: Sequence[NativeCall]) -> bool:
+    def run(self, table: int, then: Sequence[NativeCall]) -> bool:
         if not self._in_use.acquire(blocking=False):
             return run_table(table, then)
         try:
@@ -90,11 +97,11 @@ def pool_of(threads: int) -> Pool:
 os.register_at_fork(after_in_child=pool_of.cache_clear)  # A child has no helpers.
 
 
-def run_table(table: Table, then: Sequence[NativeCall], pool: int = 0) -> bool:
+def run_table(table: int, then: Sequence[NativeCall], pool: int = 0) -> bool:
     """Run the steps, on this thread alone if there is no pool, and say if all guards passed."""
     if then:
-        return in_one_go([functools.partial(_runner(), *table, pool), *then])
-    return not _runner()(*table, pool)
+        return in_one_go([functools.partial(_runner(), table, pool), *then])
+    return not _runner()(table, pool)
 
 
 def prepare(threads: int) -> None:
@@ -105,8 +112,8 @@ def prepare(threads: int) -> None:
 
 
 @functools.cache
-def _runner() -> Callable[[int, int, int, int, int], int]:
-    return _native(_runner_source, ctypes.c_int64, *[ctypes.c_int64] * 5)
+def _runner() -> Callable[[int, int], int]:
+    return _native(_runner_source, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 def _native(source: Callable[[Target], str], *types: type | None) -> Callable[..., int]:
@@ -117,17 +124,17 @@ def _native(source: Callable[[Target], str], *types: type | None) -> Callable[..
 
 
 def _runner_source(target: Target) -> str:
-    code = Function("ptr %scratch, ptr %steps, i64 %count, i64 %addresses, i64 %pool", "i64")
-    count, addresses, pool = (
-        Value(code, name, INT64) for name in ("%count", "%addresses", "%pool")
-    )
+    code = Function("ptr %header, i64 %pool", "i64")
+    header, pool = Pointer(code, "%header", INT64), Value(code, "%pool", INT64)
+    scratch, steps, count, addresses = ((header + i).load() for i in range(len(Header._fields)))
+    code.write(f"%scratch = inttoptr {scratch} to ptr")
     shared, has_pool = _Shared(code, code.pointer(pool, INT64), target), pool.differs(0)
     passed = Cell(code.value(True, BOOL))
     with code.when(has_pool):
         shared.store(_ADDRESSES, addresses)
         shared.store(_IS_RUNNING, 1)
     with code.loop(0, count) as index, code.when(passed.value):
-        step = Pointer(code, "%steps", INT64) + index * STEP_COLUMNS
+        step = code.pointer(steps, INT64) + index * STEP_COLUMNS
         is_guard = (step + FUNCTION).load().equals(0)
         items, per_task = (step + ITEMS).load(), (step + ITEMS_PER_TASK).load()
         is_shared = has_pool & (items > per_task)

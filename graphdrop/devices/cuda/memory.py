@@ -100,9 +100,7 @@ class GpuMemory(Memory):
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: DType, recycled: list[Array]
-    ) -> Callable[[], Array]:
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
         """CuPy's own pool does the recycling."""
         return partial(self.empty, shape, dtype)
 
