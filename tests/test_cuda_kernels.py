@@ -93,7 +93,7 @@ def test_sums_by_index_are_right_and_repeatable(cupy, program, jit, width):
     np.testing.assert_array_equal(first, again)
     np.testing.assert_allclose(first, expected, rtol=0, atol=0 if jit else 3e-5)
     if jit:
-        *_, call = calls_of(scatter, values, places)
+        *_, call, _ = calls_of(scatter, values, places)  # The last rounds the sums.
         assert call.threads >= 256
 
 
