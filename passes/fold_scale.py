@@ -23,13 +23,14 @@ from graphdrop.ir.types import FLOAT16
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.normalization import uses_running_statistics
+from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 from graphdrop.passes.weights import derived, exact, is_fixed, out_of_range
 from graphdrop.rewrite import Skip, is_private, program_of, rule
 
 # Ops that multiply their first two inputs, and add the third if there is one.
-LINEAR = (ops.fc, ops.matmul, *CONVOLUTIONS)
+LINEAR = (ops.fc, ops.matmul, ops.einsum, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
 # Ops that end by multiplying with their second input and adding their third.
-NORMS = (ops.batch_norm, ops.layer_norm)
+NORMS = (ops.batch_norm, ops.layer_norm, ops.instance_norm, ops.group_norm, ops.rms_norm)
 MAX_FACTOR = 1e6
 
 
@@ -94,6 +95,8 @@ def _receiver(scale: Op) -> tuple[Op, int, list[Op]] | Skip:
 
 
 def _weight_side(op: Op) -> int | None:
+    if op.definition is ops.einsum and len(op.inputs) != 2:  # A third operand is no bias.
+        return None
     sides = (1, 0) if op.definition in LINEAR else range(1, min(len(op.inputs), 2))
     return next((side for side in sides if is_fixed(op.inputs[side])), None)
 
@@ -102,8 +105,11 @@ def _lets_factor_through(op: Op) -> bool:
     if op.definition is ops.scale:  # A product of these stays within MAX_FACTOR.
         return bool(op.attrs["bias"] == 0 and 0 <= op.attrs["scale"] <= 1)
     if op.definition is ops.pad:
-        return bool(op.attrs["pad_value"] == 0)
-    if op.definition is ops.matmul:  # As in attention. In float16 the product could overflow.
+        return bool(op.attrs["pad_value"] == 0) and len(op.inputs) == 1
+    if op.definition is ops.resize:
+        return bool(op.attrs["extrapolation_value"] == 0)
+    # As in attention. In float16 the product could overflow.
+    if op.definition in (ops.matmul, ops.einsum):
         return _weight_side(op) is None and op.inputs[0].dtype != FLOAT16
     return op.definition.is_homogeneous
 

@@ -16,6 +16,7 @@ from graphdrop.layers.arithmetic import argmax as argmax
 from graphdrop.layers.arithmetic import argmin as argmin
 from graphdrop.layers.arithmetic import cast as cast
 from graphdrop.layers.arithmetic import clip as clip
+from graphdrop.layers.arithmetic import einsum as einsum
 from graphdrop.layers.arithmetic import elementwise_add as elementwise_add
 from graphdrop.layers.arithmetic import elementwise_div as elementwise_div
 from graphdrop.layers.arithmetic import elementwise_max as elementwise_max
@@ -43,6 +44,8 @@ from graphdrop.layers.dropouts import gaussian_dropout as gaussian_dropout
 from graphdrop.layers.dropouts import gaussian_noise as gaussian_noise
 from graphdrop.layers.dropouts import spatial_dropout as spatial_dropout
 from graphdrop.layers.images import conv2d as conv2d
+from graphdrop.layers.images import conv2d_transpose as conv2d_transpose
+from graphdrop.layers.images import pad2d as pad2d
 from graphdrop.layers.images import pool2d as pool2d
 from graphdrop.layers.losses import accuracy as accuracy
 from graphdrop.layers.losses import binary_cross_entropy as binary_cross_entropy
@@ -57,8 +60,14 @@ from graphdrop.layers.losses import square_error_cost as square_error_cost
 from graphdrop.layers.networks import embedding as embedding
 from graphdrop.layers.networks import fc as fc
 from graphdrop.layers.normalization import batch_norm as batch_norm
+from graphdrop.layers.normalization import group_norm as group_norm
+from graphdrop.layers.normalization import instance_norm as instance_norm
 from graphdrop.layers.normalization import layer_norm as layer_norm
 from graphdrop.layers.normalization import lrn as lrn
+from graphdrop.layers.normalization import rms_norm as rms_norm
+from graphdrop.layers.resizing import image_resize as image_resize
+from graphdrop.layers.resizing import resize_bilinear as resize_bilinear
+from graphdrop.layers.resizing import resize_nearest as resize_nearest
 from graphdrop.layers.tensors import arange as arange
 from graphdrop.layers.tensors import broadcast_to as broadcast_to
 from graphdrop.layers.tensors import concat as concat
@@ -73,13 +82,14 @@ from graphdrop.layers.tensors import split as split
 from graphdrop.layers.tensors import squeeze as squeeze
 from graphdrop.layers.tensors import stack as stack
 from graphdrop.layers.tensors import strided_slice as strided_slice
+from graphdrop.layers.tensors import tile as tile
 from graphdrop.layers.tensors import transpose as transpose
 from graphdrop.layers.tensors import unsqueeze as unsqueeze
 from graphdrop.layers.tensors import zeros_like as zeros_like
 from graphdrop.layers.weights import ParamAttr as ParamAttr
 from graphdrop.layers.weights import create_parameter as create_parameter
 
-# These ops have no attributes, so they are layers as they stand.
+# These ops have no attributes, or no signature in Paddle, so they are layers as they stand.
 from graphdrop.ops import abs as abs
 from graphdrop.ops import add as add
 from graphdrop.ops import ceil as ceil
@@ -114,6 +124,7 @@ from graphdrop.ops import not_equal as not_equal
 from graphdrop.ops import power as power
 from graphdrop.ops import relu as relu
 from graphdrop.ops import remainder as remainder
+from graphdrop.ops import resize as resize
 from graphdrop.ops import sigmoid as sigmoid
 from graphdrop.ops import sign as sign
 from graphdrop.ops import sin as sin

@@ -117,3 +117,8 @@ def matmul(
     return ops.matmul(
         x, y, transpose_x=transpose_x, transpose_y=transpose_y, alpha=alpha, name=name
     )
+
+
+def einsum(equation: str, *operands: Variable, name: str | None = None) -> Variable:
+    """`numpy.einsum`, as in `einsum("bqd,bkd->bqk", queries, keys)`."""
+    return ops.einsum(*operands, equation=equation, name=name)

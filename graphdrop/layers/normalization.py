@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -47,7 +48,7 @@ def batch_norm(
         )
         # A running average in float16 would stall once its steps fell below the rounding.
         dtype = np.promote_types(common_dtype(FLOATS, input), FLOAT32)
-        shape = (fixed_size(input.shape[channel_axis(input, data_layout)], "channels", input),)
+        shape = tuple(_channels(input, data_layout))
         prefix = state_prefix("batch_norm", name)
         parts = {
             "w": (_FROZEN if param_attr is False else param_attr, ONES),
@@ -87,19 +88,96 @@ def layer_norm(
     For [batch, length, width], give `begin_norm_axis=-1`.
     """
     with layer("layer_norm", input):
-        dtype, first = common_dtype(FLOATS, input), axis_of(begin_norm_axis, input.ndim)
-        scales = flag("scale", scale) and param_attr is not False
-        shifts = flag("shift", shift) and bias_attr is not False
-        weights = []
-        if scales or shifts:
-            what = f"features from axis {first} on (see begin_norm_axis)"
-            shape = tuple(fixed_size(size, what, input) for size in input.shape[first:])
-            prefix = state_prefix("layer_norm", name)
-            weights = [weight(param_attr if scales else _FROZEN, f"{prefix}.w", shape, dtype, ONES)]
-        if shifts:
-            weights.append(weight(bias_attr, f"{prefix}.b", shape, dtype, ZEROS))
+        first = axis_of(begin_norm_axis, input.ndim)
+        param_attr = param_attr if flag("scale", scale) else False
+        bias_attr = bias_attr if flag("shift", shift) else False
+        weights = _affine("layer_norm", input, _features(input, first), param_attr, bias_attr, name)
         build = partial(ops.layer_norm, input, *weights, begin_norm_axis=first, epsilon=epsilon)
         return activated(build, act, name)
+
+
+def rms_norm(
+    input: Variable,
+    begin_norm_axis: int = -1,
+    epsilon: float = 1e-5,
+    param_attr: Attr = None,
+    act: str | None = None,
+    name: str | None = None,
+) -> Variable:
+    """`input` over its root mean square on the axes from `begin_norm_axis` on, times NAME.w."""
+    with layer("rms_norm", input):
+        first = axis_of(begin_norm_axis, input.ndim)
+        weights = _affine("rms_norm", input, _features(input, first), param_attr, False, name)
+        build = partial(ops.rms_norm, input, *weights, begin_norm_axis=first, epsilon=epsilon)
+        return activated(build, act, name)
+
+
+def instance_norm(
+    input: Variable,
+    epsilon: float = 1e-5,
+    param_attr: Attr = None,
+    bias_attr: Attr = None,
+    name: str | None = None,
+    *,
+    data_layout: str = "NCHW",
+) -> Variable:
+    """Each channel of each example standardized, times NAME.w, plus NAME.b."""
+    with layer("instance_norm", input):
+        shape = _channels(input, data_layout)
+        weights = _affine("instance_norm", input, shape, param_attr, bias_attr, name)
+        return ops.instance_norm(
+            input, *weights, epsilon=epsilon, data_layout=data_layout, name=name
+        )
+
+
+def group_norm(
+    input: Variable,
+    groups: int,
+    epsilon: float = 1e-5,
+    param_attr: Attr = None,
+    bias_attr: Attr = None,
+    act: str | None = None,
+    data_layout: str = "NCHW",
+    name: str | None = None,
+) -> Variable:
+    """Each group of an example's channels standardized, times NAME.w, plus NAME.b."""
+    with layer("group_norm", input):
+        shape = _channels(input, data_layout)
+        weights = _affine("group_norm", input, shape, param_attr, bias_attr, name)
+        build = partial(
+            ops.group_norm, input, *weights, groups=groups, epsilon=epsilon, data_layout=data_layout
+        )
+        return activated(build, act, name)
+
+
+def _features(input: Variable, first: int) -> Iterator[int]:
+    what = f"features from axis {first} on (see begin_norm_axis)"
+    return (fixed_size(size, what, input) for size in input.shape[first:])
+
+
+def _channels(input: Variable, data_layout: str) -> Iterator[int]:
+    yield fixed_size(input.shape[channel_axis(input, data_layout)], "channels", input)
+
+
+def _affine(
+    kind: str,
+    input: Variable,
+    sizes: Iterator[int],
+    param_attr: Attr,
+    bias_attr: Attr,
+    name: str | None,
+) -> list[Variable]:
+    """A norm's scale and bias, as far as it has them. Only then need `sizes` be fixed."""
+    dtype = common_dtype(FLOATS, input)
+    if param_attr is False and bias_attr is False:
+        return []
+    shape, prefix = tuple(sizes), state_prefix(kind, name)
+    scale = weight(
+        _FROZEN if param_attr is False else param_attr, f"{prefix}.w", shape, dtype, ONES
+    )
+    if bias_attr is False:
+        return [scale]
+    return [scale, weight(bias_attr, f"{prefix}.b", shape, dtype, ZEROS)]
 
 
 def lrn(

@@ -95,6 +95,14 @@ def broadcast_to(x: Variable, shape: Sequence[Dim], name: str | None = None) -> 
     return ops.broadcast_to(x, shape=shape, name=name)
 
 
+def tile(x: Variable, repeat_times: Sequence[Dim], name: str | None = None) -> Variable:
+    """`numpy.tile`: copies of `x` side by side, `repeat_times` along each of the last axes."""
+    with layer("tile", x):
+        extra = len(repeat_times) - x.ndim
+        x = unsqueeze(x, [0] * extra) if extra > 0 else x
+        return ops.tile(x, repeats=[1] * -extra + list(repeat_times), name=name)
+
+
 def slice(
     input: Variable, axes: Sequence[int], starts: Bounds, ends: Bounds, name: str | None = None
 ) -> Variable:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from graphdrop.ir.sizes import Dim, Size, is_nonnegative
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.memory import HOST
+from graphdrop.ops.resizing import ratio_of
 
 # No list of sizes is longer, and a tiny file must not make us fill a huge tensor.
 MAX_ELEMENTS = 1024
@@ -44,6 +46,14 @@ class NotKnownError(ValueError):
         self.culprit = culprit
 
 
+@dataclass(frozen=True)
+class _Ratio:
+    """A float that need not be whole, such as half of a run-time height."""
+
+    numerator: Dim
+    denominator: int
+
+
 class Evaluator:
     """Gives a Variable's value: an ordinary array, or one of objects if it holds a Size."""
 
@@ -63,7 +73,6 @@ class Evaluator:
             "subtract": operator.sub,
             "multiply": operator.mul,
             "negative": operator.neg,
-            "floor": lambda a: a,
             "maximum": sizes.maximum,
             "minimum": sizes.minimum,
             "truncate_divide": self._quotient,
@@ -73,6 +82,19 @@ class Evaluator:
             "not_equal": lambda a, b: not self._is_equal(a, b),
             "less_than": self._is_less,
             "less_equal": lambda a, b: not self._is_less(b, a),
+        }
+
+    @property
+    def _on_ratios(self) -> dict[str, Callable[..., Any]]:
+        """For floats: these take the numerator and the denominator of each operand."""
+        return {
+            "add": lambda a, b, c, d: _ratio(a * d + c * b, b * d),
+            "subtract": lambda a, b, c, d: _ratio(a * d - c * b, b * d),
+            "multiply": lambda a, b, c, d: _ratio(a * c, b * d),
+            "divide": _divided,
+            "negative": lambda a, b: _ratio(-a, b),
+            "floor": sizes.floor_divide,
+            "cast": self._quotient,
         }
 
     def __call__(self, variable: Variable) -> Array:
@@ -131,20 +153,27 @@ class Evaluator:
                 result = np.asarray(self._primitives.apply(op, inputs, attrs))
             else:
                 result = self._with_sizes(op, inputs)
-        holds_size = result.dtype == object and any(isinstance(item, Size) for item in result.flat)
+        items = result.flat if result.dtype == object else ()
+        holds_size = any(isinstance(item, Size | _Ratio) for item in items)
         return result if holds_size else result.astype(y.dtype, copy=False)
 
     def _with_sizes(self, op: Op, inputs: list[Array]) -> Array:
-        """Sizes stay whole numbers, also where a file has cast them to floats."""
+        """Sizes stay exact, also where a file has cast them to floats."""
         (y,) = op.outputs
-        if op.type == "cast" and y.dtype.kind != "b":
+        if op.type == "cast" and y.dtype.kind == "f":
             return inputs[0]
-        if op.type not in self._on_sizes:
+        is_float = op.inputs[0].dtype.kind == "f" or op.type == "cast"
+        on_ratios = is_float and y.dtype.kind != "b" and self._on_ratios.get(op.type)
+        if not (function := on_ratios or self._on_sizes.get(op.type)):
             raise NotKnownError(y)
-        function = self._on_sizes[op.type]
+
+        def apply(*items: Any) -> Any:
+            if on_ratios:
+                return function(*(part for item in items for part in _parts(item)))
+            return function(*map(_whole, items))
+
         try:
-            apply = np.frompyfunc(lambda *items: function(*map(_whole, items)), len(inputs), 1)
-            return np.asarray(apply(*inputs), object)
+            return np.asarray(np.frompyfunc(apply, len(inputs), 1)(*inputs), object)
         except ArithmeticError:
             raise NotKnownError(y) from None
 
@@ -182,9 +211,34 @@ def _is_modest(op: Op) -> bool:
     return all(isinstance(count, int) and count <= limit for count in counts)
 
 
-def _whole(item: Any) -> Dim:
-    if isinstance(item, Size):
-        return item
-    if not float(item).is_integer():
+def _parts(item: Any) -> tuple[Dim, int]:
+    """The numerator and the denominator."""
+    if isinstance(item, _Ratio):
+        return item.numerator, item.denominator
+    if not isinstance(item, float | np.floating):
+        return item if isinstance(item, Size) else int(item), 1
+    if not math.isfinite(item):
         raise ArithmeticError
-    return int(item)
+    return ratio_of(float(item)).as_integer_ratio()
+
+
+def _divided(a: Dim, b: int, c: Dim, d: int) -> _Ratio | Dim | float:
+    if isinstance(c, Size) or c == 0:
+        raise ArithmeticError
+    return _ratio(a * d * (1 if c > 0 else -1), b * abs(c))
+
+
+def _ratio(numerator: Dim, denominator: int) -> _Ratio | Dim | float:
+    """The plainest form of a quotient."""
+    if (whole := numerator // denominator) * denominator == numerator:
+        return whole
+    return (
+        _Ratio(numerator, denominator) if isinstance(numerator, Size) else numerator / denominator
+    )
+
+
+def _whole(item: Any) -> Dim:
+    numerator, denominator = _parts(item)
+    if denominator != 1:
+        raise ArithmeticError
+    return numerator

@@ -15,7 +15,7 @@ from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size, symbols_in
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx import named_forms  # noqa: F401 (it adds to FORMS)
+from graphdrop.onnx import image_forms, named_forms  # noqa: F401 (they add to FORMS)
 from graphdrop.onnx.builder import Builder
 from graphdrop.onnx.forms import CONDITIONS, FORMS
 from graphdrop.onnx.metadata import add_metadata

@@ -15,20 +15,20 @@ import onnx
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
-from graphdrop.ir.sizes import Dim, Size, maximum
+from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.builder import Builder
 from graphdrop.onnx.forms import Condition, form
 from graphdrop.onnx.operators.arithmetic import SAME_OP
-from graphdrop.onnx.operators.windows import CONVOLUTIONS, POOLINGS
 from graphdrop.ops.checks import axis_of
+from graphdrop.ops.contraction import parsed_equation
 from graphdrop.ops.normalization import uses_running_statistics
 from graphdrop.ops.random import DOWNGRADE
-from graphdrop.ops.sliding import Slide, channel_axis, slides
+from graphdrop.ops.sliding import channel_axis
 
 
-def _on_float32(kind: str, also: Condition | None = None) -> Condition:
+def on_float32(kind: str, also: Condition | None = None) -> Condition:
     """Runtimes often implement an operator for nothing else."""
 
     def applies(opset: int, *inputs: Variable, **attrs: Any) -> bool:
@@ -45,7 +45,7 @@ def _renamed(definition: OpDef, kind: str, **names: str) -> None:
         rest = attrs.keys() - names.values()
         return all(attrs[key] == definition.defaults[key] for key in rest)
 
-    @form(definition, when=_on_float32(kind, has_defaults))
+    @form(definition, when=on_float32(kind, has_defaults))
     def _(b: Builder, op: Op, x: str) -> str:
         typed: Callable[[Any], Any] = int if "axis" in names else float
         return b.node(kind, x, **{name: typed(op.attrs[own]) for name, own in names.items()})
@@ -76,23 +76,23 @@ def _keeps_shape(opset: int, x: Variable, slope: Variable) -> bool:
     return slope.ndim <= x.ndim and all(size in (1, own) for own, size in pairs)
 
 
-@form(ops.prelu, when=_on_float32("PRelu", _keeps_shape))
+@form(ops.prelu, when=on_float32("PRelu", _keeps_shape))
 def _prelu(b: Builder, op: Op, x: str, slope: str) -> str:
     return b.node("PRelu", x, slope)
 
 
-@form(ops.clip, when=_on_float32("Clip"))
+@form(ops.clip, when=on_float32("Clip"))
 def _clip(b: Builder, op: Op, x: str) -> str:
     return b.node("Clip", x, *(b.constant(op.attrs[key], FLOAT32) for key in ("min", "max")))
 
 
-@form(ops.relu6, when=_on_float32("Clip", lambda opset, x, threshold: threshold >= 0))
+@form(ops.relu6, when=on_float32("Clip", lambda opset, x, threshold: threshold >= 0))
 def _relu6(b: Builder, op: Op, x: str) -> str:
     return b.node("Clip", x, b.constant(0, FLOAT32), b.constant(op.attrs["threshold"], FLOAT32))
 
 
 @form(
-    ops.gelu, when=_on_float32("Erf", lambda opset, x, approximate: opset >= 20 or not approximate)
+    ops.gelu, when=on_float32("Erf", lambda opset, x, approximate: opset >= 20 or not approximate)
 )
 def _gelu(b: Builder, op: Op, x: str) -> str:
     if b.opset >= 20:
@@ -102,7 +102,7 @@ def _gelu(b: Builder, op: Op, x: str) -> str:
     return b.node("Mul", b.node("Mul", x, gate), half)
 
 
-@form(ops.argmax, ops.argmin, when=_on_float32("ArgMax"))
+@form(ops.argmax, ops.argmin, when=on_float32("ArgMax"))
 def _arg_extreme(b: Builder, op: Op, x: str) -> str:
     kind = "ArgMax" if op.definition is ops.argmax else "ArgMin"
     return b.node(kind, x, axis=op.attrs["axis"] % op.inputs[0].ndim, keepdims=0)
@@ -114,7 +114,7 @@ def _is_idle(opset: int, x: Variable, *fed: Variable, **attrs: Any) -> bool:
     return bool(attrs["is_test"]) and is_plain and isinstance(rate, int | float) and rate < 0.999999
 
 
-@form(ops.dropout, when=_on_float32("Dropout", _is_idle))
+@form(ops.dropout, when=on_float32("Dropout", _is_idle))
 def _idle_dropout(b: Builder, op: Op, x: str) -> str:
     """It stays in the file, so that it can be turned on again. A live one is its `keep_mask`."""
     rate = op.attrs["dropout_prob"]
@@ -135,7 +135,7 @@ def _random(b: Builder, op: Op) -> str:
     return b.node("RandomNormalLike", like, mean=float(attrs["mean"]), scale=float(attrs["std"]))
 
 
-@form(ops.fc, when=_on_float32("Gemm", lambda opset, *x, num_flatten_dims: num_flatten_dims == 1))
+@form(ops.fc, when=on_float32("Gemm", lambda opset, *x, num_flatten_dims: num_flatten_dims == 1))
 def _gemm(b: Builder, op: Op, x: str, *weights: str) -> str:
     matrix = x if op.inputs[0].ndim == 2 else b.node("Flatten", x, axis=1)
     return b.node("Gemm", matrix, *weights)
@@ -147,28 +147,45 @@ def _split(b: Builder, op: Op, x: str) -> list[str]:
     return b.node_with("Split", x, b.shape(sections), outputs=len(sections), axis=op.attrs["axis"])
 
 
-def _can_pad(opset: int, x: Variable, paddings: Sequence[Dim], mode: str, **_: Any) -> bool:
-    """ONNX Runtime goes over the input only once."""
-    room = [
-        size - 1 - amount
-        for size, amount in zip(_twice(x.shape), paddings, strict=True)
-        if amount != 0
-    ]
-    fits = all(isinstance(spare, int) and spare >= 0 for spare in room)
-    return x.ndim > 0 and (mode == "constant" or (fits and mode != "wrap"))
+def _can_pad(
+    opset: int, x: Variable, *value: Variable, paddings: Sequence[Dim], mode: str, **attrs: Any
+) -> bool:
+    if mode == "reflect" and not attrs["reflects_once"]:  # ONNX Runtime reflects only once.
+        margins = [(x.shape[i // 2], amount) for i, amount in enumerate(paddings) if amount != 0]
+        return x.ndim > 0 and all(is_nonnegative(size - 1 - amount) for size, amount in margins)
+    return x.ndim > 0 and (mode != "wrap" or opset >= 19)
 
 
-def _twice(shape: Sequence[Dim]) -> list[Dim]:
-    return [size for size in shape for _ in range(2)]
+@form(ops.pad, when=_can_pad)
+def _pad(b: Builder, op: Op, x: str, *value: str) -> str:
+    paddings, mode = op.attrs["paddings"], op.attrs["mode"]
+    if mode == "constant" and not value:
+        value = (b.constant(op.attrs["pad_value"], op.inputs[0].dtype),)
+    return b.node("Pad", x, b.shape(paddings[::2] + paddings[1::2]), *value, mode=mode)
 
 
-@form(ops.pad, when=_on_float32("Pad", _can_pad))
-def _pad(b: Builder, op: Op, x: str) -> str:
-    paddings, value = op.attrs["paddings"], b.constant(op.attrs["pad_value"], FLOAT32)
-    return b.node("Pad", x, b.shape(paddings[::2] + paddings[1::2]), value, mode=op.attrs["mode"])
+@form(ops.tile)
+def _tile(b: Builder, op: Op, x: str) -> str:
+    return b.node("Tile", x, b.shape(op.attrs["repeats"]))
 
 
-def _channels_first(b: Builder, op: Op, x: str, layout: str, build: Callable[[str], str]) -> str:
+def _can_contract(opset: int, *operands: Variable, equation: str) -> bool:
+    """ONNX Runtime crashes on the diagonal of an empty tensor."""
+    terms = zip(operands, parsed_equation(equation, operands)[0], strict=True)
+    return all(
+        labels.isascii() and (len(set(labels)) == x.ndim or is_nonnegative(product(x.shape) - 1))
+        for x, labels in terms
+    )
+
+
+@form(ops.einsum, when=_can_contract)
+def _einsum(b: Builder, op: Op, *operands: str) -> str:
+    """In full: ONNX Runtime takes no ellipses of unequal length, nor every implicit result."""
+    subscripts, wanted = parsed_equation(op.attrs["equation"], op.inputs)
+    return b.node("Einsum", *operands, equation=f"{','.join(subscripts)}->{wanted}")
+
+
+def channels_first(b: Builder, op: Op, x: str, layout: str, build: Callable[[str], str]) -> str:
     """`build(x)` for an operator that wants the channels on axis 1, wherever they are."""
     rank = op.inputs[0].ndim
     if layout[1] == "C" or rank == 2:
@@ -177,94 +194,11 @@ def _channels_first(b: Builder, op: Op, x: str, layout: str, build: Callable[[st
     return b.node("Transpose", y, perm=[0, *range(2, rank), 1])
 
 
-def _window(
-    x: Variable, data_format: str, size: Any, stride: Any, dilation: Any, padding: Any
-) -> dict[str, Any] | None:
-    """The attributes that describe a sliding window, if they can."""
-    channels = channel_axis(x, data_format, x.ndim - 2)
-    axes = [axis for axis in range(1, x.ndim) if axis != channels]
-    paths = slides(x, axes, size, stride, dilation, padding)
-    window: dict[str, Any] = {
-        "kernel_shape": [path.size for path in paths],
-        "strides": [path.stride for path in paths],
-    }
-    if any(path.dilation != 1 for path in paths):
-        window["dilations"] = [path.dilation for path in paths]
-    is_same = "SAME" in str(padding).upper()
-    after = [_read_after(x, path) if is_same else path.after for path in paths]
-    pads = [path.before for path in paths] + after
-    if not any(isinstance(amount, Size) for amount in pads):
-        return {**window, "pads": pads}
-    if "dilations" in window or any(path.stride > path.size for path in paths):
-        return None
-    return {**window, "auto_pad": "SAME_UPPER" if padding.upper() == "SAME" else "SAME_LOWER"}
-
-
-def _read_after(x: Variable, path: Slide) -> Dim:
-    """How much of the padding after the input some window covers."""
-    padded = path.before + x.shape[path.axis] + path.after
-    return maximum(path.after - (padded - path.span) % path.stride, 0)
-
-
-def _convolution_window(x: Variable, weight: Variable, *bias: Variable, **attrs: Any) -> Any:
-    steps = (attrs[key] for key in ("stride", "dilation", "padding"))
-    return _window(x, attrs["data_format"], weight.shape[2:], *steps)
-
-
-def _can_convolve(opset: int, *inputs: Variable, **attrs: Any) -> bool:
-    return _convolution_window(*inputs, **attrs) is not None
-
-
-@form(*CONVOLUTIONS, when=_on_float32("Conv", _can_convolve))
-def _convolution(b: Builder, op: Op, x: str, *weights: str) -> str:
-    window = _convolution_window(*op.inputs, **op.attrs)
-
-    def build(x: str) -> str:
-        return b.node("Conv", x, *weights, group=op.attrs["groups"], **window)
-
-    return _channels_first(b, op, x, op.attrs["data_format"], build)
-
-
-def _pool_window(x: Variable, **attrs: Any) -> Any:
-    steps = (attrs[key] for key in ("pool_size", "pool_stride", "dilation", "pool_padding"))
-    window = _window(x, attrs["data_format"], *steps)
-    if window and attrs["ceil_mode"] and "SAME" not in str(attrs["pool_padding"]).upper():
-        window["ceil_mode"] = 1
-    if window and attrs["pool_type"] == "avg":
-        window["count_include_pad"] = int(not attrs["exclusive"])
-    return window
-
-
-def _can_pool(opset: int, x: Variable, **attrs: Any) -> bool:
-    if attrs["global_pooling"]:
-        return True
-    window = _pool_window(x, **attrs)
-    if window is None or ("dilations" in window and attrs["pool_type"] == "avg" and opset < 19):
-        return False
-    sizes, pads = window["kernel_shape"], window.get("pads", [])
-    if "ceil_mode" in window and opset < 22:  # Then a window could start past the input.
-        ends = zip(sizes, window["strides"], pads[len(sizes) :], strict=True)
-        if any(after + stride > size for size, stride, after in ends):
-            return False
-    return all(amount < size for amount, size in zip(pads, sizes * 2, strict=False))
-
-
-@form(*POOLINGS, when=_on_float32("MaxPool", _can_pool))
-def _pool(b: Builder, op: Op, x: str) -> str:
-    def build(x: str) -> str:
-        kind = "MaxPool" if op.attrs["pool_type"] == "max" else "AveragePool"
-        if op.attrs["global_pooling"]:
-            return b.node("Global" + kind, x)
-        return b.node(kind, x, **_pool_window(*op.inputs, **op.attrs))
-
-    return _channels_first(b, op, x, op.attrs["data_format"], build)
-
-
 def _has_mode(opset: int, *inputs: Variable, **attrs: Any) -> bool:
     return opset >= 14 or uses_running_statistics(**attrs)
 
 
-@form(ops.batch_norm, when=_on_float32("BatchNormalization", _has_mode))
+@form(ops.batch_norm, when=on_float32("BatchNormalization", _has_mode))
 def _batch_norm(b: Builder, op: Op, x: str, *vectors: str) -> str:
     settings: dict[str, Any] = {key: float(op.attrs[key]) for key in ("epsilon", "momentum")}
     is_fixed = uses_running_statistics(**op.attrs)
@@ -273,7 +207,13 @@ def _batch_norm(b: Builder, op: Op, x: str, *vectors: str) -> str:
     def build(x: str) -> str:
         return b.node_with("BatchNormalization", x, *vectors, **settings)[0]
 
-    return _channels_first(b, op, x, op.attrs["data_layout"], build)
+    return channels_first(b, op, x, op.attrs["data_layout"], build)
+
+
+def _completed(b: Builder, weights: Sequence[str], shape: Shape, count: int) -> list[str]:
+    """A norm's first `count` weights, with ones and zeros for any that it lacks."""
+    missing = (1, 0)[len(weights) : count]
+    return [*weights, *(b.expand(b.constant(value, FLOAT32), shape) for value in missing)]
 
 
 def _has_full_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any) -> bool:
@@ -281,22 +221,45 @@ def _has_full_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any)
     return all(weight.shape == shape for weight in weights)
 
 
-@form(ops.layer_norm, when=_on_float32("LayerNormalization", _has_full_weights))
-def _layer_norm(b: Builder, op: Op, x: str, *weights: str) -> str:
+@form(ops.rms_norm, when=on_float32("RMSNormalization", _has_full_weights))
+@form(ops.layer_norm, when=on_float32("LayerNormalization", _has_full_weights))
+def _norm_of_last_axes(b: Builder, op: Op, x: str, *weights: str) -> str:
+    kind = "RMSNormalization" if op.definition is ops.rms_norm else "LayerNormalization"
     axis, epsilon = op.attrs["begin_norm_axis"], float(op.attrs["epsilon"])
-    weights = weights or (b.expand(b.constant(1, FLOAT32), op.inputs[0].shape[axis:]),)
-    return b.node("LayerNormalization", x, *weights, axis=axis, epsilon=epsilon)
+    full = _completed(b, weights, op.inputs[0].shape[axis:], 1)
+    return b.node(kind, x, *full, axis=axis, epsilon=epsilon)
+
+
+def _has_channel_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any) -> bool:
+    """The operator of opset 18, which has a weight per group, is deprecated."""
+    shape = (x.shape[channel_axis(x, attrs["data_layout"])],)
+    return opset >= 21 and all(weight.shape == shape for weight in weights)
+
+
+@form(ops.group_norm, when=on_float32("GroupNormalization", _has_channel_weights))
+@form(ops.instance_norm, when=on_float32("InstanceNormalization"))
+def _norm_of_channels(b: Builder, op: Op, x: str, *weights: str) -> str:
+    image, layout, epsilon = op.inputs[0], op.attrs["data_layout"], float(op.attrs["epsilon"])
+    full = _completed(b, weights, (image.shape[channel_axis(image, layout)],), 2)
+
+    def build(x: str) -> str:
+        if op.definition is ops.instance_norm:
+            return b.node("InstanceNormalization", x, *full, epsilon=epsilon)
+        groups = op.attrs["groups"]
+        return b.node("GroupNormalization", x, *full, epsilon=epsilon, num_groups=groups)
+
+    return channels_first(b, op, x, layout, build)
 
 
 def _is_usual_lrn(opset: int, x: Variable, n: int, alpha: float, beta: float, **_: Any) -> bool:
     return x.ndim == 4 and n % 2 == 1 and min(alpha, beta) > 0
 
 
-@form(ops.lrn, when=_on_float32("LRN", _is_usual_lrn))
+@form(ops.lrn, when=on_float32("LRN", _is_usual_lrn))
 def _lrn(b: Builder, op: Op, x: str) -> str:
     n, k, alpha, beta = (op.attrs[key] for key in ("n", "k", "alpha", "beta"))
 
     def build(x: str) -> str:
         return b.node("LRN", x, size=n, bias=float(k), alpha=float(alpha * n), beta=float(beta))
 
-    return _channels_first(b, op, x, op.attrs["data_format"], build)
+    return channels_first(b, op, x, op.attrs["data_format"], build)

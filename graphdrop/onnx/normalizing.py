@@ -6,6 +6,7 @@ weights, and without the declared shapes, which files often have wrong or not at
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -26,6 +27,7 @@ from onnx import (
 
 from graphdrop.ir.types import Array
 from graphdrop.onnx.operators import EXPANDED, READERS, RENAMED
+from graphdrop.onnx.operators.resizing import ROUNDING_OF_OPSET_10
 from graphdrop.onnx.reading import DTYPES, read_tensors, type_name
 
 OLDEST_OPSET, READERS_OPSET = 7, 18
@@ -49,7 +51,7 @@ def normalized(model: ModelProto, folder: str) -> tuple[GraphProto, dict[str, Ar
     _refuse_unsupported(model, _called_functions(model))
     arrays = _detach_tensors(model.graph, folder)
     try:
-        onnx.checker.check_model(model)
+        onnx.checker.check_model(_without_deprecated(model, opset))
         for output in model.graph.output:
             output.ClearField("type")
         if model.functions:
@@ -180,8 +182,21 @@ def _detach_tensors(graph: GraphProto, folder: str) -> dict[str, Array]:
     return arrays
 
 
+def _without_deprecated(model: ModelProto, opset: int) -> ModelProto:
+    """The checker refuses the GroupNormalization of opset 18, so it is shown a Sum in its place."""
+    if not 18 <= opset < 21:
+        return model
+    model = copy.deepcopy(model)
+    for body in (model.graph, *model.functions):
+        for node in body.node:
+            if node.op_type == "GroupNormalization":
+                node.op_type = "Sum"
+                node.ClearField("attribute")
+    return model
+
+
 def _upgraded(model: ModelProto, opset: int) -> ModelProto:
-    """The model at `READERS_OPSET`. The converter needs help with two changes of meaning."""
+    """The model at `READERS_OPSET`. The converter needs help with three changes of meaning."""
     if opset < 10:
         _cast_masks(model)
     # Before opset 14, it is by its further outputs that a batch norm shows it is training.
@@ -195,6 +210,9 @@ def _upgraded(model: ModelProto, opset: int) -> ModelProto:
         if node.output[0] in training:
             node.output.extend(training[node.output[0]])
             node.attribute.append(helper.make_attribute("training_mode", 1))
+        for attribute in node.attribute:
+            if attribute.name == "nearest_mode" and opset == 10:
+                attribute.s = ROUNDING_OF_OPSET_10.encode()
     return model
 
 

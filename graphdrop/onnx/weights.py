@@ -21,10 +21,12 @@ _WEIGHTS = {
     "ConvTranspose": (1, 2),
     "Gather": (0,),
     "Gemm": (1, 2),
+    "GroupNormalization": (1, 2),
     "InstanceNormalization": (1, 2),
     "LayerNormalization": (1, 2),
     "MatMul": (1,),
     "PRelu": (1,),
+    "RMSNormalization": (1,),
 }
 _STATISTICS = {"BatchNormalization": (3, 4)}
 

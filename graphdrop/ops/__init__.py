@@ -12,6 +12,7 @@ from graphdrop.ops.activations import masked_softmax as masked_softmax
 from graphdrop.ops.activations import relu as relu
 from graphdrop.ops.activations import sigmoid as sigmoid
 from graphdrop.ops.activations import softmax as softmax
+from graphdrop.ops.contraction import einsum as einsum
 from graphdrop.ops.convolution import conv1d as conv1d
 from graphdrop.ops.convolution import conv2d as conv2d
 from graphdrop.ops.convolution import conv3d as conv3d
@@ -85,8 +86,11 @@ from graphdrop.ops.noise import gaussian_dropout as gaussian_dropout
 from graphdrop.ops.noise import gaussian_noise as gaussian_noise
 from graphdrop.ops.normalization import batch_norm as batch_norm
 from graphdrop.ops.normalization import batch_norm_gradient as batch_norm_gradient
+from graphdrop.ops.normalization import group_norm as group_norm
+from graphdrop.ops.normalization import instance_norm as instance_norm
 from graphdrop.ops.normalization import layer_norm as layer_norm
 from graphdrop.ops.normalization import lrn as lrn
+from graphdrop.ops.normalization import rms_norm as rms_norm
 from graphdrop.ops.normalization import standardize as standardize
 from graphdrop.ops.padding import pad as pad
 from graphdrop.ops.pooling import pool1d as pool1d
@@ -121,6 +125,7 @@ from graphdrop.ops.reductions import reduce_max as reduce_max
 from graphdrop.ops.reductions import reduce_mean as reduce_mean
 from graphdrop.ops.reductions import reduce_min as reduce_min
 from graphdrop.ops.reductions import reduce_sum as reduce_sum
+from graphdrop.ops.resizing import resize as resize
 from graphdrop.ops.sampling import gaussian_random as gaussian_random
 from graphdrop.ops.sampling import uniform_random as uniform_random
 from graphdrop.ops.shaping import broadcast_to as broadcast_to
@@ -132,6 +137,10 @@ from graphdrop.ops.slicing import concat as concat
 from graphdrop.ops.slicing import slice as slice
 from graphdrop.ops.slicing import split as split
 from graphdrop.ops.slicing import unslice as unslice
+from graphdrop.ops.tiling import tile as tile
+from graphdrop.ops.transposed_convolution import conv1d_transpose as conv1d_transpose
+from graphdrop.ops.transposed_convolution import conv2d_transpose as conv2d_transpose
+from graphdrop.ops.transposed_convolution import conv3d_transpose as conv3d_transpose
 from graphdrop.ops.updates import adam as adam
 from graphdrop.ops.updates import assign as assign
 from graphdrop.ops.updates import momentum as momentum

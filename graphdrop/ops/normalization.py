@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphdrop.ir.definition import as_variable, op
+from graphdrop.errors import ShapeError
+from graphdrop.ir.definition import as_variable, op, require_equal
 from graphdrop.ir.sizes import Dim, product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import (
@@ -21,12 +22,12 @@ from graphdrop.ops.creation import fill_constant
 from graphdrop.ops.elementwise import sqrt, where
 from graphdrop.ops.rates import FINITE, in_range
 from graphdrop.ops.reductions import Axes, reduce_mean, reduce_sum
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.shaping import moved_axis, reshaped
 from graphdrop.ops.sliding import Slide, channel_axis, windowed
 from graphdrop.ops.updates import assign
 
 
-def _moments(x: Variable, dim: Axes | list[int]) -> tuple[Variable, Variable]:
+def moments(x: Variable, dim: Axes | list[int]) -> tuple[Variable, Variable]:
     """The mean and the biased variance. Two passes, so that a large mean costs no accuracy."""
     mean = reduce_mean(x, dim=dim, keep_dim=True)
     centred = x - mean
@@ -39,14 +40,14 @@ def _inverse_deviation(variance: Variable, epsilon: float) -> Variable:
 
 def _standardize_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, epsilon: float) -> Any:
     drift, stretch = (reduce_mean(term, dim=dim, keep_dim=True) for term in (g, g * y))
-    return [(g - drift - y * stretch) * _inverse_deviation(_moments(x, dim)[1], epsilon)]
+    return [(g - drift - y * stretch) * _inverse_deviation(moments(x, dim)[1], epsilon)]
 
 
 @op(grad=_standardize_gradient)
 def standardize(x: Variable, *, dim: Axes = -1, epsilon: float = 1e-5) -> Variable:
     """`(x - mean) / sqrt(variance + epsilon)`, with both taken over the axes `dim`."""
     common_dtype(FLOATS, x)
-    mean, variance = _moments(x, dim)
+    mean, variance = moments(x, dim)
     return (x - mean) * _inverse_deviation(variance, epsilon)
 
 
@@ -63,6 +64,17 @@ def layer_norm(
     y = standardize(x, dim=range(axis_of(begin_norm_axis, x.ndim), x.ndim), epsilon=epsilon)
     y = y if scale is None else y * _stretchable(scale, x)
     return y if bias is None else y + _stretchable(bias, x)
+
+
+@op
+def rms_norm(
+    x: Variable, scale: Variable | None = None, *, begin_norm_axis: int = -1, epsilon: float = 1e-5
+) -> Variable:
+    """`x` over its root mean square on the axes from `begin_norm_axis` on, times `scale`."""
+    common_dtype(FLOATS, x)
+    axes = range(axis_of(begin_norm_axis, x.ndim), x.ndim)
+    y = x * _inverse_deviation(reduce_mean(x * x, dim=axes, keep_dim=True), epsilon)
+    return y if scale is None else y * _stretchable(scale, x)
 
 
 def _stretchable(weight: Variable, x: Variable) -> Variable:
@@ -91,6 +103,54 @@ class _Channels:
 
     def total(self, x: Variable) -> Variable:
         return reduce_sum(x, dim=self.others, keep_dim=True)
+
+
+@op
+def instance_norm(
+    x: Variable,
+    scale: Variable | None = None,
+    bias: Variable | None = None,
+    *,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+) -> Variable:
+    """Each channel of each example standardized, times `scale`, plus `bias`."""
+    channels = _Channels(x, data_layout)
+    if x.ndim < 3:
+        raise ShapeError("expected an axis besides the batch and the channels")
+    y = standardize(x, dim=channels.others[1:], epsilon=epsilon)
+    y = y if scale is None else y * channels.spread(scale)
+    return y if bias is None else y + channels.spread(bias)
+
+
+@op
+def group_norm(
+    x: Variable,
+    scale: Variable | None = None,
+    bias: Variable | None = None,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+) -> Variable:
+    """Each group of an example's channels standardized, times `scale`, plus `bias`.
+
+    Those two have an entry for each channel, or for each group.
+    """
+    axis = channel_axis(x, data_layout)
+    batch, channels, *places = (image := moved_axis(x, axis, 1)).shape
+    depth = channels // integer("groups", groups, 1)
+    require_equal(depth * groups, channels, "the groups do not divide the channels")
+    y = instance_norm(reshaped(image, (batch, groups, depth, *places)), epsilon=epsilon)
+
+    def spread(weight: Variable) -> Variable:
+        each = 1 if weight.shape == (groups,) else depth
+        same_shape(weight.shape, (groups * each,), "expected one value per channel or per group")
+        return _stretchable(reshaped(weight, (groups, each) + (1,) * len(places)), y)
+
+    y = y if scale is None else y * spread(scale)
+    y = y if bias is None else y + spread(bias)
+    return moved_axis(reshaped(y, image.shape), 1, axis)
 
 
 def _track(running: Variable, current: Variable, momentum: float, count: Dim) -> None:
@@ -129,7 +189,7 @@ def batch_norm(
     channels, is_tracking = _Channels(x, data_layout), in_range("momentum", momentum, 1) < 1
     centre, spread = channels.spread(mean), channels.spread(variance)
     if not uses_running_statistics(is_test, use_global_stats):
-        centre, spread = _moments(x, channels.others)
+        centre, spread = moments(x, channels.others)
         if is_tracking:
             _track(mean, centre, momentum, channels.count)
             _track(variance, spread, momentum, channels.count)
@@ -154,7 +214,7 @@ def batch_norm_gradient(
     channels = _Channels(x, data_layout)
     is_fixed = uses_running_statistics(is_test, use_global_stats)
     fixed = channels.spread(mean), channels.spread(variance)
-    centre, spread = fixed if is_fixed else _moments(x, channels.others)
+    centre, spread = fixed if is_fixed else moments(x, channels.others)
     inverse = _inverse_deviation(spread, epsilon)
     gain = channels.spread(scale) * inverse
     standard = (x - centre) * inverse

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from graphdrop.errors import ShapeError
+from graphdrop.ir import sizes
 from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import choice, number, shape_of
+from graphdrop.ops import slicing
+from graphdrop.ops.checks import ANY, choice, common_dtype, flag, number, shape_of
 from graphdrop.ops.creation import fill_constant, iota
 from graphdrop.ops.elementwise import maximum, minimum, where
 from graphdrop.ops.indexing import gather
+from graphdrop.ops.shaping import reshaped
 from graphdrop.ops.slicing import unslice
 
 MODES = ("constant", "edge", "reflect", "wrap")
@@ -21,16 +25,31 @@ Margins = Mapping[int, tuple[Dim, Dim]]
 
 @op(keeps_float16=True)
 def pad(
-    x: Variable, *, paddings: Shape, pad_value: float = 0.0, mode: str = "constant"
+    x: Variable,
+    value: Variable | None = None,
+    *,
+    paddings: Shape,
+    pad_value: float = 0.0,
+    mode: str = "constant",
+    reflects_once: bool = False,
 ) -> Variable:
-    """`numpy.pad`, where `paddings` lists the positions before and after each axis in turn."""
+    """`numpy.pad`, where `paddings` lists the positions before and after each axis in turn.
+
+    A scalar `value` takes the place of `pad_value`. `reflects_once` insists that each margin is
+    shorter than its axis, as ONNX Runtime does of a reflection.
+    """
     if len(shape_of(paddings)) != 2 * x.ndim:
         raise ShapeError(f"paddings must have two sizes for each axis, got {list(paddings)}")
     margins = {axis: (paddings[2 * axis], paddings[2 * axis + 1]) for axis in range(x.ndim)}
     if choice("mode", mode, MODES) == "constant":
-        return padded(x, margins, number("pad_value", pad_value))
+        if value is None:
+            return padded(x, margins, number("pad_value", pad_value))
+        common_dtype(ANY, x, value)
+        return where(_is_inside(x, margins), padded(x, margins), reshaped(value, ()))
     for axis, (before, after) in _nonzero(margins).items():
         require_at_least(x.shape[axis], 1, "an empty axis has nothing to repeat")
+        for margin in (before, after) if flag("reflects_once", reflects_once) else ():
+            require_at_least(x.shape[axis], margin + 1, "the axis is too short to reflect")
         position = iota(shape=(before + x.shape[axis] + after,)) - before
         x = gather(x, _folded_inside(position, x.shape[axis], mode), axis=axis)
     return x
@@ -49,9 +68,34 @@ def padded(x: Variable, margins: Margins, value: float = 0) -> Variable:
     )
     if value == 0:
         return framed
+    filling = fill_constant(shape=(), dtype=x.dtype.name, value=value)
+    return where(_is_inside(x, margins), framed, filling)
+
+
+def padded_or_cropped(x: Variable, margins: Margins, *value: Variable, **attrs: Any) -> Variable:
+    """`pad`, where a negative margin crops: before padding that repeats `x`, or else after."""
+    sides = [amount for axis in range(x.ndim) for amount in margins.get(axis, (0, 0))]
+    paddings = [sizes.maximum(amount, 0) for amount in sides]
+    repeats = attrs.get("mode", "constant") != "constant"
+    x = _cropped(x, margins) if repeats else x
+    if set(paddings) - {0}:
+        x = pad(x, *value, paddings=paddings, **attrs)
+    return x if repeats else _cropped(x, margins)
+
+
+def _cropped(x: Variable, margins: Margins) -> Variable:
+    for axis, sides in margins.items():
+        front, back = (sizes.maximum(-amount, 0) for amount in sides)
+        if (front, back) != (0, 0):
+            end = sizes.maximum(x.shape[axis] - back, 0)
+            x = slicing.slice(x, axes=[axis], starts=[front], ends=[end])
+    return x
+
+
+def _is_inside(x: Variable, margins: Margins) -> Variable:
+    margins = _nonzero(margins)
     outline = [size if axis in margins else 1 for axis, size in enumerate(x.shape)]
-    is_inside = padded(fill_constant(shape=outline, dtype="bool", value=True), margins)
-    return where(is_inside, framed, fill_constant(shape=(), dtype=x.dtype.name, value=value))
+    return padded(fill_constant(shape=outline, dtype="bool", value=True), margins)
 
 
 def _nonzero(margins: Margins) -> Margins:

@@ -44,6 +44,11 @@ def channel_axis(x: Variable, data_format: str, rank: int | None = None) -> int:
     return 1 if is_first else x.ndim - 1
 
 
+def spatial_axes(x: Variable, data_format: str, rank: int) -> list[int]:
+    channels = channel_axis(x, data_format, rank)
+    return [axis for axis in range(1, x.ndim) if axis != channels]
+
+
 def per_axis(name: str, value: Any, rank: int, least: int = 1) -> list[int]:
     values = value if isinstance(value, list | tuple) else [value] * rank
     if len(values) != rank:
@@ -85,10 +90,10 @@ def windowed(x: Variable, paths: Sequence[Slide], pad_value: float = 0) -> Varia
 
 
 def _explicit_margins(padding: Any, rank: int) -> list[tuple[Dim, Dim]]:
-    if isinstance(padding, tuple) and len(padding) == 2 * rank:
+    if isinstance(padding, list | tuple) and len(padding) == 2 * rank:
         sizes = per_axis("padding", padding, 2 * rank, least=0)
         return list(zip(sizes[::2], sizes[1::2], strict=True))
-    if isinstance(padding, tuple) and len(padding) != rank:
+    if isinstance(padding, list | tuple) and len(padding) != rank:
         raise ValueError(
             f"padding must be 'SAME', 'VALID', one integer, {rank} of them, or {2 * rank} for "
             f"before and after each axis in turn; got {list(padding)}"

@@ -8,13 +8,8 @@ from graphdrop.onnx.operators.node import Node, reads, supported
 from graphdrop.onnx.operators.reductions import widened
 from graphdrop.onnx.reading import dtype_of
 from graphdrop.ops.checks import axis_of
+from graphdrop.ops.normalization import moments
 from graphdrop.ops.shaping import reshaped
-
-
-def _moments(x: Variable, axes: list[int]) -> tuple[Variable, Variable]:
-    """For the outputs that our ops do not have. Lowering merges this with their own work."""
-    mean = ops.reduce_mean(x := widened(x), dim=axes, keep_dim=True)
-    return mean, ops.reduce_mean((x - mean) * (x - mean), dim=axes, keep_dim=True)
 
 
 @reads("BatchNormalization")
@@ -40,7 +35,7 @@ def _batch_norm(
     )
     results = [reshaped(y, x.shape)]
     if training_mode and (node.wants(1) or node.wants(2)):
-        current = _moments(x, [axis for axis in range(x.ndim) if axis != 1])
+        current = moments(widened(x), [axis for axis in range(x.ndim) if axis != 1])
         for old, new in zip(running, current, strict=True):
             blend = old * momentum + reshaped(new, old.shape) * (1 - momentum)
             results.append(blend.astype(old.dtype))
@@ -58,12 +53,12 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Variable]:
-    supported("stash_type", stash_type, 1, *[11] * (x.dtype.itemsize == 8))  # Float and double.
+    _check_precision(x, stash_type)
     weights = (scale,) if bias is None else (scale, bias)
     y = ops.layer_norm(x, *weights, begin_norm_axis=axis, epsilon=epsilon)
     if not (node.wants(1) or node.wants(2)):
         return [y]
-    mean, variance = _moments(x, list(range(axis_of(axis, x.ndim), x.ndim)))
+    mean, variance = moments(widened(x), list(range(axis_of(axis, x.ndim), x.ndim)))
     stashed = dtype_of(stash_type)
     return [y, mean.astype(stashed), (1 / ops.sqrt(variance + epsilon)).astype(stashed)]
 
@@ -72,9 +67,41 @@ def _layer_norm(
 def _instance_norm(
     node: Node, x: Variable, scale: Variable, bias: Variable, *, epsilon: float = 1e-5
 ) -> Variable:
-    per_channel = (x.shape[1],) + (1,) * (x.ndim - 2)
-    weights = (reshaped(weight, per_channel) for weight in (scale, bias))
-    return ops.layer_norm(x, *weights, begin_norm_axis=2, epsilon=epsilon)
+    return ops.instance_norm(x, scale, bias, epsilon=epsilon)
+
+
+@reads("GroupNormalization")
+def _group_norm(
+    node: Node,
+    x: Variable,
+    scale: Variable,
+    bias: Variable,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Variable:
+    """The op takes both opset 18's weights, one per group, and opset 21's, one per channel."""
+    _check_precision(x, stash_type)
+    return ops.group_norm(x, scale, bias, groups=num_groups, epsilon=epsilon)
+
+
+@reads("RMSNormalization")
+def _rms_norm(
+    node: Node,
+    x: Variable,
+    scale: Variable,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Variable:
+    _check_precision(x, stash_type)
+    return ops.rms_norm(x, scale, begin_norm_axis=axis, epsilon=epsilon).astype(scale.dtype)
+
+
+def _check_precision(x: Variable, stash_type: int) -> None:
+    supported("stash_type", stash_type, 1, *[11] * (x.dtype.itemsize == 8))  # Float and double.
 
 
 @reads("LRN")

@@ -13,11 +13,12 @@ from graphdrop.ir.sizes import (
     is_nonnegative,
     maximum,
     minimum,
+    symbols_in,
 )
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.operators.node import Node, filled, positions, reads, supported
 from graphdrop.ops.checks import axes_of, axis_of, broadcast
-from graphdrop.ops.padding import Margins
+from graphdrop.ops.padding import MODES, padded_or_cropped
 from graphdrop.ops.shaping import reshaped
 
 
@@ -66,10 +67,7 @@ def _expand(node: Node, x: Variable, shape: Variable) -> Variable:
 
 @reads("Tile")
 def _tile(node: Node, x: Variable, repeats: Variable) -> Variable:
-    pairs = list(zip(node.sizes(repeats), x.shape, strict=True))
-    spaced = reshaped(x, tuple(size for _, old in pairs for size in (1, old)))
-    copies = ops.broadcast_to(spaced, shape=[size for pair in pairs for size in pair])
-    return reshaped(copies, tuple(count * size for count, size in pairs))
+    return ops.tile(x, repeats=node.sizes(repeats))
 
 
 @reads("Concat")
@@ -148,31 +146,19 @@ def _pad(
     *,
     mode: str = "constant",
 ) -> Variable:
-    supported("mode", mode, "constant", "edge", "reflect", "wrap")
+    supported("mode", mode, *MODES)
     amounts, chosen = node.sizes(pads), axes_of(node.optional(axes), x.ndim)
     sides = zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True)
-    (value,) = node.optional(constant_value) or [0]
-    return padded_or_cropped(x, dict(zip(chosen, sides, strict=True)), value + 0, mode)
-
-
-def padded_or_cropped(
-    x: Variable, margins: Margins, value: float = 0, mode: str = "constant"
-) -> Variable:
-    """A negative margin crops: before padding that repeats `x`, and after any other."""
-    sides = [amount for axis in range(x.ndim) for amount in margins.get(axis, (0, 0))]
-    paddings = [maximum(amount, 0) for amount in sides]
-    x = x if mode == "constant" else _cropped(x, margins)
-    if set(paddings) - {0}:
-        x = ops.pad(x, paddings=paddings, pad_value=value, mode=mode)
-    return _cropped(x, margins) if mode == "constant" else x
-
-
-def _cropped(x: Variable, margins: Margins) -> Variable:
-    for axis, sides in margins.items():
-        front, back = (maximum(-amount, 0) for amount in sides)
-        if (front, back) != (0, 0):
-            x = ops.slice(x, axes=[axis], starts=[front], ends=[maximum(x.shape[axis] - back, 0)])
-    return x
+    margins = {axis: pair for axis, pair in zip(chosen, sides, strict=True) if pair != (0, 0)}
+    if mode != "constant":
+        # ONNX Runtime insists on one reflection. If the op does too, it can be written back.
+        is_open = bool(symbols_in((*margins.values(), *(x.shape[axis] for axis in margins))))
+        return padded_or_cropped(x, margins, mode=mode, reflects_once=mode == "reflect" and is_open)
+    if constant_value is None or constant_value.shape == (0,):
+        return padded_or_cropped(x, margins)
+    if (value := node.scalar(constant_value)) is None:
+        return padded_or_cropped(x, margins, constant_value)
+    return padded_or_cropped(x, margins, pad_value=value + 0)
 
 
 @reads("Trilu")

@@ -7,16 +7,16 @@ from typing import Any
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.sizes import Dim, Shape, maximum, product
+from graphdrop.ir.sizes import Shape, product
 from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.operators.node import Node, filled, reads, supported
-from graphdrop.onnx.operators.shapes import padded_or_cropped
 from graphdrop.ops.checks import same_shape
-from graphdrop.ops.shaping import moved_axis, reshaped
+from graphdrop.ops.convolution import CONVOLUTIONS
+from graphdrop.ops.shaping import reshaped
 from graphdrop.ops.sliding import Slide, per_axis, slides, windowed
+from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 
-CONVOLUTIONS = (ops.conv1d, ops.conv2d, ops.conv3d)
 POOLINGS = (ops.pool1d, ops.pool2d, ops.pool3d)
 _AUTO_PADS = {"NOTSET": None, "VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
 _PAST_ANY_INDEX = 1 << 62
@@ -91,42 +91,18 @@ def _transposed_convolution(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Variable:
-    """Each position gives a patch. The patches are added where they overlap, and then cropped."""
-    _for_rank(CONVOLUTIONS, x)
+    convolve, padding = _for_rank(TRANSPOSED_CONVOLUTIONS, x), _padding(x, auto_pad, pads)
     _check_window(weight, kernel_shape)
-    rank, padding = x.ndim - 2, _padding(x, auto_pad, pads)
-    is_same = "SAME" in str(padding)
-    steps = _compact(strides, x), _compact(dilations, x)
-    paths = slides(x, range(2, x.ndim), weight.shape[2:], *steps, 0 if is_same else padding)
-    extras = per_axis("output_padding", output_padding or 0, rank, least=0)
-    wanted = output_shape and per_axis("output_shape", output_shape[-rank:], rank)
-    y, margins = _patches(x, weight, group), {}
-    for i, path in reversed(list(enumerate(paths))):
-        length: Dim = (x.shape[path.axis] - 1) * path.stride + path.span
-        y = ops.overlap_add(
-            y, axis=path.axis, length=length, stride=path.stride, dilation=path.dilation
-        )
-        before, after = path.before, path.after
-        if wanted or is_same:
-            surplus = (
-                length + extras[i] - (wanted[i] if wanted else x.shape[path.axis] * path.stride)
-            )
-            before = maximum(surplus + (auto_pad != "SAME_UPPER"), 0) // 2
-            after = surplus - before
-        margins[path.axis] = (-before, extras[i] - after)
-    y = padded_or_cropped(y, margins)
-    return y if bias is None else y + reshaped(bias, (y.shape[1],) + (1,) * rank)
-
-
-def _patches(x: Variable, weight: Variable, groups: int) -> Variable:
-    """[batch, channels, *places] and [channels, depth, *window] give [batch, filters, *both]."""
-    (batch, channels, *places), (_, depth, *window) = x.shape, weight.shape
-    rows = reshaped(x, (batch, groups, channels // groups, product(places)))
-    taps = reshaped(weight, (groups, channels // groups, depth * product(window)))
-    products = ops.matmul(rows, taps, transpose_x=True)
-    products = reshaped(products, (batch, groups, *places, depth, *window))
-    return reshaped(
-        moved_axis(products, len(places) + 2, 2), (batch, groups * depth, *places, *window)
+    if output_shape and padding != "SAME":  # The padding then follows from the shape.
+        padding = "SAME_LOWER"
+    return convolve(
+        *((x, weight) if bias is None else (x, weight, bias)),
+        stride=_compact(strides, x),
+        padding=padding,
+        dilation=_compact(dilations, x),
+        groups=group,
+        output_padding=_compact(output_padding, x, 0),
+        output_size=output_shape[2 - x.ndim :] if output_shape else None,
     )
 
 
