@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -25,8 +26,11 @@ from graphdrop.ops.elementwise import widened
 from graphdrop.ops.rates import BELOW_ONE, FINITE, Rate, checked_rate, in_range
 from graphdrop.ops.updates import norm_limit, shrinkage
 from graphdrop.schedules import Schedule
+from graphdrop.units import unit_axis
 
 __all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
+
+UPDATES = (ops.sgd, ops.momentum, ops.adam)
 
 
 class Options(TypedDict, total=False):
@@ -164,7 +168,7 @@ class Optimizer(ABC):
         for name in limits.keys() - weights.keys():
             raise unknown_name("trained weight of two or more dimensions", name, weights)
         return {
-            name: {"max_norm": limit, "unit_axis": _unit_axis(program, weights[name])}
+            name: {"max_norm": limit, "unit_axis": unit_axis(program, weights[name])}
             for name, limit in limits.items()
         }
 
@@ -233,11 +237,17 @@ class AdamW(Adam):
         self._add_adam(step, step.grad, step.weight_decay)
 
 
-def _unit_axis(program: Program, weight: Variable) -> int:
-    """The axis that numbers a weight's units: columns, a filter bank's filters, a table's rows."""
-    readers = (op for op in program.readers(weight) if op.inputs[0] is weight)
-    is_table = any(op.definition in (ops.embedding, ops.gather) for op in readers)
-    return 0 if is_table or weight.ndim > 2 else -1
+def losses(program: Program) -> list[Variable]:
+    """What the program's optimizers minimize."""
+    names = dict.fromkeys(op.origin.serves for op in program.ops if op.role == "update")
+    return [program.var(name) for name in names if name and name in program.variables]
+
+
+def inputs_by_role(update: Op) -> dict[str, Variable]:
+    """The inputs of one of `UPDATES`, under the names that its formula gives them."""
+    return dict(
+        zip(inspect.signature(update.definition.function).parameters, update.inputs, strict=False)
+    )
 
 
 def _trainable(

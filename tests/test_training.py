@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from support import UPSCALE, assert_same_state, batch, classifier
@@ -152,6 +154,46 @@ def test_max_norm_limits_each_units_incoming_weights(exe, max_norm):
         expected = free[name] * np.minimum(1, 0.8 / norms) if is_limited else free[name]
         np.testing.assert_allclose(held[name], expected, rtol=1e-5, atol=1e-7)
     np.testing.assert_allclose(held["conv.b"], free["conv.b"], rtol=1e-6)
+
+
+def looked_up(table):
+    return gd.ops.embedding(table, gd.data("ids", [None], "int64"))
+
+
+def fed(*shape):
+    return gd.data("x", [None, *shape])
+
+
+# How a weight of some shape is used, and the axes that hold one unit's incoming weights.
+USES = {
+    "masked table": ((4, 6), lambda w: looked_up(layers.drop_connect(w, 0.5)), 1),
+    "chain": ((4, 6), lambda w: looked_up(layers.gaussian_noise(w * 2, 1).astype("float64")), 1),
+    "turned table": ((4, 6), lambda w: looked_up(w.T), 0),
+    "columns": ((4, 6), lambda w: gd.ops.gather(w, gd.data("ids", [None], "int64"), axis=1), 0),
+    "gemm": ((4, 6), lambda w: fed(6) @ layers.drop_connect(w, 0.5).T, 1),
+    "transpose_y": ((4, 6), lambda w: layers.matmul(fed(6), w, transpose_y=True), 1),
+    "on the left": ((4, 6), lambda w: w @ fed(6).T, 1),
+    "factor": ((4, 6), lambda w: fed(4) @ (w @ gd.parameter("v", np.ones((6, 2), "float32"))), 0),
+    "stack": ((2, 4, 6), lambda w: fed(2, 1, 4) @ w, 1),
+    "reshaped": ((2, 3, 4), lambda w: fed(6) @ layers.reshape(w, [6, 4]), (0, 1)),
+    "filters last": (
+        (2, 2, 3, 4),
+        lambda w: gd.ops.conv2d(fed(3, 2, 2), layers.transpose(w, [3, 2, 0, 1])),
+        (0, 1, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", USES)
+def test_max_norm_finds_the_units_through_whatever_the_weight_passes(program, case):
+    shape, use, incoming = USES[case]
+    start = np.random.default_rng(0).uniform(1, 5, shape).astype("float32")
+    SGD(0.0, max_norm=1.0).minimize(layers.mean(use(gd.parameter("w", start))))
+    feed = {x.name: np.ones((1, *x.shape[1:]), x.dtype) for x in program.inputs}
+    restored = pickle.loads(pickle.dumps(program))
+    gd.Executor(jit=False).run(restored, feed)
+    expected = start / np.sqrt((start**2).sum(incoming, keepdims=True))
+    np.testing.assert_allclose(restored.state["w"], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("optimizer", [SGD(1e-4), Momentum(1e-4, 0.0), AdamW(1e-4, weight_decay=0)])

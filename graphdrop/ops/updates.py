@@ -5,10 +5,10 @@ from __future__ import annotations
 from graphdrop.ir.definition import as_variable, op, primitive
 from graphdrop.ir.types import FLOAT16, FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, FLOATS, axis_of, common_dtype, flag, number, same_shape
+from graphdrop.ops.checks import ANY, FLOATS, axes_of, common_dtype, flag, number, same_shape
 from graphdrop.ops.elementwise import maximum, sqrt, where
 from graphdrop.ops.rates import BELOW_ONE, FINITE, checked_rate, in_range
-from graphdrop.ops.reductions import reduce_sum
+from graphdrop.ops.reductions import Axes, reduce_sum
 from graphdrop.schedules import Schedule
 
 
@@ -42,7 +42,7 @@ def sgd(
     master: Variable | None = None,
     *,
     max_norm: float | None = None,
-    unit_axis: int = -1,
+    unit_axis: Axes = -1,
 ) -> None:
     """One step of gradient descent.
 
@@ -63,7 +63,7 @@ def momentum(
     momentum: float | Schedule,
     use_nesterov: bool = False,
     max_norm: float | None = None,
-    unit_axis: int = -1,
+    unit_axis: Axes = -1,
 ) -> None:
     """One step of gradient descent with momentum. The rest is as in `sgd`."""
     inertia = as_variable(checked_rate(None, momentum, "momentum", BELOW_ONE), velocity.dtype)
@@ -89,7 +89,7 @@ def adam(
     epsilon: float = 1e-8,
     weight_decay: float = 0.0,
     max_norm: float | None = None,
-    unit_axis: int = -1,
+    unit_axis: Axes = -1,
 ) -> None:
     """Step number `step`, counted from 1, of Adam, with AdamW's decay. The rest is as in `sgd`."""
     # The bias corrections go into two scalars, which leaves one division per element.
@@ -112,7 +112,7 @@ def _descend(
     direction: Variable,
     rate: Variable,
     max_norm: float | None,
-    unit_axis: int,
+    unit_axis: Axes,
     kept: Variable | None = None,
 ) -> None:
     # A weight that is no longer its master's rounding has been assigned, and that must count.
@@ -121,7 +121,9 @@ def _descend(
     weights = weights if kept is None else weights * kept.astype(dtype)
     weights = weights - rate.astype(dtype) * direction
     if max_norm is not None:
-        incoming = [axis for axis in range(param.ndim) if axis != axis_of(unit_axis, param.ndim)]
+        incoming = [
+            axis for axis in range(param.ndim) if axis not in axes_of(unit_axis, param.ndim)
+        ]
         norms = sqrt(reduce_sum(weights * weights, dim=incoming, keep_dim=True))
         weights = weights * shrinkage(norms, norm_limit("max_norm", max_norm))
     _update(param, weights)
