@@ -108,6 +108,12 @@ def optimize(
     """
     _check_destination(output, model)
     program = _read(model)
+    if not fetch and _is_checkpoint(program, model) and reports.outputs_a_loss(program):
+        likely = ", ".join(f"{x.name} ({x.type})" for x in reports.predictions(program))
+        raise ValueError(
+            f"the outputs of {model} include its training loss, so say what to compute with "
+            f"--fetch NAME. " + (f"Likely values: {likely}" if likely else "`show` lists the names")
+        )
     trace = passes.trace_inference(program, fetch, keep_dropout)
     live = sum(op.is_test is False for op in reports.dropouts(program))
     if keep_dropout:

@@ -8,15 +8,27 @@ from typing import Any, cast
 
 import numpy as np
 
+from graphdrop import ops
 from graphdrop.diffing import Diff
-from graphdrop.ir.op import Op
+from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.printing import format_attrs, format_name, format_value
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array, type_of
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.noise import FAMILY
+from graphdrop.optimizer import losses
 from graphdrop.pipeline import Trace
 from graphdrop.testing import op_counts
+
+# Each compares its first input, a prediction, with labels.
+_CRITERIA = (
+    ops.softmax_with_cross_entropy,
+    ops.cross_entropy,
+    ops.sigmoid_cross_entropy_with_logits,
+    ops.binary_cross_entropy,
+    ops.square_error_cost,
+)
+_MOST_SUGGESTIONS = 6
 
 
 def summarize(program: Program) -> str:
@@ -56,6 +68,29 @@ def dropouts(program: Program) -> list[Op]:
     """The dropouts in either mode, their relatives, and any other op that is random."""
     forward = [op for op in program.ops if op.role == "forward" and op.outputs]
     return [op for op in forward if op.is_random or op.definition in FAMILY]
+
+
+def outputs_a_loss(program: Program) -> bool:
+    minimized = {loss.producer for loss in losses(program)}
+    behind = needed_ops(program.ops, program.outputs)
+    return any(op in minimized or op.definition in _CRITERIA for op in behind)
+
+
+def predictions(program: Program) -> list[Variable]:
+    """What a training program is likely to predict, the likeliest first."""
+    forward = [op for op in program.ops if op.role == "forward"]
+    found = [op.inputs[0] for op in reversed(forward) if op.definition in _CRITERIA]
+    sources = {x: {x} for x in program.inputs}
+    trained, met, named = set(program.parameters()), [], []
+    for op in forward:
+        fed = set[Variable]().union(*(sources.get(x, ()) for x in op.inputs))
+        sources.update(dict.fromkeys(op.outputs, fed))
+        if not trained.isdisjoint(op.inputs):
+            trained.update(op.outputs)
+            named += [y for y in op.outputs if y.shape and not y.is_temporary]
+            # In a loss that is written out, the prediction is where the labels join in.
+            met += [x for x in op.inputs if x in trained and set() < sources.get(x, fed) < fed]
+    return list(dict.fromkeys((found or met[-1:]) + named[::-1]))[:_MOST_SUGGESTIONS]
 
 
 def describe_steps(trace: Trace) -> list[dict[str, Any]]:
@@ -150,7 +185,7 @@ def _op(op: Op) -> dict[str, Any]:
 
 def _ops(diff: Diff) -> dict[str, list[dict[str, Any]]]:
     groups = {"removed": diff.removed, "added": diff.added, "changed": diff.changed}
-    return {key: [_op(op) for op in ops] for key, ops in groups.items()}
+    return {key: [_op(op) for op in group] for key, group in groups.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -72,8 +72,8 @@ def test_optimize_then_run(graphdrop, source, target):
 
 
 def test_optimize_can_keep_dropout_and_warns_before_switching_it_off(graphdrop):
-    line = "optimize net.safetensors -o mc.safetensors --keep-dropout --why dropout --feed x=x.npy"
-    report = json.loads(graphdrop(f"{line} --json").out)
+    line = "optimize net.safetensors --fetch loss -o mc.safetensors --keep-dropout --why dropout"
+    report = json.loads(graphdrop(f"{line} --feed x=x.npy --json").out)
     assert "still draws a mask" in report["why"]["dropout"]
     assert report["check"]["outputs"] == ["loss"]
     assert "adam" in [op["type"] for op in report["passes"][0]["removed"]]
@@ -87,10 +87,27 @@ def test_optimize_writes_nothing_if_the_check_fails(graphdrop, monkeypatch, tmp_
     wrong = gd.rule(ops.dropout)(lambda op: layers.scale(op.inputs[0], op.attrs["dropout_prob"]))
     monkeypatch.setattr(inference, "SIMPLIFICATIONS", gd.Pipeline([wrong]))
     (tmp_path / "out.onnx").write_text("an earlier result")
-    code, _, err = graphdrop("optimize net.safetensors -o out.onnx")
+    code, _, err = graphdrop("optimize net.safetensors --fetch loss -o out.onnx")
     assert (code, err.count("\n")) == (1, 1)
     assert "out.onnx was not written: the output 'loss' differs" in err
     assert (tmp_path / "out.onnx").read_text() == "an earlier result"
+
+
+@pytest.mark.parametrize("target", FORMATS)
+def test_optimize_asks_what_to_compute_of_a_checkpoint(graphdrop, target, tmp_path, program):
+    code, _, err = graphdrop(f"optimize net.safetensors -o out.{target}")
+    assert (code, (tmp_path / f"out.{target}").exists()) == (2, False)
+    assert "--fetch NAME. Likely values: logits (f32[n0,5]), hidden (" in err
+
+    guess = layers.fc(gd.data("x", [None, 20]), 1)
+    gd.optimizer.SGD(0.1).minimize(layers.mean(abs(guess - gd.data("y", [None, 1]))))
+    gd.save(program, "own.safetensors")
+    line = f"optimize own.safetensors -o out.{target}"
+    assert f"Likely values: {guess.name} (f32[n0,1])\n" in graphdrop(line).err
+    assert graphdrop(f"{line} --fetch {guess.name}").code == 0
+    program.outputs = [guess]
+    gd.save(program, "own.safetensors")
+    assert graphdrop(line).code == 0
 
 
 def test_diff(graphdrop):
