@@ -20,6 +20,14 @@ class FormatError(ValueError):
     """Program text or a saved file that cannot be read."""
 
 
+class OutOfRangeError(ValueError):
+    """A run's check found `value` in `what`. Both are None if only the compiled code could tell."""
+
+    def __init__(self, message: str, what: str | None = None, value: float | None = None) -> None:
+        super().__init__(message)
+        self.what, self.value = what, value
+
+
 class UnknownNameError(KeyError, ValueError):
     """A name that is not among the known ones."""
 

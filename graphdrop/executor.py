@@ -15,7 +15,6 @@ from graphdrop.feeds import Feeder
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.scope import default_main_program
 from graphdrop.ir.types import Array
-from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import flag, integer
 
 _PLANS_KEPT = 32
@@ -96,33 +95,33 @@ class Executor:
         """A callable that does what `run` does, with the least overhead."""
         return CompiledProgram(program, self._runner(program, fetch_list, return_numpy))
 
-    def _runner(self, program: Program, fetch_list: FetchList, return_numpy: bool) -> _Runner:
+    def _runner(self, program: Program, fetch_list: FetchList, return_numpy: bool) -> Runner:
         if not isinstance(program, Program):
             raise TypeError(f"expected a Program, got {type(program).__name__}")
         fetches = None if fetch_list is None else program.fetches(fetch_list)
         names = fetches and tuple([variable.name for variable in fetches])
         key = (self.device, self._jit, return_numpy, fetches is None, names or None)
-        runner: _Runner | None = program.cache.get(key)
+        runner: Runner | None = program.cache.get(key)
         if runner is None:
             fetches = program.outputs if fetches is None else fetches
-            runner = _Runner(program, fetches, self, return_numpy)
+            runner = Runner(program, lower(program, fetches), self, return_numpy)
             for oldest in list(program.cache)[: 1 - _PLANS_KEPT]:
                 program.cache.pop(oldest, None)
             program.cache[key] = runner
         return runner
 
 
-class _Runner:
+class Runner:
     """A program planned for some fetches. The program holds it, so it does not hold the program."""
 
     def __init__(
         self,
         program: Program,
-        fetches: Sequence[Variable],
+        lowered: Lowered,
         executor: Executor,
         return_numpy: bool,
     ) -> None:
-        lowered, device = lower(program, fetches), executor.device
+        device = executor.device
         self.feeder = Feeder(program, lowered, device.memory)
         self.executable = executor.build(lowered)
         self._state, self._trains = program.state, not program.is_test
@@ -156,7 +155,7 @@ class _Runner:
 class CompiledProgram:
     """A program planned for some fetches. Call it with feeds, in order or by name."""
 
-    def __init__(self, program: Program, runner: _Runner) -> None:
+    def __init__(self, program: Program, runner: Runner) -> None:
         self._program, self._runner = program, runner
         self.feeder, self.executable = runner.feeder, runner.executable
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from types import FrameType
 from typing import TypeAlias
 
 # A callable that runs no Python code, such as a `partial` of a native function.
@@ -24,6 +26,41 @@ def in_one_go(calls: Iterable[NativeCall]) -> bool:
     Python runs signal handlers, Ctrl-C's among them, only between bytecodes. Here are none.
     """
     return not any(map(operator.call, calls))
+
+
+class HeldInterrupt:
+    """A context in which Ctrl-C can be made to wait for some bookkeeping."""
+
+    def __init__(self) -> None:
+        self._must_wait: Callable[[], bool] = bool
+        self._is_pending = False
+
+    def __enter__(self) -> None:
+        # Only the main thread runs handlers, and only one written in Python can be called later.
+        handler = signal.getsignal(signal.SIGINT)
+        is_main = threading.current_thread() is threading.main_thread()
+        self._handler = handler if is_main and callable(handler) else None
+        if self._handler:
+            signal.signal(signal.SIGINT, self._handle)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._handler and signal.getsignal(signal.SIGINT) == self._handle:
+            signal.signal(signal.SIGINT, self._handler)
+        self.release()
+
+    def hold_while(self, must_wait: Callable[[], bool]) -> None:
+        """A Ctrl-C that comes when `must_wait()` is true takes effect at `release`."""
+        self._must_wait = must_wait
+
+    def release(self) -> None:
+        self._must_wait = bool
+        if self._is_pending:
+            self._handle(signal.SIGINT, None)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._is_pending = self._must_wait()
+        if self._handler and not self._is_pending:
+            self._handler(number, frame)
 
 
 def fork_safe_lock() -> threading.RLock:

@@ -39,7 +39,11 @@ def save(program: Program, path: PathLike) -> None:
     if _is_named_onnx(path):
         raise ValueError(f"save writes safetensors; for {path}, use graphdrop.onnx.save")
     with program.state.lock:
-        write_atomically(path, _safetensors_parts(*_contents(program)))
+        metadata, tensors = _contents(program)
+        known = program.state.files.setdefault(os.path.abspath(path), [])
+        known.append(metadata["sha256"])  # An interruption may leave the old file or the new.
+        write_atomically(path, _safetensors_parts(metadata, tensors))
+        del known[:-1]
 
 
 def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
@@ -100,7 +104,10 @@ def load(path: PathLike) -> Program:
         raise FormatError(
             f"{path} is damaged, or is not a safetensors file: {error}{hint}"
         ) from error
-    return _program(metadata, tensors, path)
+    checksum = metadata.get("sha256", "")
+    program = _program(metadata, tensors, path)
+    program.state.files[os.path.abspath(path)] = [checksum]
+    return program
 
 
 def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -> Program:

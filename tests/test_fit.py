@@ -66,7 +66,10 @@ def test_fit_is_the_plain_loop(exe):
     for epoch in range(2):
         by_hand.state.epoch = epoch
         feeds = [{name: a[i : i + 16] for name, a in DATA.items()} for i in range(0, 50, 16)]
-        found = np.average([exe.run(by_hand, feed) for feed in feeds], 0, [16, 16, 16, 2])
+        steps = [exe.run(by_hand, feed) for feed in feeds[:3]]
+        statistics = {n: a for n, a in by_hand.state.items() if n.endswith(("mean", "variance"))}
+        found = np.average([*steps, exe.run(by_hand, feeds[3])], 0, [16, 16, 16, 2])
+        by_hand.state.update(statistics)  # The short batch does not move them.
         held_out = exe.run(by_hand.clone(for_test=True), HELD_OUT)
         np.testing.assert_allclose([v[epoch] for v in history.values()], [*found, *held_out], 1e-6)
     by_hand.state.epoch = 2
@@ -198,9 +201,20 @@ def test_a_loss_that_turns_nan_stops_fit_and_spoils_nothing(exe, tmp_path):
 def test_a_weight_that_overflows_under_a_finite_loss_is_not_saved(program, tmp_path):
     SGD(1.0).minimize(layers.mean(layers.sqrt(gd.parameter("w", 1.0) * gd.data("x", [None]))))
     path = tmp_path / "run.safetensors"
-    with pytest.raises(gd.DivergedError, match="'w' is no longer finite before step 2"):
+    with pytest.raises(gd.DivergedError, match="gradient of 'w' is nan in step 1"):
         gd.fit(EXE, program, [([1],), ([0],)], checkpoint=path, checkpoint_every=1)
     assert gd.load(path).state["w"] == 0.5
+
+
+def test_a_nan_that_is_assigned_after_the_last_step_is_not_saved(tmp_path):
+    def batches(epoch):
+        yield {"goal": [1]}
+        program.state["w"] = np.nan
+
+    program = walker()
+    with pytest.raises(gd.DivergedError, match="'w' is no longer finite"):
+        gd.fit(EXE, program, batches, checkpoint=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def in_a_new_process(code, *arguments):

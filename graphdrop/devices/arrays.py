@@ -12,6 +12,7 @@ import numpy as np
 from graphdrop import philox
 from graphdrop.compiler.lowering import Lowered
 from graphdrop.compiler.steps import REDUCTIONS, identity_of
+from graphdrop.errors import OutOfRangeError
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes, substitute
@@ -198,9 +199,12 @@ class Primitives:
             source = source.producer.inputs[0]
         place = f" at {list(position)}" if position else ""
         place += "" if source.kind == "result" else f" in {source.name!r}"
-        raise ValueError(
-            f"{what} {self.memory.to_host(x)[position]!s}{place} is out of range: "
-            f"expected {low} to {high}\n  built at {op.location}"
+        value = self.memory.to_host(x)[position]
+        raise OutOfRangeError(
+            f"{what} {value!s}{place} is out of range: "
+            f"expected {low} to {high}\n  built at {op.location}",
+            what,
+            value.item(),
         )
 
     def keep_mask(self, rate: Array, *counter: Array, **attrs: Any) -> Array:

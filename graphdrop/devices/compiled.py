@@ -20,6 +20,7 @@ from graphdrop.compiler.schedule import recipes
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.arrays import Interpreter
+from graphdrop.errors import OutOfRangeError
 from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
@@ -250,7 +251,7 @@ class CompiledPlan(ABC):
         ops = needed_ops(self._lowered.ops, (), set(guards))
         Interpreter(self._lowered, self._memory).evaluate(ops, (), feeds, sizes, run)
         places = ", ".join(f"the {op.attrs['what']} at {op.location}" for op in guards)
-        raise ValueError(f"a computed value is just out of range, among: {places}")
+        raise OutOfRangeError(f"a computed value is just out of range, among: {places}")
 
 
 def _resident(constant: Array, memory: Memory) -> Array:

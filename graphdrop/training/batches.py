@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from graphdrop.compiler.batch_axes import BatchAxes
 from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.errors import ShapeError, unknown_name
 from graphdrop.ir.program import Program
-from graphdrop.ir.sizes import SHARD, symbol
+from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.memory import HOST
@@ -45,24 +46,32 @@ class Batches(ABC):
     count: int | None  # The batches in an epoch, if that is known.
     is_single_use = False
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, averaged: Sequence[Variable]) -> None:
         self._program = program
         self._names = [x.name for x in program.inputs]
         self.job = current_job() if is_data_parallel(program) else None
-        self._axes = _batch_axes(program.inputs, self.job is not None)
+        self._found = BatchAxes.of(program, averaged)
+        self._axes = self._axes_with(self._found.sizes)
 
     @staticmethod
-    def of(program: Program, data: Data, batch_size: int, shuffle: bool = False) -> Batches:
+    def of(
+        program: Program,
+        averaged: Iterable[Variable],
+        data: Data,
+        batch_size: int,
+        shuffle: bool = False,
+    ) -> Batches:
+        """`data` in batches, over which the scalars `averaged` are to be averaged."""
         is_tuple_of_arrays = isinstance(data, tuple) and not all(
             isinstance(item, tuple | Mapping) for item in data
         )
         if isinstance(data, Mapping) or is_tuple_of_arrays or hasattr(data, "shape"):
-            return _Arrays(program, data, batch_size, shuffle)
+            return _Arrays(program, list(averaged), data, batch_size, shuffle)
         if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or callable(data)):
             raise TypeError(
                 f"data must be arrays by name or an iterable of batches, got {type(data).__name__}"
             )
-        return _Stream(program, data)
+        return _Stream(program, list(averaged), data)
 
     @abstractmethod
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
@@ -71,6 +80,24 @@ class Batches(ABC):
     def preview(self) -> Iterable[Batch]:
         """The first batch, if it can be had without disturbing the data's source."""
         return ()
+
+    def is_short(self, recent: Sequence[int]) -> bool:
+        """Whether the last of batches with these rows is a remainder, or small beside the rest."""
+        usual = max(recent)
+        is_regular = 2 * usual * recent.count(usual) > sum(recent)
+        return recent[-1] < (usual if is_regular else usual / 2)
+
+    def _axes_with(self, sizes: Sequence[Dim]) -> dict[str, list[int]]:
+        """The axes of each input that has one of `sizes`. Those with the first come first."""
+        inputs, axes = self._program.inputs, dict[str, list[int]]()
+        if not sizes:  # The batch has a fixed size.
+            return {x.name: [0] for x in inputs if x.shape not in ((), (1,))}
+        for size in sizes:
+            for x in inputs:
+                for axis, found in enumerate(self._found.shapes[x.name]):
+                    if found == size and not isinstance(x.shape[axis], int):
+                        axes.setdefault(x.name, []).append(axis)
+        return axes
 
     def _by_name(self, arrays: Any) -> dict[str, Any]:
         """A feed as a dict of arrays, from a mapping, a sequence in order, or a lone array."""
@@ -88,27 +115,54 @@ class Batches(ABC):
         return {name: _indexable(named[name]) for name in self._names if name in named}
 
     def _rows(self, feed: Mapping[str, Array]) -> int:
-        lengths = {
-            name: feed[name].shape[axis]
-            for name, axis in self._axes.items()
-            if name in feed and axis < feed[name].ndim
-        }
+        lengths = _lengths(feed, self._axes)
         if not lengths:
             raise ShapeError(f"the data has no rows for any of the inputs {self._names}")
-        return next(iter(lengths.values()))  # type: ignore[no-any-return]
+        return lengths[0]
 
 
 class _Arrays(Batches):
-    def __init__(self, program: Program, data: Any, batch_size: int, shuffle: bool) -> None:
-        super().__init__(program)
-        self._arrays, self._shuffle = self._by_name(data), shuffle
-        self._axes = {name: axis for name, axis in self._axes.items() if name in self._arrays}
+    def __init__(
+        self,
+        program: Program,
+        averaged: Sequence[Variable],
+        data: Any,
+        batch_size: int,
+        shuffle: bool,
+    ) -> None:
+        super().__init__(program, averaged)
+        self._arrays, self._size = self._by_name(data), integer("batch_size", batch_size, least=1)
         self._length = self._rows(self._arrays)
-        shapes = {name: self._arrays[name].shape for name in self._axes}
-        if any(shapes[name][axis:][:1] != (self._length,) for name, axis in self._axes.items()):
-            raise ShapeError(f"the arrays must all have the same number of rows, got {shapes}")
-        self._size = integer("batch_size", batch_size, least=1)
         self.count = -(-self._length // self._size)
+        sizes = [*self._found.sizes, *filter(self._has_all_rows, self._found.neighbours)]
+        self._axes = {n: a for n, a in self._axes_with(sizes).items() if n in self._arrays}
+        self._is_whole = self._check_alignment(shuffle)
+        self._shuffle = shuffle and not self._is_whole
+
+    def _has_all_rows(self, size: Dim) -> bool:
+        return set(_lengths(self._arrays, self._axes_with([size]))) == {self._length}
+
+    def _check_alignment(self, shuffle: bool) -> bool:
+        """Refuse what would part an example's values. Say whether to feed the arrays untouched."""
+        found, length = self._found, self._length
+        is_cut, obstacle = length > self._size or self.job is not None, found.obstacle
+        if length in found.tables and length > 1:
+            obstacle = f"{found.tables[length]} has a row for each of the {length} examples"
+        if obstacle and (shuffle or is_cut):
+            raise ShapeError(
+                f"these arrays cannot be shuffled or cut into batches: {obstacle}. Give a list of "
+                "ready batches, or [data] for a single one; each is fed as it is"
+            )
+        if obstacle:
+            return True
+        shapes = {name: self._arrays[name].shape for name in self._axes}
+        if any(shapes[n][a:][:1] != (length,) for n, axes in self._axes.items() for a in axes):
+            raise ShapeError(f"the arrays must all have the same number of rows, got {shapes}")
+        # Where the size is fixed, nothing says which other axes of that length are the batch's.
+        return not is_cut and all(isinstance(size, int) for size in found.sizes)
+
+    def is_short(self, recent: Sequence[int]) -> bool:
+        return recent[-1] < min(self._size, self._length)
 
     def preview(self) -> Iterable[Batch]:
         return islice(self.epoch(0, Position()), 1)
@@ -120,20 +174,24 @@ class _Arrays(Batches):
             np.random.default_rng(seed).shuffle(order)
         for start in range(done.rows, self._length, self._size):
             rows = order[start : start + self._size]
-            own = self.job.shard(rows) if self.job else rows
-            taken = {
-                name: self._arrays[name][(slice(None),) * axis + (own,)]
-                for name, axis in self._axes.items()
-            }
-            yield Batch(self._arrays | taken, len(rows))
+            own, feed = self.job.shard(rows) if self.job else rows, dict(self._arrays)
+            for name, axes in () if self._is_whole else self._axes.items():
+                for axis in axes:
+                    feed[name] = feed[name][(slice(None),) * axis + (own,)]
+            yield Batch(feed, len(rows))
 
 
 class _Stream(Batches):
-    def __init__(self, program: Program, data: Any) -> None:
-        super().__init__(program)
+    def __init__(self, program: Program, averaged: Sequence[Variable], data: Any) -> None:
+        super().__init__(program, averaged)
         self._data = data
         self.is_single_use = isinstance(data, Iterator)
         self.count = length_hint(data) or None  # A loader may have `__len__` and yet not know.
+        if self.job and self._found.obstacle:
+            raise ShapeError(
+                f"a batch cannot be shared out among ranks: {self._found.obstacle}. Declare that "
+                "input with an axis for the batch, or feed each rank's rows in a loop of your own"
+            )
 
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
         source = self._data if isinstance(self._data, Iterable) else self._data(number)
@@ -142,17 +200,14 @@ class _Stream(Batches):
             rows = self._rows(feed)
             if self.job:
                 for name in self._axes.keys() & feed.keys():
-                    feed[name] = self.job.shard(feed[name], self._axes[name])
+                    for axis in self._axes[name]:
+                        feed[name] = self.job.shard(feed[name], axis)
             yield Batch(feed, rows)
 
 
-def _batch_axes(inputs: Sequence[Variable], is_parallel: bool) -> dict[str, int]:
-    """The axis along which each input that has rows is cut into batches."""
-    if is_parallel:
-        return {x.name: x.shape.index(symbol(SHARD)) for x in inputs if symbol(SHARD) in x.shape}
-    with_rows = [x for x in inputs if x.shape[:1] and not isinstance(x.shape[0], int)]
-    # Failing that, the batch has a fixed size.
-    return {x.name: 0 for x in with_rows or inputs if x.shape not in ((), (1,))}
+def _lengths(feed: Mapping[str, Array], axes: Mapping[str, Sequence[int]]) -> list[int]:
+    fed = ((feed[name], axis) for name in axes if name in feed for axis in axes[name])
+    return [array.shape[axis] for array, axis in fed if axis < array.ndim]
 
 
 def _indexable(value: Any) -> Array:

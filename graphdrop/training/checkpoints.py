@@ -10,6 +10,7 @@ import numpy as np
 from graphdrop.files import PathLike
 from graphdrop.ir.program import Program
 from graphdrop.storage import load
+from graphdrop.training.fingerprints import fingerprints
 
 
 def open_checkpoint(path: PathLike, program: Program, resume: bool) -> None:
@@ -26,14 +27,30 @@ def open_checkpoint(path: PathLike, program: Program, resume: bool) -> None:
     if differences := sorted(ours ^ theirs):
         owner = "this program" if differences[0] in ours else "the file"
         raise FileExistsError(f"{path} holds another model: only {owner} has {differences[0]}")
+    (checksums,) = saved.state.files.values()
+    is_own = any(checksums[0] in known for known in program.state.files.values())
+    own_parts, saved_parts = fingerprints(program), fingerprints(saved)
+    if resume or is_own:
+        del own_parts["learning rate"]
+    for part, fingerprint in own_parts.items():
+        if fingerprint != saved_parts[part]:
+            raise FileExistsError(
+                f"{path} holds another model, which differs in its {part}. Choose another path; "
+                "to start from its weights, call program.state.update(graphdrop.load(path).state)"
+            )
     if resume:
         program.seed, program.state.notes = saved.seed, saved.state.notes
         program.state.restore(saved.state.snapshot())
-    elif saved.seed != program.seed or saved.state.iteration > program.state.iteration:
+    elif (
+        saved.seed != program.seed
+        or saved.state.iteration > program.state.iteration
+        or not (is_own or _has_same_arrays(program, saved))
+    ):
         raise FileExistsError(
             f"{path} holds {saved.state.iteration} steps of another run, which this one would "
             "overwrite; pass resume=True to go on from there, or choose another path"
         )
+    program.state.files |= saved.state.files
 
 
 def trained_names(program: Program) -> list[str]:
@@ -44,6 +61,10 @@ def trained_names(program: Program) -> list[str]:
 def first_not_finite(program: Program) -> str | None:
     state = program.state
     return next((n for n in trained_names(program) if not np.isfinite(state[n]).all()), None)
+
+
+def _has_same_arrays(program: Program, saved: Program) -> bool:
+    return all(array.tobytes() == program.state[n].tobytes() for n, array in saved.state.items())
 
 
 def _stored_types(program: Program) -> set[str]:

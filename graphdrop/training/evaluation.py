@@ -11,6 +11,7 @@ from graphdrop.executor import Executor
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.optimizer import losses
 from graphdrop.training.batches import Batches, Data, Position
 
 Metrics: TypeAlias = FetchList | Mapping[str, Variable | str]
@@ -50,9 +51,9 @@ def evaluate(
     """
     check_arguments(executor, program)
     test = program if program.is_test else program.clone(for_test=True)
-    return mean_over(
-        Batches.of(program, data, batch_size), executor, test, measured(program, metrics)
-    )
+    fetches = measured(program, metrics)
+    batches = Batches.of(program, fetches.values(), data, batch_size)
+    return mean_over(batches, executor, test, fetches)
 
 
 def check_arguments(executor: Executor, program: Program) -> None:
@@ -73,12 +74,6 @@ def mean_over(
     if not means.rows:
         raise ValueError("there are no rows to evaluate")
     return means.result()
-
-
-def losses(program: Program) -> list[Variable]:
-    """What the program's optimizers minimize."""
-    names = dict.fromkeys(op.origin.serves for op in program.ops if op.role == "update")
-    return [program.var(name) for name in names if name and name in program.variables]
 
 
 def measured(program: Program, metrics: Metrics) -> dict[str, Variable]:

@@ -6,16 +6,14 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from graphdrop import ops
 from graphdrop.executor import Executor
 from graphdrop.files import PathLike
+from graphdrop.interruptions import HeldInterrupt
 from graphdrop.ir.program import Program
-from graphdrop.ir.scope import Building
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import flag, integer
+from graphdrop.optimizer import losses
 from graphdrop.storage import save
 from graphdrop.training.batches import Batches, Data, Position
 from graphdrop.training.checkpoints import first_not_finite, open_checkpoint
@@ -23,19 +21,19 @@ from graphdrop.training.evaluation import (
     Means,
     Metrics,
     check_arguments,
-    losses,
     mean_over,
     measured,
 )
 from graphdrop.training.history import VALIDATION, History
 from graphdrop.training.progress import Progress
+from graphdrop.training.steps import NotFiniteError, Steps
 from graphdrop.training.stopping import Stopping
 
-_LOSS_CHECK = "the training loss"
+_RECENT_BATCHES = 8
 
 
 class DivergedError(FloatingPointError, ValueError):
-    """Training reached a loss or a weight that is NaN or infinite."""
+    """Training reached a loss, gradient or new value of the state that is NaN or infinite."""
 
 
 def fit(
@@ -85,8 +83,10 @@ def fit(
     fetches, stopping = measured(program, metrics), None
     if patience is not None:
         stopping = Stopping(program, fetches, patience, monitor, higher_is_better)
-    batches = Batches.of(program, data, batch_size, flag("shuffle", shuffle))
-    held_out = None if validation is None else Batches.of(program, validation, batch_size)
+    batches = Batches.of(program, fetches.values(), data, batch_size, flag("shuffle", shuffle))
+    held_out = None
+    if validation is not None:
+        held_out = Batches.of(program, fetches.values(), validation, batch_size)
     epochs = integer("epochs", epochs, least=0)
     if checkpoint_every is not None:
         integer("checkpoint_every", checkpoint_every, least=1)
@@ -138,9 +138,11 @@ class _Loop:
         self.progress = progress = Progress.of(state)
         if progress.best and (not stopping or stopping.label != progress.best.label):
             progress.best = None
-        self.step = self.executor.compile(*self._guarded())
-        self.test = self.program.clone(for_test=True)
-        self._check_held_out()
+        self.steps = Steps(self.executor, self.program, list(self.fetches.values()))
+        self.interrupt = HeldInterrupt()
+        if self.held_out:
+            self.test = self.program.clone(for_test=True)
+            self._check_held_out(self.held_out)
         bar = tqdm(
             total=count and count * max(epochs, state.epoch),
             initial=(count or 0) * state.epoch + progress.position.batches,
@@ -148,13 +150,12 @@ class _Loop:
             disable=None if show and self.is_first else True,
         )
         try:
-            with bar:
+            with bar, self.interrupt:
                 while state.epoch < epochs and not (stopping and stopping.is_due(progress.best)):
                     bar.set_description(f"epoch {state.epoch + 1}/{epochs}", refresh=False)
                     self._train(bar)
                     bar.set_postfix(self._end_epoch(), refresh=False)
                     self._save()
-            self._check_weights()
             # The next `fit` may validate on other data, so it starts with no score to beat.
             best, progress.best = progress.best, None
             if best:
@@ -165,34 +166,27 @@ class _Loop:
             self.job.roll_call("finish fit")
         return History(progress.records, best.epoch if best else None)
 
-    def _check_held_out(self) -> None:
+    def _check_held_out(self, held_out: Batches) -> None:
         """Find validation data of the wrong type now, and not after an epoch's work."""
-        for feed, _ in self.held_out.preview() if self.held_out else ():
+        for feed, _ in held_out.preview():
             feeder = self.executor.compile(self.test, self.fetches.values()).feeder
             feeder.convert(feeder.arrange(feed))
-
-    def _guarded(self) -> tuple[Program, list[Variable]]:
-        """A clone and its fetches, whose run fails on a loss that is not finite.
-
-        A failed run changes nothing, so the state stays as the last good step left it.
-        """
-        clone, checked = self.program.clone(), {}
-        with Building(clone):
-            for loss in losses(self.program):
-                limit = float(np.finfo(loss.dtype).max)
-                checked[loss] = ops.check_range(loss, low=-limit, high=limit, what=_LOSS_CHECK)
-        return clone, [checked.get(x, x) for x in self.fetches.values()]
 
     def _train(self, bar: Any) -> None:
         progress, every, state = self.progress, self.checkpoint_every, self.program.state
         for feed, rows in self.batches.epoch(progress.epoch, progress.position):
             after = Position(progress.position.batches + 1, progress.position.rows + rows)
+            recent = [*progress.recent, rows][-_RECENT_BATCHES:] if rows else progress.recent
+            # Ctrl-C mostly arrives just after a step has been taken, with its results in flight.
+            self.interrupt.hold_while(lambda step=state.iteration: state.iteration != step)  # type: ignore[misc]
             try:
                 if rows:
-                    progress.means.add(self.fetches, self._take_step(feed), rows)
-            finally:  # Ctrl-C mostly arrives just after a step has been taken.
+                    progress.means.add(self.fetches, self._take_step(feed, recent), rows)
+            finally:
                 if not rows or state.iteration != progress.iteration:
                     progress.position, progress.iteration = after, state.iteration
+                    progress.recent = recent
+                self.interrupt.release()
             if every and progress.iteration % every == 0:
                 self._save()
             if bar.update():
@@ -200,26 +194,28 @@ class _Loop:
         if not progress.position.rows:
             raise ValueError(f"the data has no rows in epoch {progress.epoch}")
 
-    def _take_step(self, feed: dict[str, Any]) -> list[Array]:
+    def _take_step(self, feed: dict[str, Any], recent: list[int]) -> list[Array]:
         try:
-            return self.step(**feed)
+            # A short batch's variance is too low, and would weigh as much as a full one's.
+            return self.steps.take(feed, moves_statistics=not self.batches.is_short(recent))
+        except NotFiniteError as finding:
+            raise self._diverged(f"{finding} in") from None
         except ValueError as error:
-            if not str(error).startswith(_LOSS_CHECK):
-                error.add_note(f"  in {self._place()}")
-                raise
-            value = str(error).removeprefix(_LOSS_CHECK).split()[0]
-            raise self._diverged(f"the loss is {value} in") from None
+            error.add_note(f"  in {self._place()}")
+            raise
 
     def _end_epoch(self) -> dict[str, float]:
         progress, means = self.progress, self.progress.means.result()
         if self.held_out:
             scores = mean_over(self.held_out, self.executor, self.test, self.fetches)
             means |= {VALIDATION + label: score for label, score in scores.items()}
+        self.interrupt.hold_while(lambda: True)  # So that the epoch is recorded once.
         if self.stopping:
             progress.best = self.stopping.judge(progress.best, means)
         progress.records.append((progress.epoch, means))
         progress.position, progress.means = Position(), Means()
         self.program.state.epoch = progress.epoch = progress.epoch + 1
+        self.interrupt.release()
         return means
 
     def _save(self) -> None:
@@ -230,7 +226,7 @@ class _Loop:
                 save(self.program, self.checkpoint)
 
     def _check_weights(self) -> None:
-        """A gradient can overflow where the loss does not, which only the next step would show."""
+        """No step stores such a value, but the code that yields the batches may have."""
         if name := first_not_finite(self.program):
             raise self._diverged(f"{name!r} is no longer finite before")
 

@@ -24,6 +24,8 @@ class Progress:
     means: Means = field(default_factory=Means)
     records: list[tuple[int, dict[str, float]]] = field(default_factory=list)
     best: Best | None = None
+    # The rows of the last few batches, which tell whether the next is a short one.
+    recent: list[int] = field(default_factory=list)
 
     @classmethod
     def of(cls, state: State) -> Progress:
@@ -39,6 +41,7 @@ class Progress:
             Means(**found["means"]),
             [(epoch, means) for epoch, means in found["records"]],
             found["best"] and Best(**found["best"], arrays=kept),
+            found.get("recent", []),
         )
 
     def note_in(self, state: State) -> None:

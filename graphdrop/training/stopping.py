@@ -11,8 +11,8 @@ from graphdrop.ir.state import Snapshot, State
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import flag, integer
+from graphdrop.optimizer import losses
 from graphdrop.training.checkpoints import trained_names
-from graphdrop.training.evaluation import losses
 from graphdrop.training.history import VALIDATION
 
 

@@ -1,0 +1,102 @@
+"""Whether two programs train the same model in the same way.
+
+A value is known by a hash of all that computes it, so the order of the ops and the numbers of
+temporaries do not count. Nor does what another release, or `data_parallel`, builds otherwise to
+the same end: backward ops, casts between floats, reshapes, checks and the names of sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphdrop import ops
+from graphdrop.compiler.lowering import lower
+from graphdrop.distributed.parallelize import single_process
+from graphdrop.ir.op import Op, needed_ops
+from graphdrop.ir.program import Program
+from graphdrop.ir.sizes import symbols_in
+from graphdrop.ir.types import FLOAT16
+from graphdrop.ir.variable import Variable
+from graphdrop.optimizer import UPDATES, inputs_by_role, losses
+
+_TRANSPARENT = {"identity", "reshape", "broadcast_to", "guard"}
+_COMMUTATIVE = {"add", "multiply"}
+_INCIDENTAL = {"stream", "offset", "allow_empty", "keep_dim", "unit_axis", "dtype", "what"}
+_ZERO = hash(("number", "0.0"))
+
+
+def fingerprints(program: Program) -> dict[str, Hashable]:
+    """A hash of each part, under its name in an error. They compare only within one process."""
+    program = single_process(program)
+    minimized = losses(program)
+    # A data-parallel program has the formulas of some ops in their place. So compare primitives,
+    # and those of batch norm's test form, which it keeps whole.
+    sampling = program.clone(keep_dropout=True)
+    lowered = lower(sampling, sampling.fetches(minimized))
+    is_half = any(x.dtype == FLOAT16 for x in program.variables.values())
+    forward, named = _Hashes(lowered.ops, is_half), _Hashes(program.ops, is_half=False)
+    # What the clone no longer shows: how many dropouts are live, and how statistics are tracked.
+    live = sum(op.is_random and op.role == "forward" for op in needed_ops(program.ops, minimized))
+    momenta = frozenset(
+        (op.inputs[3].name, op.attrs["momentum"])
+        for op in program.ops
+        if op.definition is ops.batch_norm and program.writer(op.inputs[3])
+    )
+    settings, rates = set(), set()
+    for op in (op for op in program.ops if op.definition in UPDATES):
+        inputs = {role: named[x] for role, x in inputs_by_role(op).items()}
+        rates.add((inputs["param"], inputs.pop("learning_rate")))
+        settings.add((op.type, named.of_attrs(op.attrs), *inputs.values()))
+    return {
+        "ops or attributes": (*map(forward.__getitem__, lowered.results), live, momenta),
+        "optimizer's settings": frozenset(settings),
+        "learning rate": frozenset(rates),
+    }
+
+
+class _Hashes(dict[Variable, int]):
+    def __init__(self, work: Iterable[Op], is_half: bool) -> None:
+        self._is_half = is_half
+        for op in work:
+            for position, y in enumerate(op.outputs):
+                self[y] = self._of_result(op, position)
+
+    def __missing__(self, declared: Variable) -> int:
+        return hash(declared.name if declared.is_stored else ("input", declared.name))
+
+    def of_attrs(self, attrs: Mapping[str, Any]) -> Hashable:
+        return tuple((k, self._plain(v)) for k, v in attrs.items() if k not in _INCIDENTAL)
+
+    def _of_result(self, op: Op, position: int) -> int:
+        inputs = [self[x] for x in op.inputs]
+        if op.role == "backward":
+            return hash("gradient")
+        is_rounding = op.definition is ops.cast and op.outputs[0].dtype.kind == "f"
+        if op.type in _TRANSPARENT or is_rounding:
+            return inputs[0]
+        if op.definition in (ops.fill_constant, ops.constant):
+            return hash(("number", self._plain(self._rounded(op))))
+        if op.definition is ops.add and _ZERO in inputs:  # As the first row of a sole shard is.
+            return inputs[inputs[0] == _ZERO]
+        inputs = sorted(inputs) if op.type in _COMMUTATIVE else inputs
+        return hash((op.type, position, self.of_attrs(op.attrs), *inputs))
+
+    def _rounded(self, constant: Op) -> Any:
+        """A float16 model's constants may be kept as they were typed, or rounded."""
+        value, largest = constant.attrs["value"], float(np.finfo(FLOAT16).max)
+        if not self._is_half or constant.outputs[0].dtype.kind != "f" or symbols_in(value):
+            return value
+        rounded = np.clip(np.asarray(value, float), -largest, largest).astype(FLOAT16)
+        return rounded if rounded.ndim else float(rounded)
+
+    def _plain(self, value: Any) -> Hashable:
+        if isinstance(value, tuple):
+            return tuple(map(self._plain, value))
+        if isinstance(value, np.ndarray):
+            return hash(value.tobytes())
+        if isinstance(value, int | float):
+            return repr(float(value))
+        return "size" if symbols_in(value) else repr(value)
