@@ -11,7 +11,9 @@ import numpy as np
 
 from graphdrop.compiler.batching import RUNS, batch_runs
 from graphdrop.compiler.lowering import lower
+from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
+from graphdrop.distributed.stages import Staged
 from graphdrop.executor import Executor
 from graphdrop.feeds import Feeder
 from graphdrop.ir.program import FetchList, Program, Run
@@ -107,6 +109,8 @@ class _Sampler:
         feeds = [*feeds, *self._shared(feeds, sizes, Run(self.clone, 0))]
         largest = max(_LEAST_BYTES_PER_SAMPLE, *sizes.of(self._row_bytes))
         size = size or max(CHUNK_BYTES // largest, 1)
+        if isinstance(self._varying, Staged):  # Ranks with unequal shards must take equal chunks.
+            size = min(current_job().roll_call(f"draw {count} samples", size))
         for first in range(0, count, size):
             with_runs = with_symbols(sizes, (str(RUNS.name), min(size, count - first)))
             (chunk,) = self._varying(feeds, with_runs, Run(self.clone, first))

@@ -196,6 +196,7 @@ def is_running(process):
         (2, "exit", "rank 0 came to run .* step 5.*rank 1 came to exit"),
         (2, "less data", "rank 1 came to finish fit"),
         (2, "another step", "rank 0 came to run .* step 5.*rank 1 came to run .* step 100"),
+        (2, "another epoch", "rank 0 came to run .* epoch 0.*rank 1 came to run .* epoch 3"),
         (2, "another model", "rank 1 came to start on program"),
     ],
 )

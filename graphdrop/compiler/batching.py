@@ -128,6 +128,9 @@ class _Rules:
     def cast(self, x: Variable, dtype: str) -> Variable:
         return self.same(x)
 
+    def exchange(self, x: Variable, function: str) -> Variable:
+        return self.same(x)
+
     def run_position(self) -> Variable:
         return self.same() + ops.iota(shape=(RUNS,))
 

@@ -12,6 +12,7 @@ import ctypes
 import functools
 import os
 import re
+import reprlib
 import signal
 import sys
 import zlib
@@ -23,6 +24,7 @@ from graphdrop.devices import placement
 from graphdrop.errors import import_extra
 from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
+from graphdrop.ir.state import State
 from graphdrop.ir.types import Array
 from graphdrop.memory import Memory
 from graphdrop.ops.checks import axis_of
@@ -49,20 +51,37 @@ class Job:
             self._share_machine()
             atexit.register(self._leave)
 
-    def roll_call(self, purpose: str, number: int = 0) -> list[int]:
-        """Each rank's `number`, once all have come with the same `purpose`."""
+    def roll_call(self, purpose: str, number: int = 0, state: State | None = None) -> list[int]:
+        """Each rank's `number`, once all have come with the same `purpose` and `state`.
+
+        The state's arrays are compared only if some rank's may have changed since they last were.
+        """
         if self._breakup is not None:
             raise RankError(self._breakup)
-        answers = np.empty((self.size, 2), np.int64)
-        self._world.Allgather(np.array([zlib.crc32(purpose.encode()), number], np.int64), answers)
-        checksums, numbers = answers.T.tolist()
+        is_changed = state is not None and state.version != state.agreed_version
+        own = np.array([zlib.crc32(purpose.encode()), number, is_changed], np.int64)
+        answers = np.empty((self.size, len(own)), np.int64)
+        self._world.Allgather(own, answers)
+        checksums, numbers, changes = answers.T.tolist()
         if len(set(checksums)) > 1:
             purposes = self._world.allgather(purpose)
             firsts = {purposes.index(other): other for other in purposes}
             lines = "".join(f"\n  rank {rank} came to {other}" for rank, other in firsts.items())
             self._breakup = f"the ranks are out of step:{lines}"
             raise RankError(self._breakup)
+        if state is not None and any(changes) and self.size > 1:
+            self._compare(state)
         return list(numbers)
+
+    def _compare(self, state: State) -> None:
+        first, *others = self._world.allgather({n: zlib.crc32(a) for n, a in state.items()})
+        for rank, other in enumerate(others, 1):
+            if names := sorted({name for name, _ in first.items() ^ other.items()}):
+                raise RankError(
+                    f"the state of rank {rank} differs from rank 0's in {reprlib.repr(names)}; "
+                    "assign the same values on every rank"
+                )
+        state.agreed_version = state.version
 
     def broadcast(self, purpose: str, value: T) -> T:
         """Rank 0's `value`."""

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.compiler.batch_axes import averaged_sizes
 from graphdrop.compiler.lowering import unify
 from graphdrop.distributed.collectives import all_reduce, by_mode
 from graphdrop.distributed.sharding import (
@@ -40,6 +41,7 @@ from graphdrop.ir.sizes import (
 )
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
+from graphdrop.optimizer import losses
 from graphdrop.rewrite import Skip, rule
 
 # Large enough for latency not to matter, and small beside the memory that a large model needs.
@@ -88,6 +90,10 @@ def _batch_symbols(program: Program, batch: Size | None, equal: Mapping[str, Dim
     if batch is None:
         leading = {size for shape in shapes for size in shape[:1]}
         candidates = leading.difference(size for shape in shapes for size in shape[1:])
+        # With x [t, n, f] and y [n], or x [n, f] and mask [1, n], the loss tells the batch.
+        summed = {symbol(n) for y in losses(program) for n in averaged_sizes(y, equal)}
+        if not candidates & summed and len(leading & summed) == 1:
+            candidates = leading & summed
     elif isinstance(batch, Size) and any(batch in x.shape for x in program.inputs):
         candidates = {substitute(batch, equal)}
     else:

@@ -72,8 +72,8 @@ class Staged:
 
     def __call__(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> list[Array]:
         values = dict(zip(self._feeds, feeds, strict=True))
-        purpose = self._describe(values, sizes, run)
-        rows = self._job.roll_call(f"run {purpose}", sizes.symbols.get(SHARD, 0))
+        purpose, state = self._describe(values, sizes, run), run.program.state
+        rows = self._job.roll_call(f"run {purpose}", sizes.symbols.get(SHARD, 0), state)
         start, total = sum(rows[: self._job.rank]), sum(rows)
         sizes = with_symbols(sizes, (SHARD_START, start), (SHARD_TOTAL, total))
         for number, (stage, executable) in enumerate(self._stages):
@@ -84,13 +84,19 @@ class Staged:
             for op, own in zip(stage.exchanges, results, strict=False):
                 function = op.attrs["function"]
                 values[op.outputs[0]] = self._job.all_reduce(own, function, self._memory)
+        if not run.program.is_test:  # Every rank has made the same update.
+            state.agreed_version = state.version
         return results
 
     def _describe(self, values: dict[Variable, Array], sizes: Sizes, run: Run) -> str:
         """All that ranks must agree on, for their state to stay the same."""
-        facts = [f"step {run.step}", f"seed {run.program.seed}"]
+        program, state = run.program, run.program.state
+        facts = [f"step {run.step}", f"epoch {state.epoch}", f"seed {program.seed}"]
+        if program.is_test:
+            facts.append(f"schedules at {state.last_step}")
         facts += [f"{name} = {sizes.symbols[name]}" for name in self._shared_sizes]
-        for x in self._replicated:
+        # Monte Carlo sampling also feeds in results, which may be one rank's part of a sum.
+        for x in (x for x in self._replicated if x.name in program.lineage.input_names):
             checksum = zlib.crc32(self._memory.to_host(values[x]))
             facts.append(f"a feed for {x.name!r} with checksum {checksum:08x}")
         return f"{self._name} with {', '.join(facts)}"

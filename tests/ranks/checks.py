@@ -5,13 +5,16 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import threadpoolctl
 from mpi4py import MPI
 
 import graphdrop as gd
 from graphdrop import distributed, layers
+from graphdrop.distributed.job import current_job
 from ranks.models import MODELS, built
 
 WORLD = MPI.COMM_WORLD
@@ -108,6 +111,70 @@ def fit_shards_its_data():
     assert_close(*(gd.evaluate(NODES, p, batch(5)).values() for p in (program, alone)), 1e-5)
 
 
+def fit_shards_a_later_axis():
+    def build():
+        with gd.program_guard(gd.Program(seed=1)) as program:
+            h = layers.fc(gd.data("x", [None, None, 3])[-1], 1) * gd.data("mask", [1, None]).T
+            error = layers.square_error_cost(h, gd.data("y", [None]))
+            gd.optimizer.SGD(0.1).minimize(layers.mean(error))
+        return program
+
+    x = np.random.default_rng(0).normal(size=(7, 7, 3))
+    whole = {"x": x, "mask": x[:1, :, 0], "y": x[-1, :, 1]}
+    for data in (whole, [whole]):
+        programs = distributed.data_parallel(build()), build()
+        assert_close(
+            *(gd.fit(NODES, p, data, epochs=2, batch_size=4)["loss"] for p in programs), 1e-5
+        )
+
+
+def a_nan_gradient_on_one_rank_stops_the_step_on_all():
+    with gd.program_guard(gd.Program(seed=1)) as alone:
+        h = gd.data("x", [None]) * gd.parameter("w", 1.0)
+        gd.optimizer.Adam().minimize(layers.mean(layers.sqrt(h * h)))
+    program = distributed.data_parallel(alone)
+    with pytest.raises(gd.DivergedError, match="gradient of 'w' is nan in step 0"):
+        gd.fit(EARLY, program, {"x": [1, 2, 0]})
+    assert (program.state["w"], program.state.iteration) == (1, 0)
+
+
+def monte_carlo_reduces_over_all_ranks():
+    with gd.program_guard(gd.Program(seed=1)) as alone:
+        x = gd.data("x", [None, 300])
+        h = layers.dropout(x, 0.5)
+        fetches = [layers.mean(h), layers.reduce_max(h, dim=0) - layers.mean(x), h - layers.mean(h)]
+    program = distributed.data_parallel(alone)
+    # The ranks' shards are uneven, so each alone would choose another size of chunk.
+    with mock.patch.object(gd.monte_carlo, "CHUNK_BYTES", 8000):
+        for rows, fetch in zip(SHARDS[1:], fetches, strict=False):
+            total, own = own_rows(rows)
+            whole = np.random.default_rng(0).normal(size=(total, 300))
+            expected = gd.mc_predict(NODES, alone, {"x": whole}, fetch, 7).samples
+            found = gd.mc_predict(EARLY, program, {"x": whole[own]}, fetch, 7).samples
+            assert_close(found, expected[:, own] if fetch.ndim == 2 else expected, 1e-5)
+
+
+def state_that_differs_between_ranks_is_noticed():
+    alone, batch = built("extremes")
+    program = distributed.data_parallel(alone)
+    state, test = program.state, program.clone(for_test=True)
+    NODES.run(program, batch(2))
+    with mock.patch.object(current_job(), "_compare", None):  # Steps alone need no comparing.
+        for each in (program, test, program):
+            NODES.run(each, batch(2))
+    bias = state["logits.b"]
+    for assigners in ([0], [WORLD.size - 1], range(WORLD.size)):
+        if WORLD.rank in assigners:
+            state["logits.b"] = bias + 1 + WORLD.rank
+        for each in (test, program):
+            with pytest.raises(distributed.RankError, match=r"differs .* in \['logits.b'\]"):
+                NODES.run(each, batch(2))
+        if WORLD.rank in assigners:
+            state["logits.b"] = bias
+        NODES.run(test, batch(2))
+    assert state.iteration == 3
+
+
 def only_rank_0_prints_and_saves():
     program, batch = built("cnn")
     folder, screen = Path(f"rank{WORLD.rank}"), Path(f"screen{WORLD.rank}")
@@ -150,6 +217,10 @@ CHECKS = {
             ranks_start_from_rank_0,
             a_nan_on_one_rank_reaches_every_maximum,
             fit_shards_its_data,
+            fit_shards_a_later_axis,
+            a_nan_gradient_on_one_rank_stops_the_step_on_all,
+            monte_carlo_reduces_over_all_ranks,
+            state_that_differs_between_ranks_is_noticed,
             only_rank_0_prints_and_saves,
             ranks_share_the_cores,
         )

@@ -35,6 +35,8 @@ def batches(epoch):
                     return
                 case "another step":
                     program.state.iteration = 100
+                case "another epoch":
+                    program.state.epoch = 3
         yield feed
 
 
