@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from graphdrop import ops
 from graphdrop.errors import DTypeError
@@ -61,7 +61,7 @@ def differentiate(
     if len(weights) != len(targets):
         raise ValueError(f"expected {len(targets)} target_gradients, got {len(weights)}")
     forward = needed_ops(program.ops, targets)
-    backward = _Backward(program)
+    backward = _Backward(program, set())
     for target, weight in zip(targets, weights, strict=True):
         with Building(program, Origin(here, "backward", target.name)):
             if weight is None:
@@ -74,9 +74,11 @@ def differentiate(
 class _Backward:
     """One sweep back over some ops, summing the gradient that reaches each value."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, suspects: set[Variable]) -> None:
         self.graph = graph
         self.totals: dict[Variable, Variable] = {}
+        # The values that a singular op may have made inf or NaN, and a `where` may yet discard.
+        self.suspects = suspects
 
     def add(self, variable: Variable, gradient: Variable) -> None:
         gradient = _unbroadcast(gradient, variable).astype(variable.dtype)
@@ -84,44 +86,91 @@ class _Backward:
         self.totals[variable] = gradient if total is None else total + gradient
 
     def through(
-        self, forward: Sequence[Op], inputs: Iterable[Variable], origin: Origin | None = None
+        self,
+        forward: Sequence[Op],
+        inputs: Iterable[Variable],
+        origin: Origin | None = None,
+        is_discardable: bool = False,
     ) -> list[Variable | None]:
+        """`is_discardable` says that a `where` may drop the values that have gradients so far."""
         varying = {x for x in inputs if x.dtype.kind == "f"}
         for op in forward:
             if not varying.isdisjoint(op.inputs):
                 varying.update(y for y in op.outputs if y.dtype.kind == "f")
+        discardable = _discardable(forward, () if is_discardable else self.totals, varying)
+        for op in forward:
+            is_suspect = op.definition.is_singular or not self.suspects.isdisjoint(op.inputs)
+            if is_suspect and op in discardable:
+                self.suspects.update(op.outputs)
         for op in reversed(forward):
             if varying.isdisjoint(op.inputs) or self.totals.keys().isdisjoint(op.outputs):
                 continue
             tag = origin or Origin(op.location, "backward", op.outputs[0].name)
             with Building(self.graph, tag):
-                for x, gradient in self._of(op, tag):
+                for x, gradient in self._of(op, tag, op in discardable, varying):
                     if gradient is not None and x in varying:
                         # Even an op that passes its gradient on must show that it has one.
                         is_own = gradient.producer and gradient.producer.origin is tag
                         self.add(x, gradient if is_own or origin else ops.identity(gradient))
         return [self.totals.get(x) for x in inputs]
 
-    def _of(self, op: Op, origin: Origin) -> Iterable[tuple[Variable, Variable | None]]:
-        if rule := op.definition.grad:
-            (y,) = op.outputs
-            if (found := rule(self.totals[y], y, *op.inputs, **op.attrs)) is not None:
-                found = [found] if isinstance(found, Variable) else found
-                if len(found) != len(op.inputs):
-                    raise ValueError(
-                        f"the gradient of {op.type} must have an entry, or None, for each of "
-                        f"its {len(op.inputs)} inputs, got {len(found)}\n  built at {op.location}"
-                    )
-                return zip(op.inputs, found, strict=True)
+    def _of(
+        self, op: Op, origin: Origin, is_discardable: bool, varying: Container[Variable]
+    ) -> Iterable[tuple[Variable, Variable | None]]:
+        if (found := self._by_rule(op)) is not None:
+            axes = op.definition.coupled_axes
+            if axes and (is_discardable or op.definition.is_singular):
+                g, dim = self.totals[op.outputs[0]], axes(**op.attrs)
+                found = [
+                    None if dx is None or x not in varying else ops.finite_if_unused(dx, g, dim=dim)
+                    for x, dx in zip(op.inputs, found, strict=True)
+                ]
+            return zip(op.inputs, found, strict=True)
         # Build the formula again and differentiate that. The compiler merges the two builds.
         with self.graph.recording() as formula:
             results = op.definition.expand(op.inputs, op.attrs)
-        inner = _Backward(self.graph)
+        inner = _Backward(self.graph, self.suspects)
         for result, y in zip(results, op.outputs, strict=True):
             if y in self.totals:
                 inner.add(result, self.totals[y])
         inputs = list(dict.fromkeys(op.inputs))
-        return zip(inputs, inner.through(formula, inputs, origin), strict=True)
+        return zip(inputs, inner.through(formula, inputs, origin, is_discardable), strict=True)
+
+    def _by_rule(self, op: Op) -> Sequence[Variable | None] | None:
+        if (rule := op.definition.grad) is None:
+            return None
+        (y,), inputs = op.outputs, op.inputs
+        g = self.totals[y]
+        if op.definition is ops.dot and y in self.suspects:
+            # A product sums over rows, so a discarded row's NaN has to go before it, not after.
+            inputs = tuple(
+                ops.finite_if_unused(x, g, dim=axis) if x in self.suspects else x
+                for x, axis in zip(inputs, (-1, -2), strict=True)
+            )
+        found = rule(g, y, *inputs, **op.attrs)
+        found = [found] if isinstance(found, Variable) else found
+        if found is not None and len(found) != len(inputs):
+            raise ValueError(
+                f"the gradient of {op.type} must have an entry, or None, for each of "
+                f"its {len(inputs)} inputs, got {len(found)}\n  built at {op.location}"
+            )
+        return found
+
+
+def _discardable(
+    forward: Sequence[Op], targets: Iterable[Variable], varying: set[Variable]
+) -> set[Op]:
+    """The ops from which every path to `targets` passes an op that selects, such as `where`.
+
+    Only their NaNs can leave the targets finite, so the others' gradients need no guard.
+    """
+    exposed, found = varying & set(targets), set()
+    for op in reversed(forward):
+        if exposed.isdisjoint(op.outputs):
+            found.add(op)
+        elif not op.definition.selects:
+            exposed |= varying & set(op.inputs)
+    return found
 
 
 def _unbroadcast(gradient: Variable, variable: Variable) -> Variable:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from graphdrop.files import PathLike
-from graphdrop.ir.op import Op, attrs_key
+from graphdrop.ir.attributes import attrs_key
+from graphdrop.ir.op import Op
 from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
 from graphdrop.matching import Matching

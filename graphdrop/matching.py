@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import TypeAlias
 
-from graphdrop.ir.op import Op, attrs_key
+from graphdrop.ir.attributes import attrs_key
+from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
 

@@ -15,8 +15,9 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, dataclass_transform
 
+from graphdrop.ir.attributes import Record, frozen
 from graphdrop.ir.parsing import CONSTRUCTORS
 from graphdrop.ir.printing import format_value
 from graphdrop.ir.state import checked_integer
@@ -39,10 +40,8 @@ __all__ = [
 
 
 @dataclass_transform(frozen_default=True)
-class Schedule(ABC):
+class Schedule(Record, ABC):
     """Each subclass becomes a frozen dataclass, whose repr a program's text can hold."""
-
-    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         taken = CONSTRUCTORS.get(cls.__name__)
@@ -54,6 +53,8 @@ class Schedule(ABC):
         for field in fields(self):
             if convert := _CONVERSIONS.get(getattr(field.type, "__name__", str(field.type))):
                 vars(self)[field.name] = convert(field.name, getattr(self, field.name))
+            else:
+                vars(self)[field.name] = frozen(getattr(self, field.name))
         self._check()
 
     def __repr__(self) -> str:
@@ -68,7 +69,7 @@ class Schedule(ABC):
     def follows_epoch(self) -> bool:
         return any(part.follows_epoch for part in vars(self).values() if isinstance(part, Schedule))
 
-    def _check(self) -> None:  # noqa: B027 (not every schedule has limits)
+    def _check(self) -> None:
         """Refuse arguments that are of the right types and yet make no sense."""
 
     def _require(self, name: str, holds: bool, expected: str) -> None:

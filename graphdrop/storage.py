@@ -16,7 +16,7 @@ from graphdrop.errors import FormatError
 from graphdrop.files import PathLike, write_atomically
 from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
-from graphdrop.ir.printing import format_program
+from graphdrop.ir.printing import check_writable, format_program
 from graphdrop.ir.program import Program
 from graphdrop.ir.state import Counters, checked_integer
 from graphdrop.ir.types import SHORT_NAMES, Array, type_of
@@ -48,6 +48,7 @@ def save(program: Program, path: PathLike) -> None:
 
 def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
     """A file's metadata and tensors. They are the live arrays, so hold the state's lock."""
+    check_writable(program)
     tensors: dict[str, Array] = {}
     state, text = program.state, format_program(program, tensors)
     names = [variable.name for variable in program.declarations if variable.is_stored]

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from graphdrop import ops
-from graphdrop.ir.op import Op, attrs_key
+from graphdrop.ir.attributes import attrs_key
+from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
 from graphdrop.rewrite import Skip, analysis, program_of, rule

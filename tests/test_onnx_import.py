@@ -324,3 +324,23 @@ def test_a_loaded_model_takes_a_new_head_and_fine_tunes(tmp_path):
     gd.onnx.save(gd.optimize_for_inference(program, [logits]), path := tmp_path / "tuned.onnx")
     assert operators(path) == ["Conv", "Relu", "MaxPool", "Reshape", "Gemm"]
     assert_agree(session(path).run(None, {"x": x}), NODES.run(program, feed, [logits]))
+
+
+@pytest.mark.parametrize("opset", [7, 10, 11])
+@pytest.mark.parametrize("bound", ["min", "max"])
+def test_a_float16_clip_with_one_bound_stays_float16(exe, tmp_path, opset, bound):
+    clip = f"Clip<{bound}=0.5>(x)" if opset < 11 else f"Clip(x, {', ' * (bound == 'max')}half)"
+    model = model_of(f"(float16[2] x) => (float16[2] y) {{ y = {clip} }}", opset, half=np.half(0.5))
+    (y,) = exe.run(loaded(model, tmp_path), {"x": [0, 1]})
+    np.testing.assert_array_equal(y, np.float16([0, 1]).clip(**{bound: 0.5}), strict=True)
+
+
+def test_a_squeeze_without_axes_never_gives_another_shape(exe, tmp_path):
+    program = loaded(model_of("(float[n,4,1] x) => (float[n,4] y) { y = Squeeze(x) }"), tmp_path)
+    assert exe.run(program, {"x": normal(2, 4, 1)})[0].shape == (2, 4)
+    with pytest.raises(ValueError, match=r"(?s)Squeeze with no axes.*n = 1"):
+        exe.run(program, {"x": normal(1, 4, 1)})
+    optimized = gd.optimize_for_inference(program)
+    gd.testing.assert_same_outputs(program, optimized)
+    gd.onnx.save(optimized, tmp_path / "again.onnx")
+    assert session(tmp_path / "again.onnx").run(None, {"x": normal(1, 4, 1)})[0].shape == (4,)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.ir.attributes import attrs_key
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import Op, Origin, attrs_key, needed_ops
+from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, Requirement, Size, substitute, symbols_in

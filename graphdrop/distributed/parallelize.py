@@ -24,8 +24,9 @@ from graphdrop.distributed.sharding import (
     per_row,
     rows_in_order,
 )
+from graphdrop.ir.attributes import attrs_key
 from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import Op, attrs_key, needed_ops
+from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import (

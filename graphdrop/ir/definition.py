@@ -14,12 +14,28 @@ from typing import Any, TypeAlias, overload
 
 import numpy as np
 
-from graphdrop.errors import ShapeError
+from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.ir.attributes import attrs_key, frozen
 from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import REGISTRY, Origin, Signature, attrs_key
+from graphdrop.ir.op import REGISTRY, Origin, Signature
+from graphdrop.ir.promotion import (
+    comparable_with_float16,
+    finite_in_float16,
+    is_exact_in,
+    result_dtype,
+)
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Requirement, Size, is_nonnegative
-from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, TensorType, as_array, check_limits
+from graphdrop.ir.types import (
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    INT64,
+    DType,
+    TensorType,
+    as_array,
+    check_limits,
+)
 from graphdrop.ir.variable import Variable
 from graphdrop.philox import STREAM_BITS
 
@@ -43,10 +59,18 @@ class OpDef:
     # The inputs that are brought to a common dtype, and whether that must be a float.
     promotes: slice | None = None
     needs_floats: bool = False
+    # Its result compares those inputs, or else picks among them and drops the rest.
+    compares: bool = False
+    selects: bool = False
     # It only moves or converts elements, so float16 need not be widened around it.
     keeps_float16: bool = False
     # f(s * x) == s * f(x) for the first input and any s >= 0.
     is_homogeneous: bool = False
+    # If `grad` multiplies by derivatives that can be inf or NaN: (**attributes) -> the axes along
+    # which an input's element reaches the result. There are none for an elementwise op.
+    coupled_axes: Callable[..., Any] | None = None
+    # Ordinary inputs make that derivative inf or NaN, as 0 does for sqrt and -inf for softmax.
+    is_singular: bool = False
     is_random: bool = False
     # It updates its first input, which is state.
     writes_state: bool = False
@@ -59,7 +83,9 @@ class OpDef:
 
     def __post_init__(self) -> None:
         parameters = inspect.signature(self.function).parameters.values()
-        self.defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self.defaults = {
+            p.name: self._frozen(p.name, p.default) for p in parameters if p.kind is p.KEYWORD_ONLY
+        }
         self.__doc__ = self.function.__doc__
         taken = REGISTRY.get(self.name)
         # Users may define their own op again, as a notebook cell run twice does.
@@ -74,19 +100,27 @@ class OpDef:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    def __deepcopy__(self, memo: object) -> OpDef:
+        return self  # Like a function, it is known by its identity.
+
     def apply(self, *inputs: Any, name: str | None = None, **attrs: Any) -> tuple[Variable, ...]:
         """Like calling, for any number of results; `name` goes to the first."""
         graph, origin = target_graph(inputs), current_origin()
         with Building(graph, origin), graph.transaction():
-            operands = self._operands(
+            operands, was_widened = self._operands(
                 [graph.var(x) if isinstance(x, Variable) else x for x in inputs]
             )
-            names = () if name is None else (name,)
-            return graph.append(self, operands, self.complete(attrs), origin, names)
+            attrs, names = self.complete(attrs), () if name is None else (name,)
+            if not was_widened:
+                return graph.append(self, operands, attrs, origin, names)
+            return tuple(
+                _narrowed(y, None if position else name)
+                for position, y in enumerate(graph.append(self, operands, attrs, origin))
+            )
 
     def complete(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, in the definition's order and in immutable form."""
-        complete = {**self.defaults, **{key: _frozen(value) for key, value in attrs.items()}}
+        complete = self.defaults | {key: self._frozen(key, value) for key, value in attrs.items()}
         for key, value in complete.items():
             if key not in self.defaults or value is inspect.Parameter.empty:
                 raise TypeError(
@@ -100,7 +134,8 @@ class OpDef:
             return self._trace(types, attrs)  # Not worth keeping a large constant alive for.
         # Each dropout has a stream of its own, and any valid one gives the same signature.
         is_valid = type(stream := attrs.get("stream")) is int and 0 <= stream < 1 << STREAM_BITS
-        key = (tuple(types), attrs_key({**attrs, "stream": 0} if is_valid else attrs))
+        is_stream = is_valid and (self.is_random or self.defaults["stream"] is None)
+        key = (tuple(types), attrs_key({**attrs, "stream": 0} if is_stream else attrs))
         signature = self._signatures.get(key)
         if signature is None:
             if len(self._signatures) >= _SIGNATURES_KEPT:
@@ -145,18 +180,38 @@ class OpDef:
             tuple(position for position, x in enumerate(inputs) if x in written),
         )
 
-    def _operands(self, inputs: list[Any]) -> list[Variable]:
-        if self.promotes is not None:
-            dtype = _common_dtype(inputs[self.promotes], self.needs_floats)
-            inputs[self.promotes] = [as_variable(x, dtype) for x in inputs[self.promotes]]
-            return [as_variable(x) for x in inputs]
-        for value in inputs:
-            if not isinstance(value, Variable):
-                raise TypeError(
-                    f"{self.name} takes Variables, got {type(value).__name__}; "
-                    f"make one with data() or constant()\n  built at {current_origin().location}"
-                )
-        return inputs
+    def _frozen(self, key: str, value: Any) -> Any:
+        try:
+            if isinstance(value, Variable):
+                raise TypeError("pass a Variable as an input")
+            return frozen(value)
+        except TypeError as error:
+            raise TypeError(
+                f"{self.name} cannot keep a copy of the {type(value).__name__} given as {key}: "
+                f"{error}\n  built at {current_origin().location}"
+            ) from error
+
+    def _operands(self, inputs: list[Any]) -> tuple[list[Variable], bool]:
+        """The inputs as Variables, and whether the results must be rounded back to float16."""
+        if self.promotes is None:
+            for value in inputs:
+                if not isinstance(value, Variable):
+                    raise TypeError(
+                        f"{self.name} takes Variables, got {type(value).__name__}; make one with "
+                        f"data() or constant()\n  built at {current_origin().location}"
+                    )
+            return inputs, False
+        promoted = inputs[self.promotes]
+        dtype = working = result_dtype(promoted, self.needs_floats)
+        if dtype == FLOAT16 and self.selects:
+            promoted = [finite_in_float16(x) for x in promoted]
+        elif dtype == FLOAT16 and not self.keeps_float16:
+            promoted = [comparable_with_float16(x) if self.compares else x for x in promoted]
+            working = dtype if all(is_exact_in(dtype, x) for x in promoted) else FLOAT32
+        elif dtype == INT32 and self.compares:
+            working = dtype if all(is_exact_in(dtype, x) for x in promoted) else INT64
+        inputs[self.promotes] = [as_variable(x, working) for x in promoted]
+        return [as_variable(x) for x in inputs], working != dtype and not self.compares
 
 
 @overload
@@ -189,7 +244,10 @@ def as_variable(value: Any, dtype: DType | None = None) -> Variable:
         )
     if np.ndim(value) == 0 and dtype is not None:
         return REGISTRY["fill_constant"](shape=(), dtype=dtype.name, value=np.asarray(value).item())
-    array = as_array(value, dtype)
+    try:
+        array = as_array(value, dtype)
+    except DTypeError as error:
+        raise DTypeError(f"{error}\n  built at {current_origin().location}") from None
     return REGISTRY["constant"](value=array) if array.ndim else as_variable(value, array.dtype)
 
 
@@ -221,31 +279,9 @@ class _Trace(Graph):
         self.requirements.append(requirement)
 
 
-def _common_dtype(operands: Sequence[Any], needs_floats: bool) -> DType:
-    """NumPy's promotion, with anything that is not a Variable as weak as a Python number."""
-    weak = {"b": False, "i": 0, "u": 0, "f": 0.0}
-    parts: list[Any] = [0.0] * needs_floats
-    for value in operands:
-        if isinstance(value, Variable):
-            parts.append(value.dtype)
-        elif (kind := "i" if isinstance(value, Size) else np.asarray(value).dtype.kind) in weak:
-            parts.append(weak[kind])
-        else:
-            raise TypeError(
-                f"expected a Variable, a number or an array, got {value!r}\n"
-                f"  built at {current_origin().location}"
-            )
-    dtype = np.result_type(*parts)
-    has_variable = any(
-        isinstance(value, Variable) and value.dtype.kind != "b" for value in operands
-    )
-    return FLOAT32 if dtype == FLOAT64 and not has_variable else dtype
-
-
-def _frozen(value: Any) -> Any:
-    if isinstance(value, list | tuple | range):
-        return tuple(map(_frozen, value))
-    return value.item() if isinstance(value, np.generic) else value
+def _narrowed(y: Variable, name: str | None) -> Variable:
+    dtype = FLOAT16 if y.dtype == FLOAT32 else y.dtype
+    return REGISTRY["cast"](y, dtype=dtype.name, name=name)
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-
-import numpy as np
 
 from graphdrop.ir import printing
 from graphdrop.ir.sizes import Requirement, symbols_in
@@ -99,18 +97,6 @@ def needed_ops(
             needed.append(op)
             live.update([variable.producer for variable in op.inputs])
     return needed[::-1]
-
-
-def attrs_key(attrs: Mapping[str, Any]) -> Hashable:
-    """A key under which attributes are equal only if interchangeable: 0.0 is not -0.0 or 0."""
-    return tuple(
-        [
-            (value.dtype, value.shape, value.tobytes())
-            if isinstance(value, np.ndarray)
-            else repr(value)
-            for value in attrs.values()
-        ]
-    )
 
 
 def user_location() -> str:

@@ -18,7 +18,15 @@ from graphdrop.ir import sizes
 from graphdrop.ir.op import REGISTRY, Origin, Role
 from graphdrop.ir.printing import PLAIN_NAME
 from graphdrop.ir.program import Program
-from graphdrop.ir.types import SHORT_NAMES, Array, TensorType, as_array, check_limits, type_of
+from graphdrop.ir.types import (
+    SHORT_NAMES,
+    Array,
+    TensorType,
+    as_array,
+    as_dtype,
+    check_limits,
+    type_of,
+)
 from graphdrop.ir.variable import Kind
 
 # What an attribute may call, by name. An attribute of a new class adds its constructor here.
@@ -26,6 +34,9 @@ CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "size": sizes.symbol,
     "min": sizes.minimum,
     "max": sizes.maximum,
+    "dtype": as_dtype,
+    "set": frozenset,
+    "slice": slice,
 }
 
 MAX_TEXT_LENGTH = 100_000_000
@@ -219,6 +230,9 @@ class _Reader:
                 return float(name) if name in ("inf", "nan") else sizes.symbol(name)
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return tuple(map(self.value, items))
+            case ast.Dict(keys=keys, values=items) if None not in keys:
+                pairs = zip(cast(list[ast.expr], keys), items, strict=True)
+                return {self.value(key): self.value(item) for key, item in pairs}
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -self.value(operand)
             case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _ARITHMETIC:
@@ -240,9 +254,8 @@ class _Reader:
 def _expression(text: str) -> ast.expr:
     """Any space counts as one, such as the no-break spaces in text pasted from a page."""
     text = re.sub(rf"({_STRING})|[^\S ]", lambda match: match[1] or " ", text)
-    steps = (
-        1 if bracket in "([" else -1 for bracket in re.findall(r"[][()]", re.sub(_STRING, "", text))
-    )
+    brackets = re.findall(r"[][(){}]", re.sub(_STRING, "", text))
+    steps = (1 if bracket in "([{" else -1 for bracket in brackets)
     if max(itertools.accumulate(steps), default=0) > MAX_NESTING:
         raise ValueError(f"its brackets nest over {MAX_NESTING} deep")
     try:

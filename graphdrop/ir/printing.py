@@ -6,10 +6,12 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphdrop.ir.attributes import PLAIN, Record, has_text_form, key_of
 from graphdrop.ir.types import Array, type_of
 
 if TYPE_CHECKING:
@@ -59,8 +61,24 @@ def format_attrs(op: Op, arrays: dict[str, Array] | None = None) -> list[str]:
     return [
         f"{key}={format_value(value, arrays)}"
         for key, value in op.attrs.items()
-        if isinstance(value, str | np.ndarray) or repr(value) != repr(op.definition.defaults[key])
+        if isinstance(value, str | np.ndarray) or not _is_default(op, key)
     ]
+
+
+def check_writable(program: Program) -> None:
+    """Refuse a program whose text could not be read back."""
+    for op in program.ops:
+        for key, value in op.attrs.items():
+            if not (has_text_form(value) or _is_default(op, key)):
+                raise TypeError(
+                    f"{op.type}'s attribute {key}={format_value(value, {})} has no text form, so "
+                    "the program cannot be saved or copied; give numbers, strings or arrays, or "
+                    f"lists and dicts of them\n  built at {op.location}"
+                )
+
+
+def _is_default(op: Op, key: str) -> bool:
+    return key_of(op.attrs[key]) == key_of(op.definition.defaults[key])
 
 
 def format_name(name: str, names: Mapping[str, str] | None = None) -> str:
@@ -71,10 +89,27 @@ def format_name(name: str, names: Mapping[str, str] | None = None) -> str:
 def format_value(value: Any, arrays: dict[str, Array] | None = None) -> str:
     if isinstance(value, str):
         return _quoted(value)
-    if isinstance(value, tuple):
-        return f"[{', '.join(format_value(item, arrays) for item in value)}]"
-    if not isinstance(value, np.ndarray):
+    if type(value) in PLAIN or isinstance(value, Record):
         return repr(value)
+    if isinstance(value, np.ndarray):
+        return _format_array(value, arrays)
+    if isinstance(value, np.dtype):
+        return f"dtype({_quoted(str(value))})"
+    text = partial(format_value, arrays=arrays)
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(text, value))}]"
+    if isinstance(value, frozenset):
+        return f"set([{', '.join(sorted(map(text, value)))}])"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{text(key)}: {text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, slice):
+        return f"slice({text(value.start)}, {text(value.stop)}, {text(value.step)})"
+    # Its repr might elide what tells it from another.
+    name = getattr(value, "__name__", None) or getattr(value, "name", type(value).__name__)
+    return printable(f"<{name} at {id(value):#x}>")
+
+
+def _format_array(value: Array, arrays: dict[str, Array] | None) -> str:
     if arrays is None or value.size <= LARGEST_INLINE_ARRAY:
         return f"array({_quoted(str(type_of(value)))}, [{', '.join(map(str, value.ravel()))}])"
     # Named by content, so that two constants print alike only if they are alike.

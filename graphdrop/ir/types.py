@@ -46,6 +46,12 @@ def check_limits(type: TensorType) -> None:
         raise ShapeError(f"a value has at most {MAX_ELEMENTS} elements")
 
 
+def check_fits(number: float, dtype: DType) -> None:
+    """Refuse a number that is outside an integer dtype's range."""
+    if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        raise DTypeError(f"{number} does not fit in {dtype}")
+
+
 def as_dtype(dtype: Any) -> DType:
     """The supported dtype that `dtype` names."""
     if isinstance(dtype, np.dtype) and (own := _OWN_DTYPES.get(dtype)) is not None:
@@ -61,12 +67,19 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def as_array(value: Any, dtype: Any = None) -> Array:
-    """A private, read-only copy of `value`. Python floats become float32."""
+    """A private, read-only copy of `value`. Python floats become float32, and no integer wraps."""
     array = np.asarray(value)
     if dtype is None:
         is_python_float = array.dtype == FLOAT64 and not hasattr(value, "dtype")
         dtype = FLOAT32 if is_python_float else array.dtype
-    array = np.array(array, as_dtype(dtype), order="C")
+    dtype = as_dtype(dtype)
+    is_narrowed = array.dtype.kind in "iufO" and not np.can_cast(array.dtype, dtype)
+    if dtype.kind == "i" and is_narrowed and array.size:
+        for extreme in np.array([array.min(), array.max()], array.dtype).tolist():
+            check_fits(extreme, dtype)
+        # In a list that also holds a float, NumPy has taken every integer through float64.
+        array = np.array(value, dtype) if isinstance(value, list | tuple) else array
+    array = np.array(array, dtype, order="C")
     array.flags.writeable = False
     return array
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphdrop import ops
-from graphdrop.ir.definition import OpDef, as_variable
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.types import BOOL, INT64, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import activated, one_layer, variable
@@ -16,16 +18,24 @@ from graphdrop.ops.shaping import reshaped
 Axes = int | Sequence[int] | None
 
 
+def _from_axis(x: Any, y: Any, axis: int) -> Any:
+    """`y` with the trailing axes that line it up with `x`. A number or an array stays weak."""
+    outer, shape = (v.shape if isinstance(v, Variable) else np.shape(v) for v in (x, y))
+    if not 0 <= axis <= len(outer) - len(shape):
+        raise ValueError(f"{y!r} does not fit into {x!r} from axis {axis}")
+    unit_axes = (1,) * (len(outer) - len(shape) - axis)
+    if isinstance(y, Variable):
+        return reshaped(y, shape + unit_axes)
+    return np.asarray(y)[(..., *[None] * len(unit_axes))] if shape else y
+
+
 def _aligned(definition: OpDef) -> Callable[..., Variable]:
     def layer(
         x: Any, y: Any, axis: int = -1, act: str | None = None, name: str | None = None
     ) -> Variable:
         with one_layer(x, y):
             if axis != -1:
-                x, y = as_variable(x), as_variable(y)
-                if not 0 <= axis <= x.ndim - y.ndim:
-                    raise ValueError(f"{y!r} does not fit into {x!r} from axis {axis}")
-                y = reshaped(y, y.shape + (1,) * (x.ndim - y.ndim - axis))
+                y = _from_axis(x, y, axis)
             return activated(partial(definition, x, y), act, name)
 
     layer.__name__ = layer.__qualname__ = f"elementwise_{definition.name[:3]}"

@@ -8,12 +8,13 @@ from typing import Any
 
 from graphdrop import ops
 from graphdrop.errors import ShapeError
+from graphdrop.ir.promotion import finite_in_float16
 from graphdrop.ir.scope import current_origin
-from graphdrop.ir.sizes import Dim, Size, ceil_divide, floor_divide, maximum, product
-from graphdrop.ir.types import as_dtype
+from graphdrop.ir.sizes import Dim, floor_divide, product
+from graphdrop.ir.types import FLOAT16, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
-from graphdrop.ops.checks import axes_of, axis_of, integer
+from graphdrop.ops.checks import axes_of, axis_of, integer, number
 from graphdrop.ops.slicing import Bounds
 
 
@@ -153,7 +154,10 @@ def pad(
 
     They hold `pad_value` or, by `mode`, what NumPy's "edge", "reflect" or "wrap" puts there.
     """
-    return ops.pad(x, paddings=paddings, pad_value=pad_value, mode=mode, name=name)
+    with layer("pad", x):
+        if x.dtype == FLOAT16:
+            pad_value = finite_in_float16(number("pad_value", pad_value))
+        return ops.pad(x, paddings=paddings, pad_value=pad_value, mode=mode, name=name)
 
 
 def split(
@@ -187,12 +191,4 @@ def arange(
     """The integers of `range(start, end, step)`, whose bounds may be run-time sizes."""
     with layer("arange"):
         start, end = (0, start) if end is None else (start, end)
-        if integer("step", step) == 0:
-            raise ValueError("step cannot be 0")
-        for bound in (start, end):
-            if not isinstance(bound, Size):
-                integer("a bound", bound)
-        distance = maximum(end - start if step > 0 else start - end, 0)
-        values = ops.iota(shape=(ceil_divide(distance, abs(step)),))
-        values = values if (start, step) == (0, 1) else values * step + start
-        return ops.cast(values, dtype=as_dtype(dtype).name, name=name)
+        return ops.arange(start=start, end=end, step=step, dtype=as_dtype(dtype).name, name=name)

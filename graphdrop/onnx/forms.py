@@ -6,7 +6,7 @@ A form takes the builder, the op and the names of its inputs, and returns its re
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnx import numpy_helper
 
@@ -16,10 +16,12 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
 from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorType
+from graphdrop.ir.variable import Variable
 from graphdrop.onnx.builder import Builder
 from graphdrop.onnx.operators.arithmetic import SAME_OP
 from graphdrop.ops.checks import axes_of, spliced
 from graphdrop.ops.rates import scheduled_value
+from graphdrop.ops.reductions import Axes
 from graphdrop.ops.slicing import spans
 
 Form: TypeAlias = Callable[..., str | list[str]]
@@ -207,10 +209,16 @@ def _spread(b: Builder, line: str, axis: int, shape: Shape) -> str:
     return b.expand(b.reshape(line, (shape[axis],) + (1,) * (len(shape) - axis - 1)), shape)
 
 
+def _is_euclidean(opset: int, x: Variable, p: float, dim: Axes, **_: Any) -> bool:
+    return p == 2 and x.dtype == FLOAT32 and bool(axes_of(dim, x.ndim))
+
+
+@form(ops.reduce_norm, when=_is_euclidean)
 @form(ops.reduce_sum, ops.reduce_max, ops.reduce_min)
 def _reduce(b: Builder, op: Op, x: str) -> str:
     axes, keep = axes_of(op.attrs["dim"], op.inputs[0].ndim), int(op.attrs["keep_dim"])
-    kind, is_bool = op.type.title().replace("_", ""), op.inputs[0].dtype == BOOL
+    kind = "ReduceL2" if op.definition is ops.reduce_norm else op.type.title().replace("_", "")
+    is_bool = op.inputs[0].dtype == BOOL
     if not axes:
         return x
     x = b.cast(x, INT32) if is_bool else x

@@ -15,7 +15,7 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.operators.node import Node
-from graphdrop.onnx.patterns import Matcher, Pattern
+from graphdrop.onnx.patterns import TOLERANCES, Matcher, Pattern
 from graphdrop.ops import add, cast, divide, multiply, reduce_mean, where
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
@@ -126,6 +126,30 @@ def _log_softmax(x: Any, peak: Variable, total: Variable) -> Variable | None:
     if not (is_alike and _are_tensors(x) and x.ndim == peak.ndim == total.ndim):
         return None
     return ops.log_softmax(x, axis=dim[0])
+
+
+_MAGNITUDES = ("magnitudes", ops.abs, "x")
+_POWERS = [
+    (ops.pow, [_MAGNITUDES, "x"], "p"),
+    (multiply, _MAGNITUDES, _MAGNITUDES),
+    (multiply, "x", "x"),
+]
+_SUM_OF_POWERS = ("total", ops.reduce_sum, _POWERS)
+
+
+@idiom([(ops.sqrt, _SUM_OF_POWERS), (ops.pow, _SUM_OF_POWERS, "root")])
+def _norm(
+    x: Any, total: Variable, p: float = 2.0, root: float = 0.5, magnitudes: Variable | None = None
+) -> Variable | None:
+    """Spelt out, a norm has no gradient at 0, where the model that was exported has 0."""
+    is_norm = p > 1 and (magnitudes is not None or p % 2 == 0)
+    if not (
+        is_norm
+        and _are_tensors(x)
+        and math.isclose(root * p, 1, rel_tol=TOLERANCES.get(x.dtype, 0))
+    ):
+        return None
+    return ops.reduce_norm(x, p=p, **_op_of(total).attrs)
 
 
 _UNIFORM = ("uniform", ops.uniform_random)

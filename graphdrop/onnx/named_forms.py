@@ -141,6 +141,11 @@ def _gemm(b: Builder, op: Op, x: str, *weights: str) -> str:
     return b.node("Gemm", matrix, *weights)
 
 
+@form(ops.squeeze_all)
+def _squeeze_all(b: Builder, op: Op, x: str) -> str:
+    return b.node("Squeeze", x)
+
+
 @form(ops.split, when=lambda opset, x, sections, axis: len(sections) > 1)
 def _split(b: Builder, op: Op, x: str) -> list[str]:
     sections = op.attrs["sections"]

@@ -23,13 +23,13 @@ Found: TypeAlias = dict[str, Any]
 
 _COMMUTATIVE = (add, multiply)
 # Files hold constants such as sqrt(2) rounded to their dtype, and some to six digits.
-_TOLERANCES = {FLOAT16: 5e-4, FLOAT32: 1e-6, FLOAT64: 1e-15}
+TOLERANCES = {FLOAT16: 5e-4, FLOAT32: 1e-6, FLOAT64: 1e-15}
 
 
 class Matcher:
     def __init__(self, node: Node, root: Variable) -> None:
         self.node = node
-        self.tolerance = _TOLERANCES.get(root.dtype, 0)
+        self.tolerance = TOLERANCES.get(root.dtype, 0)
 
     def matches(self, pattern: Pattern, value: Any, found: Found) -> Iterator[Found]:
         if isinstance(pattern, list):

@@ -16,9 +16,11 @@ from graphdrop.ops.contraction import einsum as einsum
 from graphdrop.ops.convolution import conv1d as conv1d
 from graphdrop.ops.convolution import conv2d as conv2d
 from graphdrop.ops.convolution import conv3d as conv3d
+from graphdrop.ops.creation import arange as arange
 from graphdrop.ops.creation import constant as constant
 from graphdrop.ops.creation import fill_constant as fill_constant
 from graphdrop.ops.creation import iota as iota
+from graphdrop.ops.discarding import finite_if_unused as finite_if_unused
 from graphdrop.ops.elementwise import abs as abs
 from graphdrop.ops.elementwise import add as add
 from graphdrop.ops.elementwise import cast as cast
@@ -124,6 +126,7 @@ from graphdrop.ops.reductions import reduce_first_max as reduce_first_max
 from graphdrop.ops.reductions import reduce_max as reduce_max
 from graphdrop.ops.reductions import reduce_mean as reduce_mean
 from graphdrop.ops.reductions import reduce_min as reduce_min
+from graphdrop.ops.reductions import reduce_norm as reduce_norm
 from graphdrop.ops.reductions import reduce_sum as reduce_sum
 from graphdrop.ops.resizing import resize as resize
 from graphdrop.ops.sampling import gaussian_random as gaussian_random
@@ -131,6 +134,7 @@ from graphdrop.ops.sampling import uniform_random as uniform_random
 from graphdrop.ops.shaping import broadcast_to as broadcast_to
 from graphdrop.ops.shaping import overlap_add as overlap_add
 from graphdrop.ops.shaping import reshape as reshape
+from graphdrop.ops.shaping import squeeze_all as squeeze_all
 from graphdrop.ops.shaping import transpose as transpose
 from graphdrop.ops.shaping import windows as windows
 from graphdrop.ops.slicing import concat as concat

@@ -11,7 +11,9 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, NUMBERS, broadcast, common_dtype, flag, same_shape
 from graphdrop.ops.creation import iota
 from graphdrop.ops.elementwise import (
+    NONLINEAR,
     ON_FLOATS,
+    SINGULAR,
     exp,
     log,
     maximum,
@@ -46,7 +48,7 @@ _ERF_FAR = [
 # fmt: on
 
 
-@op(grad=lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * exp(-(x * x))], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * (2 / math.sqrt(math.pi)) * exp(-(x * x))], **ON_FLOATS, **NONLINEAR)
 def erf(x: Variable) -> Variable:
     """The error function. NumPy has none, so this formula serves every device."""
     if common_dtype(FLOATS, x) != FLOAT64:
@@ -57,7 +59,7 @@ def erf(x: Variable) -> Variable:
     return where(size < 1, x * polynomial(squared, _ERF_NEAR), where(x < 0, -tail, tail))
 
 
-@op(grad=lambda g, y, x: [g / (1 + x)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g / (1 + x)], **ON_FLOATS, **SINGULAR)
 def log1p(x: Variable) -> Variable:
     """`log(1 + x)`, accurate near 0."""
     rounded = 1 + x
@@ -65,7 +67,7 @@ def log1p(x: Variable) -> Variable:
     return where((rounded == 1) | (x == math.inf), x, log(rounded) * (x / (rounded - 1)))
 
 
-@op(grad=lambda g, y, x: [g * exp(x)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * exp(x)], **ON_FLOATS, **NONLINEAR)
 def expm1(x: Variable) -> Variable:
     """`exp(x) - 1`, accurate near 0."""
     grown = exp(x)
@@ -81,7 +83,7 @@ def relu(x: Variable) -> Variable:
     return where(x < 0, 0, x)
 
 
-@op(grad=lambda g, y, x: [g * y * (1 - y)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * y * (1 - y)], **ON_FLOATS, **NONLINEAR)
 def sigmoid(x: Variable) -> Variable:
     """`1 / (1 + exp(-x))`."""
     return 1 / (1 + exp(-x))
@@ -97,7 +99,7 @@ def _gelu_gradient(g: Variable, y: Variable, x: Variable, approximate: bool) -> 
     return [g * (_normal_distribution(x) + x * (exp(x * x * -0.5) * (2 * math.pi) ** -0.5))]
 
 
-@op(grad=_gelu_gradient, **ON_FLOATS)
+@op(grad=_gelu_gradient, **ON_FLOATS, **NONLINEAR)
 def gelu(x: Variable, *, approximate: bool = False) -> Variable:
     """`x` times the normal distribution function of `x`, or its tanh approximation."""
     if flag("approximate", approximate):
@@ -115,14 +117,18 @@ def _softmax_gradient(g: Variable, y: Variable, *inputs: Variable, axis: int = -
     return [y * (g - reduce_sum(g * y, dim=axis, keep_dim=True)), *[None] * len(inputs[1:])]
 
 
-@op(grad=_softmax_gradient, **ON_FLOATS)
+def _log_softmax_gradient(g: Variable, y: Variable, x: Variable, axis: int) -> list[Variable]:
+    return [g - exp(y) * reduce_sum(g, dim=axis, keep_dim=True)]
+
+
+@op(grad=_softmax_gradient, coupled_axes=lambda axis: axis, is_singular=True, **ON_FLOATS)
 def softmax(x: Variable, *, axis: int = -1) -> Variable:
     """`exp(x)`, normalised to sum to 1 along `axis`."""
     weights = exp(below_peak(x, axis))
     return weights * (1 / reduce_sum(weights, dim=axis, keep_dim=True))
 
 
-@op(grad=lambda g, y, x, axis: [g - exp(y) * reduce_sum(g, dim=axis, keep_dim=True)], **ON_FLOATS)
+@op(grad=_log_softmax_gradient, coupled_axes=lambda axis: axis, is_singular=True, **ON_FLOATS)
 def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
     """The logarithm of `softmax`, without its underflow."""
     shifted = below_peak(x, axis)
@@ -133,7 +139,7 @@ def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
     return shifted - log1p(rest + (peaks - 1))
 
 
-@op(grad=_softmax_gradient)
+@op(grad=_softmax_gradient, coupled_axes=lambda causal: -1)
 def masked_softmax(x: Variable, mask: Variable | None = None, *, causal: bool = False) -> Variable:
     """Softmax along the last axis, over the entries where `mask` is true; the rest get 0.
 

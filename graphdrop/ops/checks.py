@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+
 from graphdrop.errors import DTypeError, ShapeError
 from graphdrop.ir.definition import require_at_least, require_equal
-from graphdrop.ir.sizes import Dim, Shape, Size
-from graphdrop.ir.types import DType
+from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Dim, Shape, Size, substitute, symbol
+from graphdrop.ir.types import DType, check_fits
 from graphdrop.ir.variable import Variable
 
 # Sets of NumPy's dtype kinds.
@@ -32,6 +34,27 @@ def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     return float(value)
+
+
+def exact_number(name: str, value: Any) -> float:
+    """`number`, except that an integer stays one: a float holds only 53 of its bits."""
+    rounded = number(name, value)
+    return int(value) if isinstance(value, numbers.Integral) else rounded
+
+
+def fitting(what: str, value: float | Dim, dtype: DType) -> None:
+    """Insist that an integer `dtype` can hold `value`, now or else before each run."""
+    if dtype.kind != "i":
+        return
+    if isinstance(value, Size):
+        # A rank checks its feeds before it learns of the others' rows.
+        value = substitute(value, {SHARD_START: 0, SHARD_TOTAL: symbol(SHARD)})
+    if isinstance(value, Size):
+        limits, complaint = np.iinfo(dtype), f"{what} does not fit in {dtype}"
+        require_at_least(limits.max, value, complaint)
+        require_at_least(value, limits.min, complaint)
+    else:
+        check_fits(value, dtype)
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:

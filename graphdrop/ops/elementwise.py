@@ -16,6 +16,7 @@ from graphdrop.ops.checks import (
     NUMBERS,
     broadcast,
     common_dtype,
+    exact_number,
     flag,
     number,
 )
@@ -23,6 +24,9 @@ from graphdrop.ops.checks import (
 ALL = slice(None)
 # The traits of a formula that is only meaningful on floats: integers are converted.
 ON_FLOATS: dict[str, Any] = {"promotes": ALL, "needs_floats": True}
+# The traits of an elementwise op with a gradient rule, unless that is linear or only selects.
+NONLINEAR: dict[str, Any] = {"coupled_axes": lambda **attrs: ()}
+SINGULAR: dict[str, Any] = {**NONLINEAR, "is_singular": True}
 
 
 def _no_gradient(g: Variable, y: Variable, *inputs: Variable) -> list[None]:
@@ -79,35 +83,35 @@ def _scale_gradient(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list
 
 add = _function("add", 2, NUMBERS, lambda g, y, a, b: [g, g])
 subtract = _function("subtract", 2, NUMBERS, lambda g, y, a, b: [g, -g])
-multiply = _function("multiply", 2, NUMBERS, lambda g, y, a, b: [g * b, g * a])
-divide = _function("divide", 2, FLOATS, lambda g, y, a, b: [g / b, -(g * y / b)])
-power = _function("power", 2, FLOATS, _power_gradient)
+multiply = _function("multiply", 2, NUMBERS, lambda g, y, a, b: [g * b, g * a], **NONLINEAR)
+divide = _function("divide", 2, FLOATS, lambda g, y, a, b: [g / b, -(g * y / b)], **SINGULAR)
+power = _function("power", 2, FLOATS, _power_gradient, **SINGULAR)
 maximum = _function("maximum", 2, ANY, _shared_between_ties)
 minimum = _function("minimum", 2, ANY, _shared_between_ties)
 # C's division and remainder, which round toward zero. An integer over zero gives 0 in both.
 truncate_divide = _function("truncate_divide", 2, INTEGERS)
-fmod = _function("fmod", 2, NUMBERS, _fmod_gradient)
+fmod = _function("fmod", 2, NUMBERS, _fmod_gradient, **NONLINEAR)
 
 negative = _function("negative", 1, NUMBERS, lambda g, y, x: [-g], is_homogeneous=True)
-abs = _function("abs", 1, NUMBERS, _abs_gradient, is_homogeneous=True)
+abs = _function("abs", 1, NUMBERS, _abs_gradient, is_homogeneous=True, **NONLINEAR)
 floor = _function("floor", 1, FLOATS)
-sqrt = _function("sqrt", 1, FLOATS, lambda g, y, x: [g * 0.5 / y])
-exp = _function("exp", 1, FLOATS, lambda g, y, x: [g * y])
-log = _function("log", 1, FLOATS, lambda g, y, x: [g / x])
-tanh = _function("tanh", 1, FLOATS, lambda g, y, x: [g * (1 - y * y)])
-sin = _function("sin", 1, FLOATS, lambda g, y, x: [g * cos(x)])
-cos: OpDef = _function("cos", 1, FLOATS, lambda g, y, x: [-g * sin(x)])
+sqrt = _function("sqrt", 1, FLOATS, lambda g, y, x: [g * 0.5 / y], **SINGULAR)
+exp = _function("exp", 1, FLOATS, lambda g, y, x: [g * y], **NONLINEAR)
+log = _function("log", 1, FLOATS, lambda g, y, x: [g / x], **SINGULAR)
+tanh = _function("tanh", 1, FLOATS, lambda g, y, x: [g * (1 - y * y)], **NONLINEAR)
+sin = _function("sin", 1, FLOATS, lambda g, y, x: [g * cos(x)], **NONLINEAR)
+cos: OpDef = _function("cos", 1, FLOATS, lambda g, y, x: [-g * sin(x)], **NONLINEAR)
 
-equal = _function("equal", 2, ANY, result=BOOL)
-not_equal = _function("not_equal", 2, ANY, result=BOOL)
-less_than = _function("less_than", 2, NUMBERS, result=BOOL)
-less_equal = _function("less_equal", 2, NUMBERS, result=BOOL)
+equal = _function("equal", 2, ANY, result=BOOL, compares=True)
+not_equal = _function("not_equal", 2, ANY, result=BOOL, compares=True)
+less_than = _function("less_than", 2, NUMBERS, result=BOOL, compares=True)
+less_equal = _function("less_equal", 2, NUMBERS, result=BOOL, compares=True)
 logical_and = _function("logical_and", 2, BOOLS)
 logical_or = _function("logical_or", 2, BOOLS)
 logical_not = _function("logical_not", 1, BOOLS)
 
 
-@primitive(grad=_where_gradient, promotes=slice(1, None))
+@primitive(grad=_where_gradient, promotes=slice(1, None), selects=True)
 def where(condition: Variable, x: Variable, y: Variable) -> TensorType:
     """`x` where `condition` holds and `y` elsewhere. The other is ignored, even if NaN."""
     common_dtype(BOOLS, condition)
@@ -132,13 +136,13 @@ def stop_gradient(x: Variable) -> Variable:
     return x
 
 
-@op(promotes=ALL)
+@op(promotes=ALL, compares=True)
 def greater_than(x: Variable, y: Variable) -> Variable:
     """Elementwise `x > y`."""
     return less_than(y, x)
 
 
-@op(promotes=ALL)
+@op(promotes=ALL, compares=True)
 def greater_equal(x: Variable, y: Variable) -> Variable:
     """Elementwise `x >= y`."""
     return less_equal(y, x)
@@ -175,7 +179,7 @@ def square(x: Variable) -> Variable:
     return x * x
 
 
-@op(grad=lambda g, y, x, factor: [g * factor * x ** (factor - 1) if factor else None])
+@op(grad=lambda g, y, x, factor: [g * factor * x ** (factor - 1) if factor else None], **SINGULAR)
 def pow(x: Variable, *, factor: float) -> Variable:
     """`x` to a fixed power."""
     is_whole = number("factor", factor).is_integer() and factor >= 0
@@ -227,9 +231,9 @@ def scale(
 ) -> Variable:
     """`x * scale + bias`, or `(x + bias) * scale`, in `x`'s dtype."""
     common_dtype(NUMBERS, x)
-    scale, bias = number("scale", scale), number("bias", bias)
-    if x.dtype.kind == "i" and scale.is_integer() and bias.is_integer():
-        scale, bias = int(scale), int(bias)
+    scale, bias = exact_number("scale", scale), exact_number("bias", bias)
+    convert = int if x.dtype.kind == "i" and scale % 1 == bias % 1 == 0 else float
+    scale, bias = convert(scale), convert(bias)
     if flag("bias_after_scale", bias_after_scale):
         return (x * scale + bias if bias else x * scale).astype(x.dtype)
     return ((x + bias) * scale).astype(x.dtype)
@@ -238,7 +242,7 @@ def scale(
 @op
 def clip(x: Variable, *, min: float, max: float) -> Variable:
     """`x` held between `min` and `max`."""
-    if not number("min", min) <= number("max", max):
+    if not exact_number("min", min) <= exact_number("max", max):
         raise ValueError(f"min must not exceed max, got {min} and {max}")
     return where(x < min, min, where(x > max, max, x))
 

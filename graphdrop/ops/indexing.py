@@ -145,6 +145,7 @@ def _subscript(x: Variable, items: list[Any]) -> Variable:
     for axis, (item, size) in enumerate(kept):
         if item is not None and not isinstance(item, slice):
             index = check_range(as_variable(item), low=-size, high=size - 1, what="index")
+            index = index.astype(INT64) if index.dtype.kind == "i" else index
             x = gather(x, where(index < 0, index + size, index), axis=axis)
     return x
 

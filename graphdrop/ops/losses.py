@@ -59,7 +59,7 @@ def _picked(scores: Variable, classes: Variable, axis: int) -> Variable:
 def _weighted(log_probabilities: Variable, label: Variable, axis: int) -> Variable:
     common_dtype(FLOATS, label)
     same_shape(label.shape, log_probabilities.shape, _MISMATCH)
-    is_excluded = (label == 0) & (log_probabilities == -math.inf)
+    is_excluded = (label == 0) & ~(log_probabilities > -math.inf)  # -inf or NaN.
     terms = label.astype(log_probabilities.dtype) * where(is_excluded, 0, log_probabilities)
     return -reduce_sum(terms, dim=axis, keep_dim=True)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from graphdrop.errors import ShapeError
 from graphdrop.ir.definition import as_variable, op, require_equal
-from graphdrop.ir.sizes import Dim, product
+from graphdrop.ir.sizes import Dim, is_nonnegative, product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import (
     FLOATS,
+    axes_of,
     axis_of,
     broadcast,
     common_dtype,
@@ -19,7 +20,7 @@ from graphdrop.ops.checks import (
     same_shape,
 )
 from graphdrop.ops.creation import fill_constant
-from graphdrop.ops.elementwise import sqrt, where
+from graphdrop.ops.elementwise import maximum, sqrt, where, widened
 from graphdrop.ops.rates import FINITE, in_range
 from graphdrop.ops.reductions import Axes, reduce_mean, reduce_sum
 from graphdrop.ops.shaping import moved_axis, reshaped
@@ -29,9 +30,16 @@ from graphdrop.ops.updates import assign
 
 def moments(x: Variable, dim: Axes | list[int]) -> tuple[Variable, Variable]:
     """The mean and the biased variance. Two passes, so that a large mean costs no accuracy."""
-    mean = reduce_mean(x, dim=dim, keep_dim=True)
+    mean = _average(x, dim)
     centred = x - mean
-    return mean, reduce_mean(centred * centred, dim=dim, keep_dim=True)
+    return mean, _average(centred * centred, dim)
+
+
+def _average(x: Variable, dim: Axes | list[int]) -> Variable:
+    """The mean, or 0 for that of nothing, whose NaN would reach the gradients of the weights."""
+    mean = reduce_mean(x, dim=dim, keep_dim=True)
+    count = product(x.shape[axis] for axis in axes_of(dim, x.ndim))
+    return mean if is_nonnegative(count - 1) else where(as_variable(count) > 0, mean, 0)
 
 
 def _inverse_deviation(variance: Variable, epsilon: float) -> Variable:
@@ -39,11 +47,12 @@ def _inverse_deviation(variance: Variable, epsilon: float) -> Variable:
 
 
 def _standardize_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, epsilon: float) -> Any:
-    drift, stretch = (reduce_mean(term, dim=dim, keep_dim=True) for term in (g, g * y))
+    g, y, x = map(widened, (g, y, x))
+    drift, stretch = (_average(term, dim) for term in (g, g * y))
     return [(g - drift - y * stretch) * _inverse_deviation(moments(x, dim)[1], epsilon)]
 
 
-@op(grad=_standardize_gradient)
+@op(grad=_standardize_gradient, coupled_axes=lambda dim, epsilon: dim)
 def standardize(x: Variable, *, dim: Axes = -1, epsilon: float = 1e-5) -> Variable:
     """`(x - mean) / sqrt(variance + epsilon)`, with both taken over the axes `dim`."""
     common_dtype(FLOATS, x)
@@ -156,7 +165,7 @@ def group_norm(
 def _track(running: Variable, current: Variable, momentum: float, count: Dim) -> None:
     current = reshaped(current, running.shape).astype(running.dtype)
     blend = momentum * running + (1 - momentum) * current
-    # An empty batch has NaN for statistics.
+    # An empty batch has no statistics.
     assign.apply(running, where(as_variable(count) > 0, blend, running))
 
 
@@ -222,7 +231,8 @@ def batch_norm_gradient(
     if is_fixed:
         for_statistics = [-gain * for_bias, -0.5 * gain * inverse * for_scale]
     else:
-        g = g - for_bias / channels.count - standard * (for_scale / channels.count)
+        count = maximum(as_variable(channels.count, for_bias.dtype), 1)
+        g = g - for_bias / count - standard * (for_scale / count)
         for_statistics = [fill_constant(shape=mean.shape, dtype=x.dtype.name, value=0)] * 2
     vectors = [for_scale, for_bias, *for_statistics]
     return [g * gain, *(reshaped(vector, scale.shape).astype(scale.dtype) for vector in vectors)]

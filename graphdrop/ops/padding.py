@@ -11,7 +11,7 @@ from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.variable import Variable
 from graphdrop.ops import slicing
-from graphdrop.ops.checks import ANY, choice, common_dtype, flag, number, shape_of
+from graphdrop.ops.checks import ANY, choice, common_dtype, exact_number, flag, shape_of
 from graphdrop.ops.creation import fill_constant, iota
 from graphdrop.ops.elementwise import maximum, minimum, where
 from graphdrop.ops.indexing import gather
@@ -43,7 +43,7 @@ def pad(
     margins = {axis: (paddings[2 * axis], paddings[2 * axis + 1]) for axis in range(x.ndim)}
     if choice("mode", mode, MODES) == "constant":
         if value is None:
-            return padded(x, margins, number("pad_value", pad_value))
+            return padded(x, margins, exact_number("pad_value", pad_value))
         common_dtype(ANY, x, value)
         return where(_is_inside(x, margins), padded(x, margins), reshaped(value, ()))
     for axis, (before, after) in _nonzero(margins).items():

@@ -13,7 +13,7 @@ from graphdrop.ir.state import checked_integer
 from graphdrop.ir.types import BOOL, FLOAT64, INT32, INT64, DType, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, axes_of, choice, common_dtype, flag, integer, shape_of
-from graphdrop.ops.elementwise import scale, where
+from graphdrop.ops.elementwise import scale, where, widened
 from graphdrop.ops.rates import checked_rate
 from graphdrop.ops.reductions import Axes
 from graphdrop.schedules import Schedule
@@ -138,4 +138,7 @@ def dropout(
 
 def downscaled(x: Variable, p: float | Variable) -> Variable:
     """`x * (1 - p)`: what `downgrade_in_infer` computes in test mode."""
-    return x * (1 - p).astype(x.dtype) if isinstance(p, Variable) else scale(x, scale=1 - p)
+    if not isinstance(p, Variable):
+        return scale(x, scale=1 - p)
+    wide = widened(x)
+    return (wide * (1 - p).astype(wide.dtype)).astype(x.dtype)

@@ -6,7 +6,7 @@ from graphdrop.ir.definition import op
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.activations import expm1, log1p, relu, sigmoid
 from graphdrop.ops.checks import number
-from graphdrop.ops.elementwise import ALL, ON_FLOATS, clip, exp, tanh, where
+from graphdrop.ops.elementwise import ALL, NONLINEAR, ON_FLOATS, clip, exp, tanh, where
 
 # The values that make a standard normal's mean and variance a fixed point of selu.
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -43,7 +43,7 @@ def selu(x: Variable, *, scale: float = SELU_SCALE, alpha: float = SELU_ALPHA) -
     return elu(x, alpha=alpha) * number("scale", scale)
 
 
-@op(grad=lambda g, y, x: [g * sigmoid(x)], **ON_FLOATS)
+@op(grad=lambda g, y, x: [g * sigmoid(x)], **ON_FLOATS, **NONLINEAR)
 def softplus(x: Variable) -> Variable:
     """`log(1 + exp(x))`, without its overflow or its loss of small values."""
     return relu(x) + log1p(exp(-abs(x)))

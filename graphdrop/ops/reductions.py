@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from graphdrop.ir.definition import op, primitive, require_at_least
 from graphdrop.ir.sizes import Shape, product
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, BOOLS, NUMBERS, axes_of, axis_of, common_dtype, flag
+from graphdrop.ops.checks import ANY, BOOLS, NUMBERS, axes_of, axis_of, common_dtype, flag, number
 from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import ON_FLOATS, isnan, where
+from graphdrop.ops.elementwise import ON_FLOATS, isnan, sign, where, widened
 from graphdrop.ops.shaping import broadcast_to, reshaped
 
 Axes = int | tuple[int, ...] | None
@@ -31,7 +32,7 @@ def _peak_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, **_: Any) -
     """Ties share the gradient equally."""
     shape = reduced_shape(x.shape, dim)
     is_peak = x == reshaped(y, shape)
-    ties = reduce_sum(is_peak.astype(x.dtype), dim=dim, keep_dim=True)
+    ties = reduce_sum(is_peak.astype(widened(g).dtype), dim=dim, keep_dim=True)
     return [where(is_peak, reshaped(g, shape) / ties, 0)]
 
 
@@ -75,6 +76,23 @@ def reduce_mean(x: Variable, *, dim: Axes = None, keep_dim: bool = False) -> Var
 def mean(x: Variable) -> Variable:
     """The mean of all elements, with shape ()."""
     return reduce_mean(x)
+
+
+def _norm_gradient(g: Variable, y: Variable, x: Variable, p: float, dim: Axes, **_: Any) -> Any:
+    shape = reduced_shape(x.shape, dim)
+    norm = reshaped(y, shape)
+    ratio = where(norm == 0, 0, x / norm)
+    return [reshaped(g, shape) * (ratio if p == 2 else sign(ratio) * abs(ratio) ** (p - 1))]
+
+
+@op(grad=_norm_gradient, is_homogeneous=True, **ON_FLOATS)
+def reduce_norm(
+    x: Variable, *, p: float = 2.0, dim: Axes = None, keep_dim: bool = False
+) -> Variable:
+    """The p-norm over the axes `dim`, for a finite p above 1. Its gradient at 0 is 0."""
+    if not 1 < number("p", p) < math.inf:
+        raise ValueError(f"p must be finite and above 1, got {p}")
+    return reduce_sum((x if p == 2 else abs(x)) ** p, dim=dim, keep_dim=keep_dim) ** (1 / p)
 
 
 @op

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop.errors import ShapeError
-from graphdrop.ir.definition import primitive, require_at_least, require_equal
-from graphdrop.ir.sizes import Shape, product
+from graphdrop.ir.definition import op, primitive, require_at_least, require_equal
+from graphdrop.ir.sizes import SHARD, Shape, Size, maximum, product
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import (
@@ -34,6 +34,17 @@ def reshape(x: Variable, *, shape: Shape) -> TensorType:
 def reshaped(x: Variable, shape: Shape) -> Variable:
     """`reshape`, if there is anything to change."""
     return x if x.shape == shape else reshape(x, shape=shape)
+
+
+@op(**MOVES_ELEMENTS)
+def squeeze_all(x: Variable) -> Variable:
+    """`x` without any axis of size 1. The rank is fixed, so no run-time size may be fed as 1."""
+    complaint = "a Squeeze with no axes cannot remove a run-time size, so it must differ from 1"
+    for size in x.shape:
+        # One row on a rank is not a batch of one.
+        if isinstance(size, Size) and SHARD not in size.symbols:
+            require_at_least(maximum(size - 1, 1 - size), 1, complaint)
+    return reshaped(x, tuple(size for size in x.shape if size != 1))
 
 
 def _transpose_back(g: Variable, y: Variable, x: Variable, perm: tuple[int, ...]) -> list[Variable]:

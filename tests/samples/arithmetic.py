@@ -137,5 +137,11 @@ SAMPLES = [
         lambda x: np.full([2, len(x)], x.shape[1] + 1, "int32"),
         X,
     ),
+    Sample(
+        "arange",
+        lambda x: layers.arange(9, -x.shape[1], -2, "int32"),
+        lambda x: np.arange(9, -x.shape[1], -2, "int32"),
+        X,
+    ),
     Sample("iota", lambda x: ops.iota(shape=x.shape, axis=0), lambda x: np.indices(x.shape)[0], X),
 ]

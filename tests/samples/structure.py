@@ -44,6 +44,25 @@ SAMPLES = [
     reduction("reduce_max", np.max, X, 0, sizes=SIZES[1:]),
     reduction("reduce_min", np.min, X, -1, True),
     reduction("reduce_min", np.min, INTS, None, sizes=SIZES[1:]),
+    *(
+        Sample(
+            "reduce_norm",
+            lambda x, p=p: ops.reduce_norm(x, p=p, dim=-1),
+            lambda x, p=p: np.linalg.norm(x, p, axis=-1),
+            CUBE,
+            label=str(p),
+        )
+        for p in (2, 3)
+    ),
+    Sample(
+        "finite_if_unused",
+        lambda x, is_used: ops.finite_if_unused(
+            layers.where(is_used, x, np.nan), is_used.astype(x.dtype)
+        ),
+        lambda x, is_used: np.where(is_used, x, 0),
+        real("n", "m"),
+        boolean("n", 1),
+    ),
     reduction("reduce_mean", np.mean, CUBE, (1, 2)),
     reduction("reduce_any", np.any, boolean("n", 2), 1),
     reduction("reduce_all", np.all, boolean("n", "m"), 0),
@@ -51,6 +70,13 @@ SAMPLES = [
     Sample("argmax", lambda x: layers.argmax(x, -1), lambda x: x.argmax(-1), X),
     Sample(
         "argmin", lambda x: layers.argmin(x, 1), lambda x: x.argmin(1), whole(0, 3, "n", 4, "m")
+    ),
+    Sample(
+        "squeeze_all",
+        ops.squeeze_all,
+        np.squeeze,
+        real("n", 1, 4, 1),
+        sizes=[{"n": 0}, {"n": 2}, {"n": 67}],
     ),
     Sample(
         "reshape",

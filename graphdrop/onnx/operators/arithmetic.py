@@ -115,7 +115,10 @@ def _power(node: Node, x: Variable, exponent: Variable) -> Variable:
     factor = node.scalar(exponent) if exponent.ndim <= x.ndim else None
     if x.dtype.kind == "f":
         is_plain = factor is not None and math.isfinite(factor)
-        return ops.pow(x, factor=factor) if is_plain else ops.power(x, exponent.astype(x.dtype))
+        if is_plain:
+            return ops.pow(x, factor=factor)
+        base = x if exponent.dtype == x.dtype else widened(x)
+        return ops.power(base, exponent.astype(base.dtype)).astype(x.dtype)
     if isinstance(factor, int) and factor >= 0:
         return ops.pow(x, factor=factor)
     power = ops.power(x.astype(FLOAT64), exponent.astype(FLOAT64))
@@ -137,8 +140,9 @@ def _clip(
     least, most = (None if bound is None else node.scalar(bound) for bound in (low, high))
     if least is not None and most is not None and least <= most:
         return ops.clip(x, min=least, max=most)
-    x = x if low is None else ops.maximum(x, reshaped(low, ()))
-    return x if high is None else ops.minimum(x, reshaped(high, ()))
+    # Before opset 11 the bounds are float32 attributes, whatever the input's type.
+    x = x if low is None else ops.maximum(x, reshaped(low, ()).astype(x.dtype))
+    return x if high is None else ops.minimum(x, reshaped(high, ()).astype(x.dtype))
 
 
 @reads("IsInf")

@@ -43,13 +43,13 @@ def _log_sum_exp(x: Variable, *, dim: tuple[int, ...], keep_dim: bool) -> Variab
 _SINGLE: dict[str, Callable[..., Variable]] = {
     "ReduceSum": ops.reduce_sum,
     "ReduceMean": ops.reduce_mean,
+    "ReduceL2": ops.reduce_norm,
     "ReduceMax": partial(ops.reduce_max, allow_empty=True),
     "ReduceMin": partial(ops.reduce_min, allow_empty=True),
 }
 _COMPOSED: dict[str, Callable[..., Variable]] = {
     "ReduceProd": reduce_product,
     "ReduceL1": lambda x, **over: ops.reduce_sum(abs(x), **over),
-    "ReduceL2": lambda x, **over: ops.sqrt(ops.reduce_sum(x * x, **over)),
     "ReduceSumSquare": lambda x, **over: ops.reduce_sum(x * x, **over),
     "ReduceLogSum": lambda x, **over: ops.log(ops.reduce_sum(x, **over)),
     "ReduceLogSumExp": _log_sum_exp,

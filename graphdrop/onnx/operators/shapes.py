@@ -43,6 +43,8 @@ def _flatten(node: Node, x: Variable, *, axis: int = 1) -> Variable:
 @reads("Squeeze")
 def _squeeze(node: Node, x: Variable, axes: Variable | None = None) -> Variable:
     chosen = node.optional(axes)
+    if chosen is None and any(isinstance(size, Size) for size in x.shape):
+        return ops.squeeze_all(x)
     return x if chosen == [] else layers.squeeze(x, chosen or ())
 
 
