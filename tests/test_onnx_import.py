@@ -344,3 +344,9 @@ def test_a_squeeze_without_axes_never_gives_another_shape(exe, tmp_path):
     gd.testing.assert_same_outputs(program, optimized)
     gd.onnx.save(optimized, tmp_path / "again.onnx")
     assert session(tmp_path / "again.onnx").run(None, {"x": normal(1, 4, 1)})[0].shape == (4,)
+
+
+def test_a_float16_power_does_not_round_a_wider_exponent(exe, tmp_path):
+    model = model_of("(float16[1] x, int64[1] n) => (float16[1] y) { y = Pow(x, n) }")
+    (y,) = exe.run(loaded(model, tmp_path), {"x": [-1], "n": [2049]})
+    np.testing.assert_array_equal(y, np.float16([-1]), strict=True)
