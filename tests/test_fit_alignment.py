@@ -141,6 +141,26 @@ def test_two_sizes_that_could_each_be_the_batch_are_refused(program):
         gd.fit(EXE, program, {"x": SERIES[..., 0], "weights": SCALES})
 
 
+def test_weights_of_the_time_steps_do_not_make_time_the_batch(program):
+    weights = data("weights", 1, None)
+    error = (data("x", None, None) * gd.parameter("w", 1.0) - data("y", None, None)) * weights
+    SGD(0.0).minimize(layers.reduce_sum(error) / layers.reduce_sum(weights))
+    feed = {"weights": np.ones((1, 4)), "x": X, "y": X - 1}
+    assert gd.fit(EXE, program, feed, batch_size=3)["loss"] == pytest.approx([3])
+    assert program.state.iteration == N // 3
+
+
+@pytest.mark.parametrize("features", [1, 4])
+def test_the_batch_may_be_the_last_axis_of_every_input(program, features):
+    h = gd.parameter("w", np.ones((1, features))) @ data("x", features, None)
+    SGD(0.0).minimize(layers.mean((h - data("y", 1, None)) ** 2))
+    x = X.T[:features]
+    assert gd.fit(EXE, program, (x, x.sum(axis=0)[None]), batch_size=5)["loss"] == pytest.approx(
+        [0]
+    )
+    assert program.state.iteration == 3
+
+
 def test_streamed_batches_are_weighed_by_their_examples():
     program = built(lambda: data("x", None, None, 4)[0])
     stream = [(np.zeros((7, 1, 4)), [2.0]), (np.zeros((2, 3, 4)), [0.0] * 3)]

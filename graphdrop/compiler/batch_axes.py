@@ -13,7 +13,7 @@ from itertools import combinations
 from graphdrop import ops
 from graphdrop.compiler.lowering import lower, unify
 from graphdrop.compiler.steps import REDUCTIONS
-from graphdrop.ir.op import Op
+from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import SHARD, Dim, Shape, Size, substitute, symbols_in
 from graphdrop.ir.variable import Variable
@@ -42,19 +42,24 @@ class BatchAxes:
         return found
 
 
-def averaged_sizes(loss: Variable, equal: Mapping[str, Dim]) -> set[str]:
-    """The run-time sizes that all the terms of `loss` are summed over, or failing that any."""
+def averaged_sizes(loss: Variable, equal: Mapping[str, Dim], among: Sequence[Dim]) -> list[Dim]:
+    """Those of `among` that all the terms of `loss` are summed over, or failing that any."""
+    trained = set[Variable]()
+    for op in needed_ops(loss.program.ops, [loss]):
+        if any(x.is_stored or x in trained for x in op.inputs):
+            trained.update(op.outputs)
     terms, pending, seen = [], [loss], {loss}
     while pending:
         x = pending.pop()
-        op, symbols = x.producer, symbols_in(substitute(x.shape, equal))
-        is_reduced = op is not None and op.type in (*REDUCTIONS, "reduce_mean")
-        if symbols and not is_reduced:
-            terms.append(set(symbols))
-        elif op is not None:
-            pending += [source for source in op.inputs if source not in seen]
-            seen.update(op.inputs)
-    return set.intersection(*terms) or set.union(*terms) if terms else set()
+        symbols = symbols_in(substitute(x.shape, equal))
+        if x.producer and (not symbols or x.producer.type in (*REDUCTIONS, "reduce_mean")):
+            pending += [source for source in x.producer.inputs if source not in seen]
+            seen.update(x.producer.inputs)
+        # A sum of weights that only normalizes the loss is no term of it.
+        elif symbols and (x in trained or not trained):
+            terms.append(symbols)
+    summed = [size for size in among if any(symbols_in(size) & term for term in terms)]
+    return [size for size in summed if all(symbols_in(size) & term for term in terms)] or summed
 
 
 class _Analysis:
@@ -64,7 +69,7 @@ class _Analysis:
         self.equal = unify(need for op in needed for need in op.signature.requirements)
         self.shapes = {x.name: self.shape(x) for x in program.inputs}
         self.lowered = lower(program, averaged, update=False)
-        self.averaged = averaged_sizes(averaged[0], self.equal)
+        self.loss = averaged[0]
 
     def shape(self, x: Variable) -> Shape:
         shape: Shape = substitute(x.shape, self.equal)
@@ -117,7 +122,7 @@ class _Analysis:
         return any(shape[:1] == (1,) and symbols_in(shape) for shape in self.shapes.values())
 
     def _summed(self, sizes: Sequence[Dim]) -> list[Dim]:
-        return [size for size in sizes if symbols_in(size) & self.averaged]
+        return averaged_sizes(self.loss, self.equal, sizes)
 
     def _pairs(self, sizes: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
         """The pairs of run-time sizes that some input has both of."""

@@ -92,9 +92,9 @@ def _batch_symbols(program: Program, batch: Size | None, equal: Mapping[str, Dim
         leading = {size for shape in shapes for size in shape[:1]}
         candidates = leading.difference(size for shape in shapes for size in shape[1:])
         # With x [t, n, f] and y [n], or x [n, f] and mask [1, n], the loss tells the batch.
-        summed = {symbol(n) for y in losses(program) for n in averaged_sizes(y, equal)}
-        if not candidates & summed and len(leading & summed) == 1:
-            candidates = leading & summed
+        summed = {size for y in losses(program) for size in averaged_sizes(y, equal, [*leading])}
+        if len(summed) == 1 and not candidates & summed:
+            candidates = summed
     elif isinstance(batch, Size) and any(batch in x.shape for x in program.inputs):
         candidates = {substitute(batch, equal)}
     else:

@@ -35,8 +35,9 @@ def open_checkpoint(path: PathLike, program: Program, resume: bool) -> None:
     for part, fingerprint in own_parts.items():
         if fingerprint != saved_parts[part]:
             raise FileExistsError(
-                f"{path} holds another model, which differs in its {part}. Choose another path; "
-                "to start from its weights, call program.state.update(graphdrop.load(path).state)"
+                f"{path} holds another model, which differs in its {part}. To go on with that "
+                "one, fit graphdrop.load(path). To train this one, choose another path; "
+                "program.state.update(graphdrop.load(path).state) starts it from those weights"
             )
     if resume:
         program.seed, program.state.notes = saved.seed, saved.state.notes
