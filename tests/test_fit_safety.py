@@ -237,6 +237,22 @@ def test_a_data_parallel_program_is_the_same_model(name, dtype):
     assert fingerprints(split_batch(program)) == fingerprints(program)
 
 
+def test_another_spelling_of_the_same_model_is_the_same_model():
+    def spelt(positions, scaled):
+        with gd.program_guard(gd.Program(seed=1)) as program:
+            x = gd.data("x", [None], "float16")
+            rows = layers.gather(gd.parameter("w", np.ones(9, "float16")), positions(x.shape))
+            SGD(0.1).minimize(layers.mean(rows * scaled(x)))
+        return fingerprints(program)
+
+    rounded = spelt(
+        lambda shape: gd.ops.cast(gd.ops.iota(shape=shape), dtype="int64"),
+        lambda x: x * gd.constant(0.1, "float16"),
+    )
+    assert spelt(lambda shape: layers.arange(*shape), lambda x: 0.1 * x) == rounded
+    assert spelt(lambda shape: layers.arange(*shape), lambda x: 0.2 * x) != rounded
+
+
 def test_ctrl_c_loses_no_step_from_the_history(monkeypatch):
     expected = gd.fit(NODES, model(), DATA, epochs=2, batch_size=8)
     program, call = model(), gd.executor.CompiledProgram.__call__

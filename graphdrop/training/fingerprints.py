@@ -2,7 +2,7 @@
 
 A value is known by a hash of all that computes it, so the order of the ops and the numbers of
 temporaries do not count. Nor does what another release, or `data_parallel`, builds otherwise to
-the same end: backward ops, casts between floats, reshapes, checks and the names of sizes.
+the same end: backward ops, casts that at most round, reshapes, checks and the names of sizes.
 """
 
 from __future__ import annotations
@@ -57,6 +57,11 @@ def fingerprints(program: Program) -> dict[str, Hashable]:
     }
 
 
+def _keeps_value(cast: Op) -> bool:
+    source, target = cast.inputs[0].dtype, cast.outputs[0].dtype
+    return target.kind == "f" or np.can_cast(source, target)
+
+
 class _Hashes(dict[Variable, int]):
     def __init__(self, work: Iterable[Op], is_half: bool) -> None:
         self._is_half = is_half
@@ -74,8 +79,7 @@ class _Hashes(dict[Variable, int]):
         inputs = [self[x] for x in op.inputs]
         if op.role == "backward":
             return hash("gradient")
-        is_rounding = op.definition is ops.cast and op.outputs[0].dtype.kind == "f"
-        if op.type in _TRANSPARENT or is_rounding:
+        if op.type in _TRANSPARENT or (op.definition is ops.cast and _keeps_value(op)):
             return inputs[0]
         if op.definition in (ops.fill_constant, ops.constant):
             return hash(("number", self._plain(self._rounded(op))))
