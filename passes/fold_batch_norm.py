@@ -19,6 +19,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.normalization import uses_running_statistics
 from graphdrop.ops.sliding import channel_axis
+from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 from graphdrop.passes.weights import derived, exact, is_fixed, out_of_range
 from graphdrop.rewrite import Skip, is_private, rule
 
@@ -29,7 +30,7 @@ def fold_batch_norm(op: Op) -> Variable | Skip:
     x, linear = op.inputs[0], op.inputs[0].producer
     if not uses_running_statistics(**op.attrs):
         return Skip("it uses the batch's statistics; clone(for_test=True) puts it in test mode")
-    if linear is None or linear.definition not in (ops.fc, *CONVOLUTIONS):
+    if linear is None or linear.definition not in (ops.fc, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS):
         return Skip("no conv or fc leads to it")
     if not is_private(x):
         return Skip(f"others read the result of the {linear.type} too")
@@ -60,6 +61,14 @@ def _folded(linear: Op, norm: Op) -> tuple[Array, Array]:
     scale, bias, mean, variance = map(exact, norm.inputs[1:])
     with np.errstate(all="ignore"):
         k = scale / np.sqrt(variance + norm.attrs["epsilon"])
-        # An fc's outputs are its weight's last axis, and a convolution's the first.
-        weight = weight * k if linear.definition is ops.fc else (weight.T * k).T
-        return weight, k * (sum(old_bias) - mean) + bias
+        return weight * _for_each_weight(k, linear), k * (sum(old_bias) - mean) + bias
+
+
+def _for_each_weight(k: Array, linear: Op) -> Array:
+    """A value per output channel, shaped to broadcast against the op's weight."""
+    if linear.definition is ops.fc:
+        return k
+    if linear.definition in TRANSPOSED_CONVOLUTIONS:  # Its weight is [channels, filters / groups].
+        groups = linear.attrs["groups"]
+        k = k.reshape(groups, -1).repeat(len(exact(linear.inputs[1])) // groups, axis=0)
+    return k.reshape(k.shape + (1,) * (linear.inputs[1].ndim - k.ndim))

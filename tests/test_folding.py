@@ -12,6 +12,7 @@ from graphdrop.layers import batch_norm, fc, flatten, relu, tanh
 from graphdrop.testing import assert_pass, op_counts
 
 conv = partial(layers.conv2d, num_filters=4, filter_size=3, padding=1)
+up = partial(layers.conv2d_transpose, num_filters=6, filter_size=3, stride=2)
 shrink = partial(layers.scale, scale=0.7)
 
 
@@ -46,6 +47,8 @@ def read_twice(first, second):
         ([conv, batch_norm, relu], ["conv2d", "relu"]),
         ([partial(conv, groups=2, bias_attr=False), batch_norm, batch_norm], ["conv2d"]),
         ([partial(conv, data_format="NHWC"), partial(batch_norm, data_layout="NHWC")], ["conv2d"]),
+        ([up, batch_norm], ["conv2d_transpose"]),
+        ([partial(up, groups=2, bias_attr=False), batch_norm], ["conv2d_transpose"]),
         ([partial(fc, size=3), partial(batch_norm, epsilon=0.5)], ["fc"]),
         ([lambda x: fc(x, 3, 2), partial(batch_norm, data_layout="NHWC")], ["fc"]),
         ([partial(conv, param_attr="tied"), batch_norm] * 2, ["conv2d", "conv2d"]),

@@ -127,11 +127,11 @@ def _by_patches(image: Variable, weight: Variable, paths: Sequence[Slide], group
     """One matrix product makes all the patches, which col2im then adds up."""
     (channels, depth, *window), places, rank = weight.shape, image.shape[:-1], len(paths)
     rows = moved_axis(reshaped(image, (product(places), groups, channels // groups)), 1, 0)
-    taps = reshaped(
-        moved_axis(weight, 1, -1), (groups, channels // groups, product(window) * depth)
-    )
-    patches = reshaped(dot(rows, taps), (groups, *places, *window, depth))
-    y = transpose(patches, perm=(*range(1, rank + 2), 0, -1, *range(rank + 2, 2 * rank + 2)))
+    # The window's axes are added up last to first. So reversed, each leaves a whole run of memory.
+    taps = transpose(weight, perm=(0, *range(rank + 1, 0, -1)))
+    taps = reshaped(taps, (groups, channels // groups, product(window) * depth))
+    patches = reshaped(dot(rows, taps), (groups, *places, *window[::-1], depth))
+    y = transpose(patches, perm=(*range(1, rank + 2), 0, *range(-1, -rank - 2, -1)))
     for axis, path in reversed(list(enumerate(paths, 1))):
         length = _full_length(places[axis], path)
         y = overlap_add(y, axis=axis, length=length, stride=path.stride, dilation=path.dilation)
