@@ -11,13 +11,15 @@ from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.contraction import parsed_equation
 from graphdrop.ops.convolution import CONVOLUTIONS
+from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 
 # For each axis of a value, the axes of the weight that it runs over.
 _Sources: TypeAlias = list[frozenset[int]]
 
 _LOOKUPS = (ops.embedding, ops.gather)
-_PRODUCTS = (ops.matmul, ops.dot, ops.fc)
+_PRODUCTS = (ops.matmul, ops.dot, ops.fc, ops.einsum)
 
 
 def unit_axis(program: Program, weight: Variable) -> int | tuple[int, ...]:
@@ -36,7 +38,7 @@ def _uses(program: Program, weight: Variable) -> Iterator[tuple[Op, frozenset[in
         for position, x in enumerate(op.inputs):
             if x not in forms:
                 continue
-            if op.definition in (*_LOOKUPS, *_PRODUCTS, *CONVOLUTIONS):
+            if op.definition in (*_LOOKUPS, *_PRODUCTS, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS):
                 units = _units_of(program, op, position)
                 yield op, frozenset[int]().union(*(forms[x][axis] for axis in units))
             elif op.outputs and (sources := _carried(op, x, forms[x])):
@@ -50,6 +52,12 @@ def _units_of(program: Program, op: Op, position: int) -> list[int]:
         return [op.attrs.get("axis", 0)] if position == 0 else []
     if op.definition in CONVOLUTIONS:
         return [0] if position == 1 else []
+    if op.definition in TRANSPOSED_CONVOLUTIONS:  # With a channel per group, each row is apart.
+        is_depthwise = op.attrs["groups"] == op.inputs[1].shape[0]
+        return ([0, 1] if is_depthwise else [1]) if position == 1 else []
+    if op.definition is ops.einsum:
+        subscripts, kept = parsed_equation(op.attrs["equation"], op.inputs)
+        return [axis for axis, label in enumerate(subscripts[position]) if label in kept]
     if position > 1 or (position == 0 and not _is_fed(program, op.inputs[1])):
         return []
     is_transposed = op.attrs.get(("transpose_x", "transpose_y")[position], False)

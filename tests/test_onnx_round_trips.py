@@ -169,3 +169,11 @@ def test_resizing_of_every_kind_agrees_in_onnx_runtime(tmp_path, mode, rounds):
         assert_agree(run_exported(feed), NODES.run(program, feed))
         kinds += operators(path)
     assert rounds < kinds.count("Resize") < rounds * len(COORDINATES)
+
+
+@pytest.mark.parametrize("size", [{"scales": 1.3}, {"scales": 1.01}, {"sizes": [0]}])
+def test_sizes_that_onnx_runtime_would_treat_otherwise(tmp_path, program, size):
+    """In float32, 90 * 1.3 is less than 117."""
+    layers.resize(gd.data("x", [2, 3, 90]), mode="linear", **size)
+    feed = {"x": normal(2, 3, 90)}
+    assert_agree(onnx_runner(program, tmp_path / "m.onnx")(feed), NODES.run(program, feed))

@@ -176,6 +176,13 @@ USES = {
     "factor": ((4, 6), lambda w: fed(4) @ (w @ gd.parameter("v", np.ones((6, 2), "float32"))), 0),
     "stack": ((2, 4, 6), lambda w: fed(2, 1, 4) @ w, 1),
     "reshaped": ((2, 3, 4), lambda w: fed(6) @ layers.reshape(w, [6, 4]), (0, 1)),
+    "einsum": ((4, 2, 3), lambda w: layers.einsum("bhd,uhd->bu", fed(2, 3), w), (1, 2)),
+    "transposed": ((3, 4, 2, 2), lambda w: gd.ops.conv2d_transpose(fed(3, 2, 2), w), (0, 2, 3)),
+    "depthwise transposed": (
+        (3, 2, 2),
+        lambda w: gd.ops.conv1d_transpose(fed(3, 2), w, groups=3),
+        2,
+    ),
     "filters last": (
         (2, 2, 3, 4),
         lambda w: gd.ops.conv2d(fed(3, 2, 2), layers.transpose(w, [3, 2, 0, 1])),

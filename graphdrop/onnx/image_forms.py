@@ -15,7 +15,7 @@ from graphdrop.onnx.forms import form
 from graphdrop.onnx.named_forms import channels_first, on_float32
 from graphdrop.onnx.operators.windows import POOLINGS
 from graphdrop.ops.convolution import CONVOLUTIONS
-from graphdrop.ops.resizing import CROPPING, regions, resized_axes
+from graphdrop.ops.resizing import CROPPING, ResizedAxis, regions, resized_axes
 from graphdrop.ops.sliding import Slide, margins, slides, spatial_axes
 from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS, cropped_slides
 
@@ -140,6 +140,15 @@ _INTERPOLATED = {
 }
 
 
+def _runs_alike(axis: ResizedAxis, region: tuple[float, float], is_scaled: bool) -> bool:
+    """ONNX Runtime copies an axis that keeps its size, and scales a size in float32."""
+    if axis.new == axis.old:
+        return (axis.scale, region) == (1, (0, 1))
+    if is_scaled and isinstance(axis.old, int):
+        return axis.new == int(FLOAT32.type(axis.old) * FLOAT32.type(axis.scale))
+    return axis.new != 0
+
+
 def _can_resize(opset: int, x: Variable, *, mode: str, coordinates: str, **attrs: Any) -> bool:
     needs_18 = attrs["antialias"] or attrs["aspect_ratio"] != "stretch"
     oldest = 19 if coordinates == "half_pixel_symmetric" else 18 if needs_18 else 13
@@ -151,9 +160,9 @@ def _can_resize(opset: int, x: Variable, *, mode: str, coordinates: str, **attrs
     changed = {axis.number for axis in resized if axis.scale != 1}
     if coordinates == CROPPING and attrs["antialias"]:  # With channels last, it runs wrongly.
         return False
-    for axis, region in zip(resized, regions(attrs["roi"], len(resized), coordinates), strict=True):
-        if axis.new == axis.old and (axis.scale, region) != (1, (0, 1)):
-            return False  # ONNX Runtime copies an axis that keeps its size.
+    spans = zip(resized, regions(attrs["roi"], len(resized), coordinates), strict=True)
+    if not all(_runs_alike(axis, region, attrs["sizes"] is None) for axis, region in spans):
+        return False
     return mode == "nearest" or any(map(changed.issubset, _INTERPOLATED[mode].get(x.ndim, [])))
 
 

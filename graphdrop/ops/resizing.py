@@ -9,17 +9,15 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from graphdrop.errors import ShapeError
 from graphdrop.ir.definition import as_variable, op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.sizes import minimum as smaller
-from graphdrop.ir.types import FLOAT32, FLOAT64, INT64
+from graphdrop.ir.types import FLOAT64, INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, axes_of, choice, common_dtype, flag, number, shape_of
+from graphdrop.ops.checks import ANY, FLOATS, axes_of, choice, common_dtype, flag, number, shape_of
 from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import ceil, floor, maximum, minimum, where
+from graphdrop.ops.elementwise import ceil, floor, maximum, minimum, where, widened
 from graphdrop.ops.indexing import gather
 from graphdrop.ops.shaping import reshaped
 
@@ -66,7 +64,8 @@ def resize(
     cubic = number("cubic_coefficient", cubic_coefficient) if mode == "cubic" else None
     filtering = cubic, flag("antialias", antialias), flag("exclude_outside", exclude_outside)
     spans = regions(roi, len(resized), coordinates)
-    y = x if is_nearest else x.astype(np.promote_types(common_dtype(FLOATS, x), FLOAT32))
+    common_dtype(ANY if is_nearest else FLOATS, x)
+    y = x if is_nearest else widened(x)
     is_outside = []
     for axis, region in sorted(zip(resized, spans, strict=True), key=lambda a: _turn(a[0])):
         if axis.scale == 1 and region == (0, 1) and coordinates != "tf_half_pixel_for_nn":

@@ -5,9 +5,9 @@ from __future__ import annotations
 from graphdrop import ops
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.operators.node import Node, reads, supported
-from graphdrop.onnx.operators.reductions import widened
 from graphdrop.onnx.reading import dtype_of
 from graphdrop.ops.checks import axis_of
+from graphdrop.ops.elementwise import widened
 from graphdrop.ops.normalization import moments
 from graphdrop.ops.shaping import reshaped
 
