@@ -17,7 +17,7 @@ from benchmarks import on_graphdrop
 from benchmarks.measure import fingerprint, seconds_per_step, stepper
 from benchmarks.report import summary
 from benchmarks.workloads import HEADLINE
-from graphdrop.errors import import_extra
+from graphdrop.base.errors import import_extra
 
 EAGER, COMPILED, COPY = "PyTorch", "torch.compile", "a plain copy"
 PEERS = (EAGER, COMPILED)

@@ -1,6 +1,6 @@
 """`python -m graphdrop` is the `graphdrop` command."""
 
-from graphdrop.cli import main
+from graphdrop.cli.commands import main
 
 if __name__ == "__main__":
     main()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.types import Array
 from graphdrop.ops.checks import flag, number

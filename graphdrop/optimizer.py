@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.autodiff import differentiate
-from graphdrop.errors import ShapeError, unknown_name
+from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import as_variable
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
@@ -26,7 +25,8 @@ from graphdrop.ops.elementwise import widened
 from graphdrop.ops.rates import BELOW_ONE, FINITE, Rate, checked_rate, in_range
 from graphdrop.ops.updates import norm_limit, shrinkage
 from graphdrop.schedules import Schedule
-from graphdrop.units import unit_axis
+from graphdrop.transforms.autodiff import differentiate
+from graphdrop.transforms.unit_axes import unit_axis
 
 __all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from graphdrop.errors import FormatError
-from graphdrop.files import PathLike, write_atomically
+from graphdrop.base.errors import FormatError
+from graphdrop.base.files import PathLike, write_atomically
+from graphdrop.base.memory import HOST
 from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import check_writable, format_program
@@ -21,7 +22,6 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.state import Counters, checked_integer
 from graphdrop.ir.types import SHORT_NAMES, Array, type_of
 from graphdrop.ir.variable import Variable
-from graphdrop.memory import HOST
 
 FORMAT_VERSION = 1
 # The longest header, which holds the program's text, that safetensors reads.

@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from typing import cast
 
 from graphdrop import ops
-from graphdrop.compiler.lowering import lower
-from graphdrop.executor import Executor
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import symbols_in
@@ -22,6 +20,8 @@ from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
 from graphdrop.passes.weights import derived
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program_of, rule
+from graphdrop.runtime.executor import Executor
+from graphdrop.transforms.lowering import lower
 
 MAX_GROWTH = 4096
 # What the values inside an op's formula may take, beyond the size of its own inputs and results.

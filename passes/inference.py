@@ -15,7 +15,7 @@ from graphdrop.passes.merge_duplicates import merge_duplicates
 from graphdrop.passes.prune import prune
 from graphdrop.passes.remove_identities import remove_identities
 from graphdrop.passes.simplify_dropout import simplify_dropout
-from graphdrop.pipeline import Pipeline, Trace
+from graphdrop.rewrite.pipeline import Pipeline, Trace
 
 # What follows the switch to test mode.
 SIMPLIFICATIONS = Pipeline(

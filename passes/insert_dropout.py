@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from graphdrop import layers
-from graphdrop.errors import DTypeError, unknown_name
+from graphdrop.base.errors import DTypeError, unknown_name
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphdrop.base.memory import Memory
 from graphdrop.devices.cpu.device import Cpu, CpuPlan
-from graphdrop.memory import Memory
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdrop.base.philox import DRAWS_PER_BLOCK, STEP_BITS
 from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
 from graphdrop.compiler.steps import REDUCTIONS, Guard, Mask, MatMul
 from graphdrop.compiler.views import BIT_GROUP, Buffer, Kind, View, laid_out, memory_order
@@ -18,7 +19,6 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
 from graphdrop.ops.reductions import reduced_shape
 from graphdrop.ops.slicing import Span, spans
-from graphdrop.philox import DRAWS_PER_BLOCK, STEP_BITS
 
 # A reduction along the first axis runs in chunks, in parallel, and then over their results.
 # The chunks depend on the shape alone, so the thread count never changes a result.

@@ -8,12 +8,12 @@ from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
-from graphdrop.compiler.lowering import Lowered
-from graphdrop.compiler.recomputing import with_recomputing
-from graphdrop.compiler.schedule import schedule, split_setup
+from graphdrop.compiler.ordering import schedule, split_setup
+from graphdrop.compiler.rematerialization import with_recomputing
 from graphdrop.compiler.steps import Kernel, Step
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.sizes import Sizes
+from graphdrop.transforms.lowering import Lowered
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from graphdrop import philox
-from graphdrop.compiler.lowering import Lowered
+from graphdrop.base import philox
+from graphdrop.base.errors import OutOfRangeError
+from graphdrop.base.memory import Memory
 from graphdrop.compiler.steps import REDUCTIONS, identity_of
-from graphdrop.errors import OutOfRangeError
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes, substitute
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.memory import Memory
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.slicing import Bounds
+from graphdrop.transforms.lowering import Lowered
 
 # Scalar primitives go by NumPy's names, but for these.
 _NUMPY_NAMES = {"less_than": "less"}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from graphdrop import files
+from graphdrop.base import files
 
 MAX_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32

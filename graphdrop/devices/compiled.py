@@ -14,19 +14,19 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from graphdrop.compiler.lowering import Lowered
+from graphdrop.base.errors import OutOfRangeError
+from graphdrop.base.memory import CACHE_LINE, Memory
+from graphdrop.compiler.ordering import recipes
 from graphdrop.compiler.plan import make_plan
-from graphdrop.compiler.schedule import recipes
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.arrays import Interpreter
-from graphdrop.errors import OutOfRangeError
 from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.state import Pin, State
 from graphdrop.ir.types import Array
-from graphdrop.memory import CACHE_LINE, Memory
+from graphdrop.transforms.lowering import Lowered
 
 # Where each of `plan.buffers` is. Feeds and results move from one run to the next.
 Addresses: TypeAlias = "ctypes.Array[ctypes.c_int64]"

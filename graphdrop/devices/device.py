@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
-from graphdrop.compiler.lowering import Lowered
+from graphdrop.base.memory import Memory
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import Array
-from graphdrop.memory import Memory
+from graphdrop.transforms.lowering import Lowered
 
 # Does one run: computes the results from checked feeds, and updates the state.
 Executable = Callable[[Sequence[Array], Sizes, Run], list[Array]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphdrop.errors import ShapeError, unknown_name
+from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import op, primitive
 from graphdrop.ir.sizes import SHARD, Dim, product, symbols_in
 from graphdrop.ir.types import TensorType

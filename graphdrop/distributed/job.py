@@ -20,13 +20,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from graphdrop.base.errors import import_extra
+from graphdrop.base.memory import Memory
 from graphdrop.devices import placement
-from graphdrop.errors import import_extra
 from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
 from graphdrop.ir.state import State
 from graphdrop.ir.types import Array
-from graphdrop.memory import Memory
 from graphdrop.ops.checks import axis_of
 
 T = TypeVar("T")

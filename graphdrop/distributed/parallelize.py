@@ -12,8 +12,6 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.compiler.batch_axes import averaged_sizes
-from graphdrop.compiler.lowering import unify
 from graphdrop.distributed.collectives import all_reduce, by_mode
 from graphdrop.distributed.sharding import (
     Partial,
@@ -44,6 +42,8 @@ from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.optimizer import losses
 from graphdrop.rewrite import Skip, rule
+from graphdrop.transforms.batch_axes import averaged_sizes
+from graphdrop.transforms.lowering import unify
 
 # Large enough for latency not to matter, and small beside the memory that a large model needs.
 BUCKET_ELEMENTS = 1 << 23

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from graphdrop.compiler.lowering import Lowered
+from graphdrop.base.memory import Memory
 from graphdrop.devices.device import Executable
 from graphdrop.distributed.collectives import exchange
 from graphdrop.distributed.job import current_job
@@ -20,7 +20,7 @@ from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Sizes, symbols_in, with_symbols
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.memory import Memory
+from graphdrop.transforms.lowering import Lowered
 
 # A later stage repeats these, which is cheaper than handing it their results as arrays.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "windows", "keep_mask"})

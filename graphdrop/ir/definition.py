@@ -14,7 +14,8 @@ from typing import Any, TypeAlias, overload
 
 import numpy as np
 
-from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.base.errors import DTypeError, ShapeError
+from graphdrop.base.philox import STREAM_BITS
 from graphdrop.ir.attributes import attrs_key, frozen
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import REGISTRY, Origin, Signature
@@ -37,7 +38,6 @@ from graphdrop.ir.types import (
     check_limits,
 )
 from graphdrop.ir.variable import Variable
-from graphdrop.philox import STREAM_BITS
 
 # (gradient of the result, the result, *inputs, **attributes) -> a gradient or None per input.
 # In place of that list, None has the formula differentiated.

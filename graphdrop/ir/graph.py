@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from graphdrop.errors import unknown_name
+from graphdrop.base.errors import unknown_name
 from graphdrop.ir.lifetime import Anchor, take_apart
 from graphdrop.ir.op import Op, Origin, Signature
 from graphdrop.ir.sizes import Requirement

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from graphdrop.interruptions import fork_safe_lock
+from graphdrop.base.interruptions import fork_safe_lock
 from graphdrop.ir.op import Op
 from graphdrop.ir.variable import Variable
 

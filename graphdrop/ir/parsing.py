@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from graphdrop.errors import FormatError, unknown_name
+from graphdrop.base.errors import FormatError, unknown_name
 from graphdrop.ir import sizes
 from graphdrop.ir.op import REGISTRY, Origin, Role
 from graphdrop.ir.printing import PLAIN_NAME

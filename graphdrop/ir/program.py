@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from graphdrop.files import PathLike
-from graphdrop.interruptions import NativeCall
+from graphdrop.base.files import PathLike
+from graphdrop.base.interruptions import NativeCall
+from graphdrop.base.philox import STEP_BITS
 from graphdrop.ir import printing
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.lifetime import Remains
@@ -22,7 +23,6 @@ from graphdrop.ir.sizes import symbols_given_by, symbols_in
 from graphdrop.ir.state import State, checked_integer
 from graphdrop.ir.types import Array, check_limits, type_of
 from graphdrop.ir.variable import Kind, Variable
-from graphdrop.philox import STEP_BITS
 
 if TYPE_CHECKING:
     import networkx
@@ -173,12 +173,12 @@ class Program(Graph):
 
     def draw(self, path: PathLike) -> None:
         """Write a picture of the graph, as .svg, .png or .pdf. It needs the extra `draw`."""
-        from graphdrop import drawing  # It builds on this module.
+        from graphdrop.inspection import drawing  # It builds on this module.
 
         drawing.save(drawing.of_program(self), path)
 
     def _repr_html_(self) -> str:
-        from graphdrop import drawing
+        from graphdrop.inspection import drawing
 
         picture, text = drawing.for_notebook(self), printing.format_program(self, arrays={})
         return (

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphdrop.errors import DTypeError, ShapeError, unknown_name
-from graphdrop.interruptions import NativeCall, fork_safe_lock, in_one_go
+from graphdrop.base.errors import DTypeError, ShapeError, unknown_name
+from graphdrop.base.interruptions import NativeCall, fork_safe_lock, in_one_go
+from graphdrop.base.memory import HOST, Memory
+from graphdrop.base.philox import STEP_BITS
 from graphdrop.ir.graph import repeated_name
 from graphdrop.ir.types import Array, TensorType, type_of
-from graphdrop.memory import HOST, Memory
-from graphdrop.philox import STEP_BITS
 
 T = TypeVar("T")
 

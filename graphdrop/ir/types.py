@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.sizes import Shape
 
 DType: TypeAlias = np.dtype[Any]

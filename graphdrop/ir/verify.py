@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from graphdrop.base.memory import HOST
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import type_of
 from graphdrop.ir.variable import Variable
-from graphdrop.memory import HOST
 
 
 class VerifyError(ValueError):

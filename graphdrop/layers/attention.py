@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphdrop import ops
-from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.types import BOOL
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import fixed_size, layer, variable

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from graphdrop import ops
-from graphdrop.errors import ShapeError, unknown_name
+from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.scope import current_origin, target_program
 from graphdrop.ir.sizes import Dim, Size, symbol
 from graphdrop.ir.types import TensorType, as_array, as_dtype

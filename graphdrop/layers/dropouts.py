@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from graphdrop import ops
-from graphdrop.errors import ShapeError, unknown_name
+from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer

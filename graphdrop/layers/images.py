@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.initializer import MSRA, Xavier
 from graphdrop.ir.sizes import Dim, Size
 from graphdrop.ir.variable import Variable

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.promotion import finite_in_float16
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.sizes import Dim, floor_divide, product

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.initializer import Constant, Fans, Initializer, NumpyArrayInitializer, Xavier
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.types import DType, TensorType, as_dtype

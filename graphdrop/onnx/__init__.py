@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from graphdrop.errors import import_extra
-from graphdrop.files import PathLike, write_atomically
+from graphdrop.base.errors import import_extra
+from graphdrop.base.files import PathLike, write_atomically
 from graphdrop.ir.program import Program
 
 __all__ = ["load", "save"]
@@ -17,8 +17,8 @@ def load(path: PathLike) -> Program:
     Its weights are parameters, and its inputs, outputs and other values keep their names.
     """
     import_extra("onnx", extra="onnx")
-    from graphdrop.onnx.importing import to_program
-    from graphdrop.onnx.reading import read_model
+    from graphdrop.onnx.importer.files import read_model
+    from graphdrop.onnx.importer.model import to_program
 
     path = os.fspath(path)
     return to_program(read_model(path), source=path, folder=os.path.dirname(os.path.abspath(path)))
@@ -30,6 +30,6 @@ def save(program: Program, path: PathLike, opset: int = 18) -> None:
     Each op keeps its mode, so export the result of `optimize_for_inference` to deploy a model.
     """
     import_extra("onnx", extra="onnx")
-    from graphdrop.onnx.export import to_model
+    from graphdrop.onnx.exporter.model import to_model
 
     write_atomically(path, [to_model(program, opset).SerializeToString()])

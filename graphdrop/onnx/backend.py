@@ -14,12 +14,12 @@ import numpy as np
 from onnx import ModelProto, numpy_helper
 from onnx.backend import base
 
-from graphdrop.errors import FormatError
-from graphdrop.executor import Executor
+from graphdrop.base.errors import FormatError
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array
-from graphdrop.onnx.evaluation import NotKnownError
-from graphdrop.onnx.importing import to_program
+from graphdrop.onnx.importer.evaluation import NotKnownError
+from graphdrop.onnx.importer.model import to_program
+from graphdrop.runtime.executor import Executor
 
 
 class Backend(base.Backend):

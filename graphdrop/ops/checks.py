@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdrop.errors import DTypeError, ShapeError
+from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.definition import require_at_least, require_equal
 from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Dim, Shape, Size, substitute, symbol
 from graphdrop.ir.types import DType, check_fits

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, require_equal
 from graphdrop.ir.sizes import Dim, product, substitute, symbols_in
 from graphdrop.ir.variable import Variable

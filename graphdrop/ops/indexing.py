@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import as_variable, op, primitive, require_at_least
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Size

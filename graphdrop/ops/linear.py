@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, primitive, require_equal
 from graphdrop.ir.sizes import Shape, product
 from graphdrop.ir.types import TensorType

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import as_variable, op, require_equal
 from graphdrop.ir.sizes import Dim, is_nonnegative, product
 from graphdrop.ir.variable import Variable

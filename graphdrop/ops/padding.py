@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir import sizes
 from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape

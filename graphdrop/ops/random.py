@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from graphdrop import philox
+from graphdrop.base import philox
 from graphdrop.ir.definition import Gradient, OpDef, as_variable, op, primitive, require_at_least
 from graphdrop.ir.op import REGISTRY
 from graphdrop.ir.program import Run

@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Any, TypeAlias
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import primitive
 from graphdrop.ir.op import user_location
 from graphdrop.ir.program import Program, Run

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import as_variable, op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.sizes import minimum as smaller

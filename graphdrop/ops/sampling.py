@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphdrop.errors import DTypeError
+from graphdrop.base.errors import DTypeError
 from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, as_dtype

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, primitive, require_at_least, require_equal
 from graphdrop.ir.sizes import SHARD, Shape, Size, maximum, product
 from graphdrop.ir.types import TensorType

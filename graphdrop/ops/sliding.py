@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.sizes import Dim, ceil_divide, maximum
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import choice, integer

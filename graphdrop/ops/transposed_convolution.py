@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graphdrop.errors import ShapeError
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import OpDef, require_at_least, require_equal
 from graphdrop.ir.sizes import Dim, Shape, Size, maximum, product
 from graphdrop.ir.variable import Variable

@@ -1,6 +1,6 @@
 """Assertions about graphs and what they compute. They raise AssertionError, so any runner works."""
 
-from graphdrop.diffing import diff as diff
+from graphdrop.inspection.diffing import diff as diff
 from graphdrop.testing.gradients import assert_gradients as assert_gradients
 from graphdrop.testing.graphs import assert_graph as assert_graph
 from graphdrop.testing.graphs import op_counts as op_counts

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from graphdrop.autodiff import gradients
-from graphdrop.compiler.lowering import lower
-from graphdrop.executor import Executor
 from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.scope import program_guard
 from graphdrop.ir.types import FLOAT64, Array, DType, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import data
+from graphdrop.runtime.executor import Executor
 from graphdrop.testing.graphs import checked_program
 from graphdrop.testing.made_up import Uses, made_up_feeds
+from graphdrop.transforms.autodiff import gradients
+from graphdrop.transforms.lowering import lower
 
 STEP = 1e-6
 # A step along one direction may cross a kink, such as relu's, so most must agree, not all.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from graphdrop.diffing import Diff
+from graphdrop.inspection.diffing import Diff
 from graphdrop.ir.parsing import parse
 from graphdrop.ir.printing import format_declaration
 from graphdrop.ir.program import Program

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.compiler.lowering import Lowered, lower
-from graphdrop.errors import unknown_name
+from graphdrop.base.errors import unknown_name
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.sizes import Dim, Requirement, Size, Sizes, substitute, symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.transforms.lowering import Lowered, lower
 
 BATCH_SIZES = (3, 1, 8)
 # Sizes are searched for up to here, and among the numbers that the requirements mention.

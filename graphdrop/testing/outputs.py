@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphdrop.executor import Executor
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, Array, type_of
 from graphdrop.ir.variable import Variable
+from graphdrop.runtime.executor import Executor
 from graphdrop.testing.graphs import checked_program
 from graphdrop.testing.made_up import made_up_feeds
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphdrop.ir.program import Program
-from graphdrop.pipeline import Pass, Pipeline, Step
+from graphdrop.rewrite.pipeline import Pass, Pipeline, Step
 from graphdrop.testing.graphs import assert_graph, checked_program
 from graphdrop.testing.outputs import assert_same_outputs
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphdrop.compiler.batch_axes import BatchAxes
+from graphdrop.base.errors import ShapeError, unknown_name
+from graphdrop.base.memory import HOST
 from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
-from graphdrop.errors import ShapeError, unknown_name
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.memory import HOST
 from graphdrop.ops.checks import integer
+from graphdrop.transforms.batch_axes import BatchAxes
 
 # Whole arrays, by name or in a tuple; or batches: an iterable, or a function from epoch to one.
 Data: TypeAlias = Mapping[Any, Any] | Iterable[Any] | Callable[[int], Iterable[Any]]

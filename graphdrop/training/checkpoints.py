@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphdrop.files import PathLike
+from graphdrop.base.files import PathLike
 from graphdrop.ir.program import Program
 from graphdrop.storage import load
 from graphdrop.training.fingerprints import fingerprints

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from graphdrop.errors import ShapeError
-from graphdrop.executor import Executor
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.optimizer import losses
+from graphdrop.runtime.executor import Executor
 from graphdrop.training.batches import Batches, Data, Position
 
 Metrics: TypeAlias = FetchList | Mapping[str, Variable | str]

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.compiler.lowering import lower
 from graphdrop.distributed.parallelize import single_process
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
@@ -21,6 +20,7 @@ from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import FLOAT16
 from graphdrop.ir.variable import Variable
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
+from graphdrop.transforms.lowering import lower
 
 _TRANSPARENT = {"identity", "reshape", "broadcast_to", "guard"}
 _COMMUTATIVE = {"add", "multiply"}

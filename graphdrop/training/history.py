@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphdrop.errors import import_extra
-from graphdrop.files import PathLike
+from graphdrop.base.errors import import_extra
+from graphdrop.base.files import PathLike
 
 VALIDATION = "val_"
 

@@ -6,14 +6,14 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from graphdrop.executor import Executor
-from graphdrop.files import PathLike
-from graphdrop.interruptions import HeldInterrupt
+from graphdrop.base.files import PathLike
+from graphdrop.base.interruptions import HeldInterrupt
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import flag, integer
 from graphdrop.optimizer import losses
+from graphdrop.runtime.executor import Executor
 from graphdrop.storage import save
 from graphdrop.training.batches import Batches, Data, Position
 from graphdrop.training.checkpoints import first_not_finite, open_checkpoint

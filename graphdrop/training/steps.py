@@ -17,9 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.compiler.lowering import Lowered, lower
-from graphdrop.errors import OutOfRangeError
-from graphdrop.executor import CompiledProgram, Executor, Runner
+from graphdrop.base.errors import OutOfRangeError
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
@@ -27,6 +25,8 @@ from graphdrop.ir.types import FLOAT16, Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.indexing import guard
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
+from graphdrop.runtime.executor import CompiledProgram, Executor, Runner
+from graphdrop.transforms.lowering import Lowered, lower
 
 # Under these, a velocity stays below 2**81 for all of 2**40 steps, and a weight moves by less than
 # 2**100. That is under half the spacing of the largest float32, so the sum never rounds to inf.

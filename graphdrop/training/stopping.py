@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from graphdrop.errors import unknown_name
+from graphdrop.base.errors import unknown_name
 from graphdrop.ir.program import Program
 from graphdrop.ir.state import Snapshot, State
 from graphdrop.ir.types import Array

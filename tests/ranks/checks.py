@@ -145,7 +145,7 @@ def monte_carlo_reduces_over_all_ranks():
         fetches = [layers.mean(h), layers.reduce_max(h, dim=0) - layers.mean(x), h - layers.mean(h)]
     program = distributed.data_parallel(alone)
     # The ranks' shards are uneven, so each alone would choose another size of chunk.
-    with mock.patch.object(gd.monte_carlo, "CHUNK_BYTES", 8000):
+    with mock.patch.object(gd.uncertainty.monte_carlo, "CHUNK_BYTES", 8000):
         for rows, fetch in zip(SHARDS[1:], fetches, strict=False):
             total, own = own_rows(rows)
             whole = np.random.default_rng(0).normal(size=(total, 300))

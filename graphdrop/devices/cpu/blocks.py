@@ -10,12 +10,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from graphdrop.base.memory import CACHE_LINE
 from graphdrop.devices.cpu.calling import Routine
 from graphdrop.devices.cpu.emit import UINT64, Cell, Pointer, Value
 from graphdrop.devices.cpu.panels import strip_vectors
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.types import INT64, DType
-from graphdrop.memory import CACHE_LINE
 
 BLOCK_ROWS, BLOCK_DEPTH = 240, 256
 # A panel of `b` is this many vectors wide: enough independent sums to keep the adders busy.

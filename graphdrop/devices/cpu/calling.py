@@ -11,10 +11,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from graphdrop.base.memory import CACHE_LINE
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cpu.emit import UINT8, Function, Pointer, Value
 from graphdrop.ir.types import INT64, DType
-from graphdrop.memory import CACHE_LINE
 
 # Work is counted in operations on one vector. Less than this is not worth another thread.
 WORK_PER_TASK = 12_000

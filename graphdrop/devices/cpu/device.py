@@ -10,7 +10,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphdrop.compiler.lowering import Lowered
+from graphdrop.base.interruptions import NativeCall
+from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
@@ -22,10 +23,9 @@ from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.placement import default_threads
-from graphdrop.interruptions import NativeCall
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import Array
-from graphdrop.memory import HOST, Memory
+from graphdrop.transforms.lowering import Lowered
 
 # Enough tasks to even out the threads' loads, and few enough to make claiming them free.
 _TASKS_PER_THREAD = 16

@@ -8,9 +8,9 @@ import weakref
 import llvmlite
 from llvmlite import binding as llvm
 
+from graphdrop.base.interruptions import fork_safe_lock
 from graphdrop.devices import cache
 from graphdrop.devices.cpu.target import Target, host_target
-from graphdrop.interruptions import fork_safe_lock
 
 # LLVM compiles one module at a time. A child forked halfway through one would hang.
 _lock = fork_safe_lock()

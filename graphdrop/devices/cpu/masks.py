@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable
 
-from graphdrop import philox
+from graphdrop.base import philox
 from graphdrop.compiler.steps import Mask
 from graphdrop.compiler.views import BIT_GROUP
 from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction

@@ -15,13 +15,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from graphdrop.base.interruptions import NativeCall, in_one_go
+from graphdrop.base.memory import HOST
 from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.calling import SCRATCH_BYTES
 from graphdrop.devices.cpu.emit import UINT8, Cell, Function, Pointer, Value
 from graphdrop.devices.cpu.target import Target, host_target
-from graphdrop.interruptions import NativeCall, in_one_go
 from graphdrop.ir.types import BOOL, INT32, INT64, Array
-from graphdrop.memory import HOST
 
 
 class Header(NamedTuple):

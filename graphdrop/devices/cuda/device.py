@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphdrop.compiler.lowering import Lowered
+from graphdrop.base.interruptions import NativeCall, in_one_go
+from graphdrop.base.memory import CACHE_LINE, HOST
 from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices import cache, placement
@@ -22,10 +23,9 @@ from graphdrop.devices.cuda.masks import mask_call
 from graphdrop.devices.cuda.matmul import Gemm, Product
 from graphdrop.devices.cuda.memory import GpuMemory
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, OPTIONS
-from graphdrop.interruptions import NativeCall, in_one_go
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import FLOAT32, FLOAT64
-from graphdrop.memory import CACHE_LINE, HOST
+from graphdrop.transforms.lowering import Lowered
 
 # Given the address of each buffer, what starts one step. A guard that fails returns True.
 _Action: TypeAlias = Callable[[Sequence[int]], NativeCall]

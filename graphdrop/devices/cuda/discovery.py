@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from graphdrop.errors import import_extra
+from graphdrop.base.errors import import_extra
 
 _OLDER_CUDA = 'use ".[cuda12]" if `nvidia-smi` shows CUDA 12'
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from graphdrop import philox
+from graphdrop.base import philox
 from graphdrop.compiler.steps import Mask
 from graphdrop.devices.cuda.calling import Call, Code, Writer
 from graphdrop.ir.sizes import Sizes

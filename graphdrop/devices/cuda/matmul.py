@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from graphdrop.base.errors import ShapeError
 from graphdrop.compiler.steps import Access, Instruction, Kernel, MatMul
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.devices.cuda.calling import Call
 from graphdrop.devices.cuda.fused import FusedKernel
-from graphdrop.errors import ShapeError
 from graphdrop.ir.sizes import Sizes, product
 
 # cuBLAS takes sizes as C ints.

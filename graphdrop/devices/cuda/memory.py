@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from graphdrop.base.memory import HOST, Memory
 from graphdrop.devices.cuda.prelude import VECTOR_BYTES
 from graphdrop.ir.types import Array, DType
-from graphdrop.memory import HOST, Memory
 
 # DLPack's numbers for a GPU's own memory, and for managed memory.
 _DLPACK_GPU_TYPES = (2, 13)

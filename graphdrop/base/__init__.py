@@ -1,0 +1,1 @@
+"""What every layer uses: errors, files, signals, memory and the mask generator."""

@@ -1,0 +1,3 @@
+"""The `graphdrop` command."""
+
+from graphdrop.cli.commands import main as main

@@ -1,0 +1,258 @@
+"""The `graphdrop` command. It exits with 1 for a difference or a failed check, 2 for an error."""
+
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+import graphdrop
+from graphdrop import onnx, passes, storage, testing
+from graphdrop.cli import array_files, reports
+from graphdrop.inspection.diffing import diff as compare
+from graphdrop.ir.printing import format_program
+from graphdrop.ir.program import Program
+from graphdrop.runtime.executor import Executor
+
+# Plain help starts faster than rich's, and can be piped.
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+_FEED_HELP = (
+    "an .npz file of arrays named as the inputs, NAME=FILE.npy, or FILE.npy for a sole input"
+)
+
+Model = Annotated[Path, Argument(help="A saved program, or an .onnx file.", metavar="MODEL")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead.")]
+KeepDropout = Annotated[
+    bool, Option("--keep-dropout", help="Make every dropout live, for Monte Carlo prediction.")
+]
+Fetch = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Compute this value in place of the outputs. May be repeated."),
+]
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", str(message))
+        try:
+            sys.exit(app(arguments, prog_name="graphdrop", standalone_mode=False) or 0)
+        except typer.TyperException as error:
+            _complain("error", f"{error.format_message()} See --help.")
+        except OSError as error:
+            is_plain = error.filename is None
+            _complain("error", str(error) if is_plain else f"{error.filename}: {error.strerror}")
+        except (ValueError, TypeError, ImportError, RuntimeError, MemoryError) as error:
+            _complain("error", str(error) or type(error).__name__)
+    sys.exit(2)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Inspect, optimize and run models: graphdrop's own files, and ONNX files alike.
+
+    The exit code is 1 for a difference or a failed check, and 2 for an error.
+    """
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"graphdrop {graphdrop.__version__}" if version else context.get_help())
+        raise typer.Exit(0 if version else 2)
+
+
+@app.command()
+def show(
+    model: Model,
+    summary: Annotated[bool, Option("--summary", help="Leave out the list of ops.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the ops, shapes, parameters and dropouts."""
+    program = _read(model)
+    if as_json:
+        return _print_json(reports.describe(program))
+    if not summary:
+        header, body = format_program(program, arrays={}).split("\n", 1)
+        typer.echo(f"{body}\n" if _is_onnx(model) else f"{header}\n{body}\n")
+    typer.echo(reports.summarize(program))
+
+
+@app.command()
+def optimize(
+    model: Model,
+    output: Annotated[
+        Path, Option("--output", "-o", help="Where to write it: as ONNX if it ends in .onnx.")
+    ],
+    fetch: Fetch = None,
+    keep_dropout: KeepDropout = False,
+    feed: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help=f"Check on {_FEED_HELP}. Other inputs are made up."),
+    ] = None,
+    rtol: Annotated[float | None, Option(help="The check's relative tolerance.")] = None,
+    atol: Annotated[float | None, Option(help="The check's absolute tolerance.")] = None,
+    why: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Say why this value, or type of op, is still there."),
+    ] = None,
+    opset: Annotated[int, Option(help="The opset of an ONNX result.")] = 18,
+    as_json: AsJson = False,
+) -> None:
+    """Turn a model into an inference model with no dropout.
+
+    It prints what each pass changed, and writes the result only if its outputs match those of
+    the original in test mode.
+    """
+    _check_destination(output, model)
+    program = _read(model)
+    if not fetch and _is_checkpoint(program, model) and reports.outputs_a_loss(program):
+        likely = ", ".join(f"{x.name} ({x.type})" for x in reports.predictions(program))
+        raise ValueError(
+            f"the outputs of {model} include its training loss, so say what to compute with "
+            f"--fetch NAME. " + (f"Likely values: {likely}" if likely else "`show` lists the names")
+        )
+    trace = passes.trace_inference(program, fetch, keep_dropout)
+    live = sum(op.is_test is False for op in reports.dropouts(program))
+    if keep_dropout:
+        _warn_if_no_dropout(trace.after, model)
+    elif live and not _is_checkpoint(program, model):
+        _complain("warning", f"switching off {live} live dropout ops; see --keep-dropout")
+    reasons = {name: trace.why(name) for name in why or ()}
+    if not as_json:
+        typer.echo("\n\n".join([str(trace), *reasons.values()]) + "\n")
+    original = program.clone(for_test=True, keep_dropout=keep_dropout)
+    names = [y.name for y in trace.after.outputs]
+    given = array_files.read_feed(feed or (), passes.prune(original, names))
+    try:
+        check = testing.assert_same_outputs(original, trace.after, given, names, rtol, atol)
+    except AssertionError as error:
+        _complain("error", f"the check failed, so {output} was not written: {error}")
+        raise typer.Exit(1) from None
+    if _is_onnx(output):
+        onnx.save(trace.after, output, opset)
+    else:
+        storage.save(trace.after, output)
+    if as_json:
+        steps = reports.describe_steps(trace)
+        return _print_json(
+            {"passes": steps, "why": reasons, "check": check._asdict(), "output": str(output)}
+        )
+    typer.echo(reports.summarize(trace.after))
+    typer.echo(f"\nThe outputs match, with a largest error of {check.largest_error:.2g}.")
+    typer.echo(f"Wrote {output}")
+
+
+@app.command()
+def diff(
+    before: Annotated[Path, Argument(help="The first model.", metavar="BEFORE")],
+    after: Annotated[Path, Argument(help="The second.", metavar="AFTER")],
+    as_json: AsJson = False,
+) -> None:
+    """Compare two models' graphs and weights. Exits with 1 if they differ."""
+    difference = compare(_read(before), _read(after))
+    # An ONNX file has no mode or seed of its own.
+    report = reports.describe_diff(difference, not (_is_onnx(before) or _is_onnx(after)))
+    if as_json:
+        _print_json(report)
+    else:
+        for line in reports.diff_lines(difference, report):
+            typer.secho(line, fg={"- ": "red", "+ ": "green"}.get(line[:2]))
+    raise typer.Exit(0 if report["same"] else 1)
+
+
+@app.command()
+def draw(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", help="A .svg, .png or .pdf file.")],
+    after: Annotated[
+        Path | None,
+        Argument(
+            help="A second model, to draw beside it with the changes marked.", metavar="AFTER"
+        ),
+    ] = None,
+) -> None:
+    """Draw a model, or the difference between two."""
+    (compare(_read(model), _read(after)) if after else _read(model)).draw(output)
+
+
+@app.command()
+def run(
+    model: Model,
+    feeds: Annotated[
+        list[str] | None, Argument(help=f"Each is {_FEED_HELP}.", metavar="FEED...")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="An .npz file, or .npy for one output. Else they print."),
+    ] = None,
+    fetch: Fetch = None,
+    keep_dropout: KeepDropout = False,
+    seed: Annotated[int | None, Option(help="Draw the masks from this seed.")] = None,
+    device: Annotated[str, Option(help='"cpu" or "gpu".')] = "cpu",
+    jit: Annotated[bool, Option(help="Compile the model, or run it node by node.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Run a model on arrays from files.
+
+    A training checkpoint runs in test mode. Any other model runs as it was saved.
+    """
+    program = _read(model)
+    names = [y.name for y in program.fetches(fetch)]
+    if output:
+        _check_destination(output, model, *array_files.paths_in(feeds or (), program))
+        array_files.check_destination(output, names)
+    if keep_dropout or _is_checkpoint(program, model):
+        program = program.clone(for_test=True, keep_dropout=keep_dropout)
+    program = passes.prune(program, names)
+    if keep_dropout:
+        _warn_if_no_dropout(program, model)
+    program.seed = program.seed if seed is None else seed
+    feed = array_files.read_feed(feeds or (), program)
+    results = dict(zip(names, Executor(device, jit).run(program, feed), strict=True))
+    if output:
+        array_files.write(output, results)
+    if as_json:
+        _print_json(reports.describe_arrays(results, with_values=not output))
+    else:
+        typer.echo(reports.list_arrays(results, with_values=not output))
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def _is_checkpoint(program: Program, path: Path) -> bool:
+    """In any other file, a live dropout was left live on purpose."""
+    return not program.is_test and not _is_onnx(path)
+
+
+def _warn_if_no_dropout(program: Program, path: Path) -> None:
+    if not reports.dropouts(program):
+        _complain("warning", f"{path} has no dropout to keep; passes.insert_dropout adds some")
+
+
+def _read(path: Path) -> Program:
+    return onnx.load(path) if _is_onnx(path) else storage.load(path)
+
+
+def _check_destination(output: Path, *sources: Path) -> None:
+    """Before the work, so that a slip costs neither the time nor the original."""
+    if output.exists() and any(source.exists() and output.samefile(source) for source in sources):
+        raise ValueError(f"{output} is also read by this command; write to another file")
+    if not output.parent.is_dir():
+        raise ValueError(f"cannot write {output}: there is no folder {output.parent}")
+    if output.is_dir():
+        raise ValueError(f"cannot write {output}: it is a folder")
+
+
+def _print_json(report: Any) -> None:
+    typer.echo(json.dumps(report, indent=2))
+
+
+def _complain(kind: str, message: str) -> None:
+    line = "; ".join(part.strip() for part in message.splitlines() if part.strip())
+    typer.echo(f"graphdrop: {kind}: {line}", err=True)

@@ -1,0 +1,1 @@
+"""Which op is which in two programs, their differences, and pictures."""

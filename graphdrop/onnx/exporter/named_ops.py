@@ -1,0 +1,270 @@
+"""The forms of the named ops that ONNX has an operator for, which runtimes have fast kernels for.
+
+Each has a condition. Where the opset lacks the operator, or ONNX Runtime would refuse these
+attributes or this dtype, the op is exported through its formula instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+
+from graphdrop import ops
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.op import Op
+from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product
+from graphdrop.ir.types import FLOAT32
+from graphdrop.ir.variable import Variable
+from graphdrop.onnx.exporter.builder import Builder
+from graphdrop.onnx.exporter.primitives import Condition, form
+from graphdrop.onnx.importer.operators.arithmetic import SAME_OP
+from graphdrop.ops.checks import axis_of
+from graphdrop.ops.contraction import parsed_equation
+from graphdrop.ops.normalization import uses_running_statistics
+from graphdrop.ops.random import DOWNGRADE
+from graphdrop.ops.sliding import channel_axis
+
+
+def on_float32(kind: str, also: Condition | None = None) -> Condition:
+    """Runtimes often implement an operator for nothing else."""
+
+    def applies(opset: int, *inputs: Variable, **attrs: Any) -> bool:
+        is_usable = onnx.defs.has(kind, opset) and all(x.dtype == FLOAT32 for x in inputs)
+        return is_usable and (also is None or also(opset, *inputs, **attrs))
+
+    return applies
+
+
+def _renamed(definition: OpDef, kind: str, **names: str) -> None:
+    """Give an op the form `kind`, whose attributes `names` are its own. The rest are defaults."""
+
+    def has_defaults(opset: int, *inputs: Variable, **attrs: Any) -> bool:
+        rest = attrs.keys() - names.values()
+        return all(attrs[key] == definition.defaults[key] for key in rest)
+
+    @form(definition, when=on_float32(kind, has_defaults))
+    def _(b: Builder, op: Op, x: str) -> str:
+        typed: Callable[[Any], Any] = int if "axis" in names else float
+        return b.node(kind, x, **{name: typed(op.attrs[own]) for name, own in names.items()})
+
+
+for _kind in (
+    "Ceil",
+    "Erf",
+    "HardSwish",
+    "IsNaN",
+    "Mish",
+    "Relu",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+):
+    _renamed(SAME_OP[_kind], _kind)
+_renamed(ops.elu, "Elu", alpha="alpha")
+_renamed(ops.hard_sigmoid, "HardSigmoid", alpha="slope", beta="offset")
+_renamed(ops.leaky_relu, "LeakyRelu", alpha="alpha")
+_renamed(ops.log_softmax, "LogSoftmax", axis="axis")
+_renamed(ops.selu, "Selu", alpha="alpha", gamma="scale")
+_renamed(ops.softmax, "Softmax", axis="axis")
+
+
+def _keeps_shape(opset: int, x: Variable, slope: Variable) -> bool:
+    pairs = zip(x.shape[::-1], slope.shape[::-1], strict=False)
+    return slope.ndim <= x.ndim and all(size in (1, own) for own, size in pairs)
+
+
+@form(ops.prelu, when=on_float32("PRelu", _keeps_shape))
+def _prelu(b: Builder, op: Op, x: str, slope: str) -> str:
+    return b.node("PRelu", x, slope)
+
+
+@form(ops.clip, when=on_float32("Clip"))
+def _clip(b: Builder, op: Op, x: str) -> str:
+    return b.node("Clip", x, *(b.constant(op.attrs[key], FLOAT32) for key in ("min", "max")))
+
+
+@form(ops.relu6, when=on_float32("Clip", lambda opset, x, threshold: threshold >= 0))
+def _relu6(b: Builder, op: Op, x: str) -> str:
+    return b.node("Clip", x, b.constant(0, FLOAT32), b.constant(op.attrs["threshold"], FLOAT32))
+
+
+@form(
+    ops.gelu, when=on_float32("Erf", lambda opset, x, approximate: opset >= 20 or not approximate)
+)
+def _gelu(b: Builder, op: Op, x: str) -> str:
+    if b.opset >= 20:
+        return b.node("Gelu", x, approximate="tanh" if op.attrs["approximate"] else "none")
+    root, one, half = (b.constant(value, FLOAT32) for value in (math.sqrt(2), 1, 0.5))
+    gate = b.node("Add", b.node("Erf", b.node("Div", x, root)), one)  # As runtimes look for it.
+    return b.node("Mul", b.node("Mul", x, gate), half)
+
+
+@form(ops.argmax, ops.argmin, when=on_float32("ArgMax"))
+def _arg_extreme(b: Builder, op: Op, x: str) -> str:
+    kind = "ArgMax" if op.definition is ops.argmax else "ArgMin"
+    return b.node(kind, x, axis=op.attrs["axis"] % op.inputs[0].ndim, keepdims=0)
+
+
+def _is_idle(opset: int, x: Variable, *fed: Variable, **attrs: Any) -> bool:
+    rate = attrs["dropout_prob"]
+    is_plain = attrs["axis"] is None and attrs["seed"] is None
+    return bool(attrs["is_test"]) and is_plain and isinstance(rate, int | float) and rate < 0.999999
+
+
+@form(ops.dropout, when=on_float32("Dropout", _is_idle))
+def _idle_dropout(b: Builder, op: Op, x: str) -> str:
+    """It stays in the file, so that it can be turned on again. A live one is its `keep_mask`."""
+    rate = op.attrs["dropout_prob"]
+    y = b.node("Dropout", x, b.constant(rate, FLOAT32))
+    is_downgrade = op.attrs["dropout_implementation"] == DOWNGRADE
+    return b.node("Mul", y, b.constant(1 - rate, FLOAT32)) if is_downgrade else y
+
+
+def _is_float32_draw(opset: int, **attrs: Any) -> bool:
+    return bool(attrs["dtype"] == "float32")
+
+
+@form(ops.uniform_random, ops.gaussian_random, when=_is_float32_draw)
+def _random(b: Builder, op: Op) -> str:
+    like, attrs = b.expand(b.constant(0, FLOAT32), op.outputs[0].shape), op.attrs
+    if op.definition is ops.uniform_random:
+        return b.node("RandomUniformLike", like, low=float(attrs["min"]), high=float(attrs["max"]))
+    return b.node("RandomNormalLike", like, mean=float(attrs["mean"]), scale=float(attrs["std"]))
+
+
+@form(ops.fc, when=on_float32("Gemm", lambda opset, *x, num_flatten_dims: num_flatten_dims == 1))
+def _gemm(b: Builder, op: Op, x: str, *weights: str) -> str:
+    matrix = x if op.inputs[0].ndim == 2 else b.node("Flatten", x, axis=1)
+    return b.node("Gemm", matrix, *weights)
+
+
+@form(ops.squeeze_all)
+def _squeeze_all(b: Builder, op: Op, x: str) -> str:
+    return b.node("Squeeze", x)
+
+
+@form(ops.split, when=lambda opset, x, sections, axis: len(sections) > 1)
+def _split(b: Builder, op: Op, x: str) -> list[str]:
+    sections = op.attrs["sections"]
+    return b.node_with("Split", x, b.shape(sections), outputs=len(sections), axis=op.attrs["axis"])
+
+
+def _can_pad(
+    opset: int, x: Variable, *value: Variable, paddings: Sequence[Dim], mode: str, **attrs: Any
+) -> bool:
+    if mode == "reflect" and not attrs["reflects_once"]:  # ONNX Runtime reflects only once.
+        margins = [(x.shape[i // 2], amount) for i, amount in enumerate(paddings) if amount != 0]
+        return x.ndim > 0 and all(is_nonnegative(size - 1 - amount) for size, amount in margins)
+    return x.ndim > 0 and (mode != "wrap" or opset >= 19)
+
+
+@form(ops.pad, when=_can_pad)
+def _pad(b: Builder, op: Op, x: str, *value: str) -> str:
+    paddings, mode = op.attrs["paddings"], op.attrs["mode"]
+    if mode == "constant" and not value:
+        value = (b.constant(op.attrs["pad_value"], op.inputs[0].dtype),)
+    return b.node("Pad", x, b.shape(paddings[::2] + paddings[1::2]), *value, mode=mode)
+
+
+@form(ops.tile)
+def _tile(b: Builder, op: Op, x: str) -> str:
+    return b.node("Tile", x, b.shape(op.attrs["repeats"]))
+
+
+def _can_contract(opset: int, *operands: Variable, equation: str) -> bool:
+    """ONNX Runtime crashes on the diagonal of an empty tensor."""
+    terms = zip(operands, parsed_equation(equation, operands)[0], strict=True)
+    return all(
+        labels.isascii() and (len(set(labels)) == x.ndim or is_nonnegative(product(x.shape) - 1))
+        for x, labels in terms
+    )
+
+
+@form(ops.einsum, when=_can_contract)
+def _einsum(b: Builder, op: Op, *operands: str) -> str:
+    """In full: ONNX Runtime takes no ellipses of unequal length, nor every implicit result."""
+    subscripts, wanted = parsed_equation(op.attrs["equation"], op.inputs)
+    return b.node("Einsum", *operands, equation=f"{','.join(subscripts)}->{wanted}")
+
+
+def channels_first(b: Builder, op: Op, x: str, layout: str, build: Callable[[str], str]) -> str:
+    """`build(x)` for an operator that wants the channels on axis 1, wherever they are."""
+    rank = op.inputs[0].ndim
+    if layout[1] == "C" or rank == 2:
+        return build(x)
+    y = build(b.node("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)]))
+    return b.node("Transpose", y, perm=[0, *range(2, rank), 1])
+
+
+def _has_mode(opset: int, *inputs: Variable, **attrs: Any) -> bool:
+    return opset >= 14 or uses_running_statistics(**attrs)
+
+
+@form(ops.batch_norm, when=on_float32("BatchNormalization", _has_mode))
+def _batch_norm(b: Builder, op: Op, x: str, *vectors: str) -> str:
+    settings: dict[str, Any] = {key: float(op.attrs[key]) for key in ("epsilon", "momentum")}
+    is_fixed = uses_running_statistics(**op.attrs)
+    settings |= {"outputs": 1} if is_fixed else {"outputs": 3, "training_mode": 1}
+
+    def build(x: str) -> str:
+        return b.node_with("BatchNormalization", x, *vectors, **settings)[0]
+
+    return channels_first(b, op, x, op.attrs["data_layout"], build)
+
+
+def _completed(b: Builder, weights: Sequence[str], shape: Shape, count: int) -> list[str]:
+    """A norm's first `count` weights, with ones and zeros for any that it lacks."""
+    missing = (1, 0)[len(weights) : count]
+    return [*weights, *(b.expand(b.constant(value, FLOAT32), shape) for value in missing)]
+
+
+def _has_full_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any) -> bool:
+    shape = x.shape[axis_of(attrs["begin_norm_axis"], x.ndim) :]
+    return all(weight.shape == shape for weight in weights)
+
+
+@form(ops.rms_norm, when=on_float32("RMSNormalization", _has_full_weights))
+@form(ops.layer_norm, when=on_float32("LayerNormalization", _has_full_weights))
+def _norm_of_last_axes(b: Builder, op: Op, x: str, *weights: str) -> str:
+    kind = "RMSNormalization" if op.definition is ops.rms_norm else "LayerNormalization"
+    axis, epsilon = op.attrs["begin_norm_axis"], float(op.attrs["epsilon"])
+    full = _completed(b, weights, op.inputs[0].shape[axis:], 1)
+    return b.node(kind, x, *full, axis=axis, epsilon=epsilon)
+
+
+def _has_channel_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any) -> bool:
+    """The operator of opset 18, which has a weight per group, is deprecated."""
+    shape = (x.shape[channel_axis(x, attrs["data_layout"])],)
+    return opset >= 21 and all(weight.shape == shape for weight in weights)
+
+
+@form(ops.group_norm, when=on_float32("GroupNormalization", _has_channel_weights))
+@form(ops.instance_norm, when=on_float32("InstanceNormalization"))
+def _norm_of_channels(b: Builder, op: Op, x: str, *weights: str) -> str:
+    image, layout, epsilon = op.inputs[0], op.attrs["data_layout"], float(op.attrs["epsilon"])
+    full = _completed(b, weights, (image.shape[channel_axis(image, layout)],), 2)
+
+    def build(x: str) -> str:
+        if op.definition is ops.instance_norm:
+            return b.node("InstanceNormalization", x, *full, epsilon=epsilon)
+        groups = op.attrs["groups"]
+        return b.node("GroupNormalization", x, *full, epsilon=epsilon, num_groups=groups)
+
+    return channels_first(b, op, x, layout, build)
+
+
+def _is_usual_lrn(opset: int, x: Variable, n: int, alpha: float, beta: float, **_: Any) -> bool:
+    return x.ndim == 4 and n % 2 == 1 and min(alpha, beta) > 0
+
+
+@form(ops.lrn, when=on_float32("LRN", _is_usual_lrn))
+def _lrn(b: Builder, op: Op, x: str) -> str:
+    n, k, alpha, beta = (op.attrs[key] for key in ("n", "k", "alpha", "beta"))
+
+    def build(x: str) -> str:
+        return b.node("LRN", x, size=n, bias=float(k), alpha=float(alpha * n), beta=float(beta))
+
+    return channels_first(b, op, x, op.attrs["data_format"], build)

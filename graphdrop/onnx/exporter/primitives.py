@@ -1,0 +1,263 @@
+"""The ONNX form of each primitive, through which any op can be exported.
+
+A form takes the builder, the op and the names of its inputs, and returns its result's name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from onnx import numpy_helper
+
+from graphdrop import ops
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.op import Op
+from graphdrop.ir.program import Run
+from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
+from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorType
+from graphdrop.ir.variable import Variable
+from graphdrop.onnx.exporter.builder import Builder
+from graphdrop.onnx.importer.operators.arithmetic import SAME_OP
+from graphdrop.ops.checks import axes_of, spliced
+from graphdrop.ops.rates import scheduled_value
+from graphdrop.ops.reductions import Axes
+from graphdrop.ops.slicing import spans
+
+Form: TypeAlias = Callable[..., str | list[str]]
+Condition: TypeAlias = Callable[..., bool]
+
+FORMS: dict[OpDef, Form] = {}
+# When a formula's form applies: (opset, *inputs, **attributes) -> bool. Otherwise it is expanded.
+CONDITIONS: dict[OpDef, Condition] = {}
+
+
+def form(*kinds: OpDef, when: Condition | None = None) -> Callable[[Form], Form]:
+    def register(function: Form) -> Form:
+        FORMS.update(dict.fromkeys(kinds, function))
+        CONDITIONS.update(dict.fromkeys(kinds, when) if when else {})
+        return function
+
+    return register
+
+
+_SAME_OPERATOR = {op: kind for kind, op in SAME_OP.items() if op.is_primitive} | {
+    ops.multiply: "Mul",
+    ops.divide: "Div",
+    ops.power: "Pow",
+    ops.dot: "MatMul",
+    ops.concat: "Concat",
+    ops.gather: "Gather",
+}
+
+
+@form(*_SAME_OPERATOR)
+def _same_operator(b: Builder, op: Op, *inputs: str) -> str:
+    return b.node(_SAME_OPERATOR[op.definition], *inputs, **op.attrs)
+
+
+@form(ops.not_equal)
+def _not_equal(b: Builder, op: Op, x: str, y: str) -> str:
+    return b.node("Not", b.node("Equal", x, y))
+
+
+@form(ops.maximum, ops.minimum)
+def _extreme(b: Builder, op: Op, x: str, y: str) -> str:
+    kinds = ("Or", "And") if op.outputs[0].dtype == BOOL else ("Max", "Min")
+    return b.node(kinds[op.definition is ops.minimum], x, y)
+
+
+@form(ops.where)
+def _where(b: Builder, op: Op, condition: str, x: str, y: str) -> str:
+    if op.outputs[0].dtype != BOOL:
+        return b.node("Where", condition, x, y)
+    return b.node("Or", b.node("And", condition, x), b.node("And", b.node("Not", condition), y))
+
+
+@form(ops.truncate_divide, ops.fmod)
+def _divide(b: Builder, op: Op, x: str, y: str) -> str:
+    dtype = op.outputs[0].dtype
+    if dtype.kind == "f":
+        return b.node("Mod", x, y, fmod=1)
+    zero, one = b.constant(0, dtype), b.constant(1, dtype)
+    is_zero = b.node("Equal", y, zero)
+    quotient = b.node("Div", x, b.node("Where", is_zero, one, y))
+    rest = b.node("Sub", x, b.node("Mul", quotient, y))
+    return b.node("Where", is_zero, zero, rest if op.definition is ops.fmod else quotient)
+
+
+@form(ops.cast)
+def _cast(b: Builder, op: Op, x: str) -> str:
+    return b.cast(x, op.outputs[0].dtype)
+
+
+@form(ops.check_range)
+def _unchecked(b: Builder, op: Op, x: str) -> str:
+    return x  # ONNX has no assertions.
+
+
+@form(ops.fill_constant)
+def _fill(b: Builder, op: Op) -> str:
+    (dtype, shape), value = op.outputs[0].type, op.attrs["value"]
+    scalar = b.cast(b.scalar(value), dtype) if isinstance(value, Size) else b.constant(value, dtype)
+    return b.expand(scalar, shape)
+
+
+@form(ops.constant)
+def _constant(b: Builder, op: Op) -> str:
+    """A node, since an initializer would be taken for a weight."""
+    return b.node("Constant", value=numpy_helper.from_array(op.attrs["value"]))
+
+
+@form(ops.iota)
+def _iota(b: Builder, op: Op) -> str:
+    shape, axis = op.attrs["shape"], op.attrs["axis"]
+    return _spread(b, b.arange(shape[axis]), axis % len(shape), shape)
+
+
+@form(ops.reshape)
+def _reshape(b: Builder, op: Op, x: str) -> str:
+    return b.reshape(x, op.outputs[0].shape)
+
+
+@form(ops.broadcast_to)
+def _broadcast(b: Builder, op: Op, x: str) -> str:
+    return b.expand(x, op.outputs[0].shape)
+
+
+@form(ops.transpose)
+def _transpose(b: Builder, op: Op, x: str) -> str:
+    perm = axes_of(op.attrs["perm"], op.outputs[0].ndim)
+    return b.node("Transpose", x, perm=perm) if perm else x
+
+
+@form(ops.slice)
+def _slice(b: Builder, op: Op, x: str) -> str:
+    shape = op.inputs[0].shape
+    for axis, (first, step, length) in enumerate(spans(shape, **op.attrs)):
+        if (first, step, length) != (0, 1, shape[axis]):
+            start = maximum(first, 0)
+            # Going backward, only an end counted from the back can lie before the front.
+            end = start + length * step - (shape[axis] if step < 0 else 0)
+            x = b.node("Slice", x, *(b.shape([bound]) for bound in (start, end, axis, step)))
+    return x
+
+
+@form(ops.unslice)
+def _unslice(b: Builder, op: Op, x: str) -> str:
+    shape, (y,) = op.inputs[0].shape, op.outputs
+    selected = spans(**op.attrs)
+    if all(span.step == 1 for span in selected):
+        room = [size - span.length for size, span in zip(y.shape, selected, strict=True)]
+        before = [minimum(span.first, spare) for span, spare in zip(selected, room, strict=True)]
+        after = [spare - used for spare, used in zip(room, before, strict=True)]
+        return b.node("Pad", x, b.shape(before + after))
+    for axis, (first, step, length) in enumerate(selected):
+        if (first, step, length) != (0, 1, y.shape[axis]):
+            wider = spliced(shape, axis, y.shape[axis])
+            x = _scatter(
+                b, x, shape, b.arange(length, first, step), axis, y.type._replace(shape=wider)
+            )
+            shape = wider
+    return x
+
+
+def _window_positions(b: Builder, shape: Shape, op: Op) -> str:
+    """Where each position of each window is on the windowed axis."""
+    starts = b.arange(shape[op.attrs["axis"] % (len(shape) - 1)], step=op.attrs["stride"])
+    offsets = b.arange(shape[-1], step=op.attrs["dilation"])
+    return b.node("Add", b.node("Unsqueeze", starts, b.constant([1])), offsets)
+
+
+@form(ops.windows)
+def _windows(b: Builder, op: Op, x: str) -> str:
+    (y,), axis = op.outputs, op.attrs["axis"] % op.inputs[0].ndim
+    picked = b.node("Gather", x, _window_positions(b, y.shape, op), axis=axis)
+    return b.node("Transpose", picked, perm=[*range(axis + 1), *range(axis + 2, y.ndim), axis + 1])
+
+
+@form(ops.overlap_add)
+def _overlap_add(b: Builder, op: Op, x: str) -> str:
+    shape, (y,) = op.inputs[0].shape, op.outputs
+    axis = op.attrs["axis"] % y.ndim
+    x = b.node("Transpose", x, perm=[*range(axis + 1), y.ndim, *range(axis + 1, y.ndim)])
+    flat = spliced(y.shape, axis, shape[axis] * shape[-1])
+    return _scatter(b, b.reshape(x, flat), flat, _window_positions(b, shape, op), axis, y.type)
+
+
+@form(ops.scatter_add)
+def _scatter_add(b: Builder, op: Op, x: str, index: str) -> str:
+    (y,), axis = op.outputs, op.attrs["axis"]
+    flat = spliced(y.shape, axis, product(op.inputs[1].shape))
+    return _scatter(b, b.reshape(x, flat), flat, index, axis, y.type)
+
+
+def _scatter(b: Builder, x: str, shape: Shape, index: str, axis: int, result: TensorType) -> str:
+    if b.opset < 16:
+        raise ValueError("ONNX can add by index only from opset 16 on")
+    if result.dtype == FLOAT16:  # ONNX Runtime cannot add these by index.
+        wide = _scatter(b, b.cast(x, FLOAT32), shape, index, axis, result._replace(dtype=FLOAT32))
+        return b.cast(wide, FLOAT16)
+    zeros = b.expand(b.constant(0, result.dtype), result.shape)
+    return b.node(
+        "ScatterElements", zeros, _spread(b, index, axis, shape), x, axis=axis, reduction="add"
+    )
+
+
+def _spread(b: Builder, line: str, axis: int, shape: Shape) -> str:
+    """The elements of `line` along `axis`, repeated over the rest of `shape`."""
+    return b.expand(b.reshape(line, (shape[axis],) + (1,) * (len(shape) - axis - 1)), shape)
+
+
+def _is_euclidean(opset: int, x: Variable, p: float, dim: Axes, **_: Any) -> bool:
+    return p == 2 and x.dtype == FLOAT32 and bool(axes_of(dim, x.ndim))
+
+
+@form(ops.reduce_norm, when=_is_euclidean)
+@form(ops.reduce_sum, ops.reduce_max, ops.reduce_min)
+def _reduce(b: Builder, op: Op, x: str) -> str:
+    axes, keep = axes_of(op.attrs["dim"], op.inputs[0].ndim), int(op.attrs["keep_dim"])
+    kind = "ReduceL2" if op.definition is ops.reduce_norm else op.type.title().replace("_", "")
+    is_bool = op.inputs[0].dtype == BOOL
+    if not axes:
+        return x
+    x = b.cast(x, INT32) if is_bool else x
+    if kind == "ReduceSum" or b.opset >= 18:
+        x = b.node(kind, x, b.constant(axes), keepdims=keep)
+    else:
+        x = b.node(kind, x, axes=axes, keepdims=keep)
+    return b.node("Greater", x, b.constant(0, INT32)) if is_bool else x
+
+
+@form(ops.scheduled)
+def _current_value(b: Builder, op: Op) -> str:
+    """A file has no steps, so a schedule stays where it is now."""
+    run = Run(b.program, b.program.state.iteration)
+    return b.constant(scheduled_value(run, **op.attrs), FLOAT64)
+
+
+@form(ops.run_seed, ops.run_position)
+def _left_to_the_runtime(b: Builder, op: Op) -> str:
+    return ""
+
+
+@form(ops.keep_mask)
+def _keep_mask(b: Builder, op: Op, rate: str, key: str, position: str) -> str:
+    """Not a Dropout node: ONNX Runtime's masks for one are not independent from run to run."""
+    uniform = _uniform(b, op.outputs[0].shape, key, 0.0, 1.0)
+    if op.attrs["stream"] in b.dropout_streams:  # `idioms` reads this, and only this, as dropout.
+        return b.node("Less", uniform, b.node("Sub", b.constant(1, FLOAT64), rate))
+    return b.node("LessOrEqual", rate, uniform)
+
+
+@form(ops.random_draws)
+def _random_draws(b: Builder, op: Op, key: str, position: str) -> str:
+    uniform = _uniform(b, op.outputs[0].shape, key, -(2.0**31), 2.0**31)
+    return b.cast(b.node("Floor", uniform), INT32)
+
+
+def _uniform(b: Builder, shape: Shape, key: str, low: float, high: float) -> str:
+    if key:
+        raise ValueError("ONNX cannot repeat the draws that seed= freezes; export in test mode")
+    like = b.expand(b.constant(0, FLOAT64), shape)
+    return b.node("RandomUniformLike", like, low=low, high=high)

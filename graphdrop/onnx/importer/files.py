@@ -1,0 +1,76 @@
+"""Reads an untrusted ONNX file's bytes: its graph, and the tensors in and beside it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from graphdrop.base.errors import FormatError
+from graphdrop.ir.types import SHORT_NAMES, Array, DType
+
+MAX_FILE_BYTES = 2**31 - 1  # What protobuf can hold.
+MAX_WEIGHT_ELEMENTS = 1 << 32
+# What a model may take beyond its size on disk, by using the same data for several tensors.
+MAX_REPEATED_BYTES = 1 << 28
+
+DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SHORT_NAMES}
+
+
+def read_model(path: str) -> ModelProto:
+    """The model, with its external data still unread."""
+    if os.path.getsize(path) > MAX_FILE_BYTES:
+        raise FormatError(f"{path} is over 2 GiB, which no ONNX file can be")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise FormatError(f"{path} is damaged, or is not an ONNX file: {error}") from error
+    if not (model.graph.output and model.opset_import):
+        raise FormatError(f"{path} is damaged, or is not an ONNX file: it has no outputs or opset")
+    return model
+
+
+def read_tensors(tensors: Sequence[TensorProto], folder: str) -> list[Array]:
+    """The tensors' values. The onnx package refuses external data from outside `folder`."""
+    if sum(math.prod(map(abs, tensor.dims)) for tensor in tensors) > MAX_WEIGHT_ELEMENTS:
+        raise ValueError(f"its tensors hold over {MAX_WEIGHT_ELEMENTS} elements")
+    arrays, files, surplus = [], set(), 0
+    for tensor in tensors:
+        arrays.append(_read_tensor(tensor, folder))
+        if uses_external_data(tensor):
+            file = os.stat(os.path.join(folder, ExternalDataInfo(tensor).location))
+            surplus += arrays[-1].nbytes - file.st_size * (file.st_ino not in files)
+            files.add(file.st_ino)
+            check_repeated(surplus)
+    return arrays
+
+
+def check_repeated(count: int) -> None:
+    if count > MAX_REPEATED_BYTES:
+        raise ValueError(f"its copies of the same tensors take over {MAX_REPEATED_BYTES} bytes")
+
+
+def dtype_of(code: int) -> DType:
+    if code not in DTYPES:
+        raise ValueError(f"the element type {type_name(code)} is not supported")
+    return DTYPES[code]
+
+
+def type_name(code: int) -> str:
+    is_named = code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code).lower() if is_named else f"number {code}"
+
+
+def _read_tensor(tensor: TensorProto, folder: str) -> Array:
+    try:
+        dtype_of(tensor.data_type)
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError("a size is negative")
+        return numpy_helper.to_array(tensor, folder)
+    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        raise ValueError(f"cannot read the tensor {tensor.name!r}: {error}") from error

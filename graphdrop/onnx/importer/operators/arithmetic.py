@@ -1,0 +1,215 @@
+"""Operators that map each position on its own, activations among them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from graphdrop import ops
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.types import FLOAT64
+from graphdrop.ir.variable import Variable
+from graphdrop.onnx.importer.files import dtype_of
+from graphdrop.onnx.importer.operators.node import Node, reads, supported
+from graphdrop.onnx.importer.operators.reductions import widened
+from graphdrop.ops.checks import ANY, common_dtype
+from graphdrop.ops.shaping import reshaped
+
+# The operators that have no attributes and are exactly one op. Export draws on it too.
+SAME_OP = {
+    "Abs": ops.abs,
+    "Add": ops.add,
+    "And": ops.logical_and,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Equal": ops.equal,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Floor": ops.floor,
+    "Greater": ops.greater_than,
+    "GreaterOrEqual": ops.greater_equal,
+    "Expm1": ops.expm1,
+    "HardSwish": ops.hard_swish,
+    "IsNaN": ops.isnan,
+    "Less": ops.less_than,
+    "LessOrEqual": ops.less_equal,
+    "Log": ops.log,
+    "Log1p": ops.log1p,
+    "Mish": ops.mish,
+    "Neg": ops.negative,
+    "Not": ops.logical_not,
+    "Or": ops.logical_or,
+    "PRelu": ops.prelu,
+    "Relu": ops.relu,
+    "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Softplus": ops.softplus,
+    "Softsign": ops.softsign,
+    "Sqrt": ops.sqrt,
+    "Sub": ops.subtract,
+    "Tanh": ops.tanh,
+    "Xor": ops.logical_xor,
+}
+
+
+def _round(x: Variable) -> Variable:
+    """Halves go to the even neighbour."""
+    below = ops.floor(x)
+    is_odd = below - 2 * ops.floor(below * 0.5) == 1
+    return ops.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+
+
+def _folded(combine: OpDef, *inputs: Variable) -> Variable:
+    return functools.reduce(combine, inputs)
+
+
+_FORMULAS: dict[str, Callable[..., Variable]] = {
+    "Max": functools.partial(_folded, ops.maximum),
+    "Min": functools.partial(_folded, ops.minimum),
+    "Sum": functools.partial(_folded, ops.add),
+    "Mean": lambda *inputs: _folded(ops.add, *inputs) / len(inputs),
+    "Reciprocal": lambda x: 1 / x,
+    "Round": _round,
+    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+}
+
+
+@reads(*SAME_OP)
+def _same_op(node: Node, *inputs: Variable) -> Variable:
+    common_dtype(ANY, *inputs)
+    return SAME_OP[node.kind](*inputs)
+
+
+@reads(*_FORMULAS)
+def _formula(node: Node, *inputs: Variable) -> Variable:
+    dtype = common_dtype(ANY, *inputs)
+    return _FORMULAS[node.kind](*map(widened, inputs)).astype(dtype)
+
+
+@reads("Mul")
+def _multiply(node: Node, a: Variable, b: Variable) -> Variable:
+    """A constant factor becomes a `scale`, which passes can move into the weights."""
+    is_float = common_dtype(ANY, a, b).kind == "f"
+    for x, other in ((a, b), (b, a)):
+        factor = node.scalar(other) if is_float and other.ndim <= x.ndim else None
+        if factor is not None and math.isfinite(factor):
+            return ops.scale(x, scale=factor)
+    return a * b
+
+
+@reads("Div")
+def _divide(node: Node, a: Variable, b: Variable) -> Variable:
+    return a / b if common_dtype(ANY, a, b).kind == "f" else ops.truncate_divide(a, b)
+
+
+@reads("Mod")
+def _modulo(node: Node, a: Variable, b: Variable, *, fmod: int = 0) -> Variable:
+    common_dtype(ANY, a, b)
+    return ops.fmod(a, b) if supported("fmod", fmod, 0, 1) else a % b
+
+
+@reads("Pow")
+def _power(node: Node, x: Variable, exponent: Variable) -> Variable:
+    factor = node.scalar(exponent) if exponent.ndim <= x.ndim else None
+    if x.dtype.kind == "f":
+        is_plain = factor is not None and math.isfinite(factor)
+        if is_plain:
+            return ops.pow(x, factor=factor)
+        base = x if exponent.dtype == x.dtype else widened(x)
+        return ops.power(base, exponent.astype(base.dtype)).astype(x.dtype)
+    if isinstance(factor, int) and factor >= 0:
+        return ops.pow(x, factor=factor)
+    power = ops.power(x.astype(FLOAT64), exponent.astype(FLOAT64))
+    # A power of whole numbers is whole, whatever its last bit says.
+    is_whole = (exponent >= 0) & (ops.floor(exponent) == exponent)
+    return ops.where(is_whole, ops.floor(power + 0.5), power).astype(x.dtype)
+
+
+@reads("Where")
+def _where(node: Node, condition: Variable, x: Variable, y: Variable) -> Variable:
+    common_dtype(ANY, x, y)
+    return ops.where(condition, x, y)
+
+
+@reads("Clip")
+def _clip(
+    node: Node, x: Variable, low: Variable | None = None, high: Variable | None = None
+) -> Variable:
+    least, most = (None if bound is None else node.scalar(bound) for bound in (low, high))
+    if least is not None and most is not None and least <= most:
+        return ops.clip(x, min=least, max=most)
+    # Before opset 11 the bounds are float32 attributes, whatever the input's type.
+    x = x if low is None else ops.maximum(x, reshaped(low, ()).astype(x.dtype))
+    return x if high is None else ops.minimum(x, reshaped(high, ()).astype(x.dtype))
+
+
+@reads("IsInf")
+def _is_infinite(
+    node: Node, x: Variable, *, detect_negative: int = 1, detect_positive: int = 1
+) -> Variable:
+    return (x == -math.inf) & bool(detect_negative) | (x == math.inf) & bool(detect_positive)
+
+
+# `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
+@reads("Cast")
+def _cast(node: Node, x: Variable, *, to: int, saturate: int = 1, round_mode: str = "") -> Variable:
+    return x.astype(dtype_of(to))
+
+
+@reads("CastLike")
+def _cast_like(
+    node: Node, x: Variable, like: Variable, *, saturate: int = 1, round_mode: str = ""
+) -> Variable:
+    return x.astype(like.dtype)
+
+
+@reads("Softmax", "LogSoftmax")
+def _softmax(node: Node, x: Variable, *, axis: int = -1) -> Variable:
+    return (ops.softmax if node.kind == "Softmax" else ops.log_softmax)(x, axis=axis)
+
+
+@reads("Gelu")
+def _gelu(node: Node, x: Variable, *, approximate: str = "none") -> Variable:
+    return ops.gelu(x, approximate=supported("approximate", approximate, "none", "tanh") == "tanh")
+
+
+@reads("LeakyRelu")
+def _leaky_relu(node: Node, x: Variable, *, alpha: float = 0.01) -> Variable:
+    return ops.leaky_relu(x, alpha=alpha)
+
+
+@reads("Elu")
+def _elu(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
+    return ops.elu(x, alpha=alpha)
+
+
+@reads("Celu")
+def _celu(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
+    wide = widened(x)
+    return ops.where(wide > 0, wide, alpha * ops.expm1(ops.minimum(wide, 0) / alpha)).astype(
+        x.dtype
+    )
+
+
+@reads("Selu")
+def _selu(
+    node: Node, x: Variable, *, alpha: float = 1.6732632, gamma: float = 1.050701
+) -> Variable:
+    return ops.selu(x, scale=gamma, alpha=alpha)
+
+
+@reads("HardSigmoid")
+def _hard_sigmoid(node: Node, x: Variable, *, alpha: float = 0.2, beta: float = 0.5) -> Variable:
+    return ops.hard_sigmoid(x, slope=alpha, offset=beta)
+
+
+@reads("Swish")
+def _swish(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
+    return ops.swish(x, beta=alpha)
+
+
+@reads("ThresholdedRelu")
+def _thresholded_relu(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
+    return ops.where(x > alpha, x, 0)

@@ -1,0 +1,109 @@
+"""Operators that reduce or accumulate along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from graphdrop import ops
+from graphdrop.ir.sizes import product
+from graphdrop.ir.types import FLOAT16, FLOAT32
+from graphdrop.ir.variable import Variable
+from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads
+from graphdrop.ops.checks import axes_of, axis_of
+from graphdrop.ops.reductions import reduced_shape
+from graphdrop.ops.shaping import reshaped
+
+
+def reduce_product(x: Variable, *, dim: tuple[int, ...], keep_dim: bool = False) -> Variable:
+    """Multiplies halves together, which is exact for integers and right at zero for gradients."""
+    result_shape = reduced_shape(x.shape, dim, keep_dim)
+    kept = [axis for axis in range(x.ndim) if axis not in dim]
+    count = product(x.shape[axis] for axis in dim)
+    if not isinstance(count, int):
+        raise ValueError(f"a product needs axes of fixed size, got {count} factors")
+    if count == 0:
+        return filled(result_shape, x.dtype, 1)
+    x = reshaped(ops.transpose(x, perm=[*dim, *kept]), (count, *result_shape))
+    while count > 1:
+        half, odd = divmod(count, 2)
+        pairs = x[:half] * x[half : 2 * half]
+        x, count = ops.concat(pairs, x[-1:]) if odd else pairs, half + odd
+    return reshaped(x, result_shape)
+
+
+def _log_sum_exp(x: Variable, *, dim: tuple[int, ...], keep_dim: bool) -> Variable:
+    peak = ops.stop_gradient(ops.reduce_max(x, dim=dim, keep_dim=True, allow_empty=True))
+    peak = ops.where(abs(peak) < float("inf"), peak, 0)
+    total = ops.log(ops.reduce_sum(ops.exp(x - peak), dim=dim, keep_dim=True)) + peak
+    return reshaped(total, reduced_shape(x.shape, dim, keep_dim))
+
+
+_SINGLE: dict[str, Callable[..., Variable]] = {
+    "ReduceSum": ops.reduce_sum,
+    "ReduceMean": ops.reduce_mean,
+    "ReduceL2": ops.reduce_norm,
+    "ReduceMax": partial(ops.reduce_max, allow_empty=True),
+    "ReduceMin": partial(ops.reduce_min, allow_empty=True),
+}
+_COMPOSED: dict[str, Callable[..., Variable]] = {
+    "ReduceProd": reduce_product,
+    "ReduceL1": lambda x, **over: ops.reduce_sum(abs(x), **over),
+    "ReduceSumSquare": lambda x, **over: ops.reduce_sum(x * x, **over),
+    "ReduceLogSum": lambda x, **over: ops.log(ops.reduce_sum(x, **over)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def widened(x: Variable) -> Variable:
+    """`x` in the type that an operator of several ops computes in, so as to round only once."""
+    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
+
+
+@reads(*_SINGLE, *_COMPOSED)
+def _reduce(
+    node: Node,
+    x: Variable,
+    axes: Variable | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Variable:
+    dim = axes_of(node.optional(axes) or ([] if noop_with_empty_axes else None), x.ndim)
+    over: dict[str, Any] = {"dim": dim, "keep_dim": bool(keepdims)}
+    if node.kind in _SINGLE:
+        return _SINGLE[node.kind](x, **over).astype(x.dtype)
+    return _COMPOSED[node.kind](widened(x), **over).astype(x.dtype)
+
+
+@reads("ArgMax", "ArgMin")
+def _arg_extreme(
+    node: Node, x: Variable, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Variable:
+    axis, first = axis_of(axis, x.ndim), ops.argmax if node.kind == "ArgMax" else ops.argmin
+    if select_last_index:
+        backward = ops.slice(x, axes=[axis], starts=[None], ends=[None], strides=[-1])
+        index = x.shape[axis] - 1 - first(backward, axis=axis)
+    else:
+        index = first(x, axis=axis)
+    return reshaped(index, reduced_shape(x.shape, axis, bool(keepdims)))
+
+
+@reads("Hardmax")
+def _hardmax(node: Node, x: Variable, *, axis: int = -1) -> Variable:
+    first = reshaped(ops.argmax(x, axis=axis), reduced_shape(x.shape, axis))
+    return (positions(x.shape, axis_of(axis, x.ndim)) == first).astype(x.dtype)
+
+
+@reads("CumSum")
+def _cumulative_sum(
+    node: Node, x: Variable, axis: Variable, *, exclusive: int = 0, reverse: int = 0
+) -> Variable:
+    """There is no scan primitive, so each result sums its own part: quadratic time."""
+    (along,) = axes_of(node.numbers(axis), x.ndim)
+    terms = x[(slice(None),) * along + (None,)]
+    square = (*x.shape[: along + 1], *x.shape[along:])
+    ahead = positions(square, along) - positions(square, along + 1)
+    counts = (-ahead if reverse else ahead) >= (1 if exclusive else 0)
+    return ops.reduce_sum(ops.where(counts, terms, 0), dim=along + 1)

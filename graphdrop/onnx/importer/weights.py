@@ -1,0 +1,94 @@
+"""Decides which of a file's tensors train, which are other state, and which are constants."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+from onnx import GraphProto
+
+from graphdrop.ir.program import Program
+from graphdrop.ir.scope import current_origin
+from graphdrop.ir.types import Array
+from graphdrop.ir.variable import Kind, Variable
+from graphdrop.layers.declarations import constant
+from graphdrop.onnx.importer.files import check_repeated
+
+# The inputs that are weights even if they have one element, or come from a Constant node.
+_WEIGHTS = {
+    "BatchNormalization": (1, 2),
+    "Conv": (1, 2),
+    "ConvTranspose": (1, 2),
+    "Gather": (0,),
+    "Gemm": (1, 2),
+    "GroupNormalization": (1, 2),
+    "InstanceNormalization": (1, 2),
+    "LayerNormalization": (1, 2),
+    "MatMul": (1,),
+    "PRelu": (1,),
+    "RMSNormalization": (1,),
+}
+_STATISTICS = {"BatchNormalization": (3, 4)}
+
+
+class Tensors:
+    """The file's tensors by name. Each joins the program when it is first read."""
+
+    def __init__(self, program: Program, initializers: dict[str, Array], graph: GraphProto) -> None:
+        nodes = graph.node
+        self.arrays = initializers
+        self._program = program
+        self._initializers = set(initializers)
+        self._declared: dict[str, Variable] = {}
+        self._seen: set[int] = set()
+        self._repeated = 0
+        self._uses = Counter(name for node in nodes for name in node.input)
+        self._uses.update(output.name for output in graph.output)
+        self._in_weight_position = {
+            name
+            for node in nodes
+            for position, name in enumerate(node.input)
+            if position in _WEIGHTS.get(node.op_type, ())
+        }
+        products = {node.output[0] for node in nodes if node.op_type == "MatMul"}
+        adds = [n for n in nodes if n.op_type == "Add" and products.intersection(n.input)]
+        self._biases = {name for node in adds for name in node.input}
+
+    def copy(self, name: str, original: str) -> None:
+        """Exporters store equal weights once and copy them by Identity. They must train apart."""
+        self.arrays[name] = self.arrays[original]
+        self._initializers.update([name] * (original in self._initializers))
+
+    def variable(self, name: str, reader: str = "", position: int = 0) -> Variable:
+        if position in _STATISTICS.get(reader, ()):
+            # They are updated in training, so one that the file shares is copied.
+            is_own = self._uses[name] == 1
+            return self._declare(name if is_own else self._copy_name(name), name, "state")
+        if name not in self._declared:
+            self._declare(name, name, "parameter" if self._trains(name) else None)
+        return self._declared[name]
+
+    def _copy_name(self, name: str) -> str:
+        return self._program.lineage.fresh(f"{name}#", self._uses)
+
+    def _declare(self, name: str, source: str, kind: Kind | None) -> Variable:
+        array = self.arrays[source]
+        self._repeated += array.nbytes * (id(array) in self._seen)
+        self._seen.add(id(array))
+        check_repeated(self._repeated)
+        if kind is None:
+            self._declared[name] = constant(array, name=name)
+        else:
+            self._declared[name] = self._program.store(name, array, kind, current_origin().location)
+        return self._declared[name]
+
+    def _trains(self, name: str) -> bool:
+        array = self.arrays[name]
+        if array.dtype.kind != "f" or not array.ndim or not array.size:
+            return False
+        is_weight = (
+            name in self._in_weight_position
+            or (name in self._biases and array.ndim == 1)
+            or (name in self._initializers and array.size > 1)
+        )
+        return is_weight and bool(np.isfinite(array).all())  # An attention mask has infinities.

@@ -1,0 +1,225 @@
+"""Rewrite rules, and the driver that turns them into passes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
+
+from graphdrop.base.errors import unknown_name
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.op import REGISTRY, Op
+from graphdrop.ir.program import Program
+from graphdrop.ir.scope import Building
+from graphdrop.ir.variable import Variable
+from graphdrop.rewrite.draft import Draft
+
+# A rule is given up on after this many sweeps that leave the program no shorter,
+MAX_SWEEPS = 100
+# or once its own results call for this many more rewrites than the program did.
+MAX_EXTRA_REWRITES = 2000
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Skip:
+    """What a rule returns to leave an op alone, and why."""
+
+    reason: str
+
+
+# A backward op is the only sign that the op it serves has a gradient, so tidying leaves it.
+IN_A_GRADIENT = Skip("it is part of a gradient")
+
+
+class Skipped(NamedTuple):
+    """An op that a rule looked at and left alone."""
+
+    rule: str
+    op: Op
+    reason: str
+
+
+RuleFunction: TypeAlias = Callable[[Op], Variable | Sequence[Variable] | Skip | None]
+
+_skipped: ContextVar[list[Skipped] | None] = ContextVar("skipped", default=None)
+
+
+@overload
+def rule(
+    *kinds: OpDef | str, preserves_values: bool = False, reads_weights: bool = False
+) -> Callable[[RuleFunction], Rule]: ...
+@overload
+def rule(function: RuleFunction, /) -> Rule: ...
+def rule(*kinds: Any, preserves_values: bool = False, reads_weights: bool = False) -> Any:
+    """Make a pass of a function that builds the replacement for one op of `kinds`.
+
+    A kind is an op such as `ops.relu`, its layer or its name. With none, the rule sees every op.
+    Unless it `preserves_values`, it is refused on an op that has been differentiated, whose
+    gradient would go stale. One that `reads_weights` may declare parameters computed from them,
+    and its pass returns a snapshot of the state.
+
+    >>> from graphdrop import layers, parse
+    >>> @rule("relu")
+    ... def use_gelu(op):
+    ...     return layers.gelu(op.inputs[0])
+    >>> use_gelu(parse("input %x: f32[4]\\n%y = relu(%x)")).ops
+    [%y: f32[4] = gelu(%x)]
+    """
+    if len(kinds) == 1 and callable(kinds[0]) and _type_of(kinds[0]) is None:
+        return Rule(kinds[0], frozenset(), preserves_values, reads_weights)  # A bare `@rule`.
+    types = set()
+    for kind in kinds:
+        if (type := _type_of(kind)) is None:
+            raise TypeError(f'a rule applies to ops such as ops.dropout or "dropout", got {kind!r}')
+        if type not in REGISTRY:
+            raise unknown_name("type of op", type, REGISTRY)
+        types.add(type)
+    return lambda function: Rule(function, frozenset(types), preserves_values, reads_weights)
+
+
+def _type_of(kind: Any) -> str | None:
+    if isinstance(kind, OpDef):
+        return kind.name
+    if getattr(kind, "__module__", "").startswith("graphdrop.layers"):
+        return str(kind.__name__)
+    return kind if isinstance(kind, str) else None
+
+
+def program_of(value: Variable) -> Program:
+    """The program that a rule is looking at, given any of its values."""
+    assert isinstance(value.program, Program)
+    return value.program
+
+
+def is_private(value: Variable) -> bool:
+    """Whether `value` goes away with its reader: it has only one, and is not an output."""
+    program = program_of(value)
+    return len(program.readers(value)) == 1 and not program.is_output(value)
+
+
+def analysis(function: Callable[[Program], T]) -> Callable[[Program], T]:
+    """Compute `function` once per program, for a rule that needs more than one op's neighbours."""
+
+    @functools.wraps(function)
+    def cached(program: Program) -> T:
+        if function not in program.cache:
+            program.cache[function] = function(program)
+        result: T = program.cache[function]
+        return result
+
+    return cached
+
+
+@contextmanager
+def recording_skips() -> Iterator[list[Skipped]]:
+    """A list of what the rules that run in the block leave alone, once they have settled."""
+    skipped: list[Skipped] = []
+    token = _skipped.set(skipped)
+    try:
+        yield skipped
+    finally:
+        _skipped.reset(token)
+
+
+class Rule:
+    """A pass that applies one function to every matching op, until none changes."""
+
+    def __init__(
+        self,
+        function: RuleFunction,
+        types: frozenset[str],
+        preserves_values: bool,
+        reads_weights: bool,
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.name = function.__name__
+        self.function = function
+        self.types = types
+        self.preserves_values = preserves_values
+        self.reads_weights = reads_weights
+
+    def __call__(self, program: Program) -> Program:
+        """The rewritten program. `program` and its state are left as they were."""
+        return self.detached(self.settled(program), program)
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name}>"
+
+    def detached(self, result: Program, original: Program) -> Program:
+        """`result`, or a copy if it shares more with `original` than this pass's results may."""
+        snapshot = self.reads_weights and result.state is original.state
+        if snapshot or result is original:
+            return result.extract(result.ops, result.declarations, result.outputs, snapshot)
+        return result
+
+    def settled(self, program: Program) -> Program:
+        """The rewritten program, which is `program` itself if nothing changes."""
+        if not isinstance(program, Program):
+            raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
+        stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
+        while True:
+            draft, rewrites = self._sweep(program)
+            if not rewrites:
+                return program
+            program = draft.finished(snapshot=self.reads_weights)
+            stalls += len(program.ops) >= len(draft.old.ops)
+            if stalls >= MAX_SWEEPS or rewrites > most_rewrites:
+                raise ValueError(
+                    f"{self.name} never settles: it keeps rewriting its own results; "
+                    "return Skip for an op that is already as it should be"
+                )
+
+    def _sweep(self, old: Program) -> tuple[Draft, int]:
+        """Visit each op once. The rule looks at the old program, and builds in the draft."""
+        draft, rewrites, skipped = Draft(old), 0, []
+        for op in old.ops:
+            if not op.outputs or (self.types and op.type not in self.types):
+                draft.keep(op)
+                continue
+            with Building(draft, op.origin):
+                outcome = self.function(op)
+            if outcome is None or isinstance(outcome, Skip):
+                reason = outcome.reason if outcome else "it returned None"
+                skipped.append(Skipped(self.name, op, reason))
+                draft.keep(op)
+                continue
+            rewrites += 1
+            replacements = draft.fetches(self._checked(op, outcome))
+            for result, replacement in zip(op.outputs, replacements, strict=True):
+                draft.replace(result, replacement)
+        if draft.state and not self.reads_weights:
+            raise ValueError(f"{self.name} declares state, so it needs reads_weights=True")
+        if not rewrites and (record := _skipped.get()) is not None:
+            record += skipped
+        return draft, rewrites
+
+    def _checked(self, op: Op, outcome: Any) -> list[Variable]:
+        def about(complaint: str) -> str:
+            return f"{self.name} {complaint}\n  on {op!r}\n  built at {op.location}"
+
+        values = list(outcome) if isinstance(outcome, list | tuple) else [outcome]
+        if len(values) != len(op.outputs) or not all(isinstance(v, Variable) for v in values):
+            raise TypeError(about(f"must return a Variable per result, or Skip, not {outcome!r}"))
+        if not self.preserves_values and op in _differentiated(program_of(op.outputs[0])):
+            raise ValueError(
+                about(
+                    "would change an op whose gradient is already built; run it before minimize, "
+                    "or declare preserves_values=True if it does"
+                )
+            )
+        for old, new in zip(op.outputs, values, strict=True):
+            if new is old:
+                raise ValueError(about("must return Skip to leave an op alone"))
+            sizes = zip(old.shape, new.shape, strict=False)
+            differs = any(a != b and isinstance(a - b, int) for a, b in sizes)
+            if differs or (old.dtype, old.ndim) != (new.dtype, new.ndim):
+                raise ValueError(about(f"replaced {old.type} with {new.type}"))
+        return values
+
+
+_differentiated = analysis(Program.differentiated)

@@ -1,0 +1,1 @@
+"""Running programs: the executor, its feeds, and profiles."""

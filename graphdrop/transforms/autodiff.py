@@ -1,0 +1,192 @@
+"""Reverse-mode differentiation, as a transform that adds ordinary ops to the program."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+
+from graphdrop import ops
+from graphdrop.base.errors import DTypeError
+from graphdrop.ir.graph import Graph
+from graphdrop.ir.op import Op, Origin, needed_ops
+from graphdrop.ir.scope import Building, current_origin, target_program
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.losses import matched
+from graphdrop.ops.shaping import reshaped
+
+Values = Variable | Sequence[Variable]
+
+
+def gradients(
+    targets: Values,
+    inputs: Values,
+    target_gradients: Variable | Sequence[Variable | None] | None = None,
+) -> list[Variable]:
+    """The gradient of the sum of `targets` for each of `inputs`; zeros where none flows.
+
+    `target_gradients` weighs each target's elements. The results can be differentiated again.
+
+    >>> import graphdrop as gd
+    >>> with gd.program_guard(gd.Program()) as program:
+    ...     x = gd.data("x", [])
+    ...     (slope,) = gradients(x**3, x)
+    ...     (curvature,) = gradients(slope, x)
+    >>> [float(v) for v in gd.Executor().run(program, {"x": 2}, [slope, curvature])]
+    [12.0, 12.0]
+    """
+    targets, inputs = _listed(targets), _listed(inputs)
+    program, here = target_program(targets), current_origin().location
+    results: list[Variable] = []
+    with program.keeping_only(results):
+        found = differentiate(targets, inputs, target_gradients)
+        with Building(program, Origin(here, "backward")):
+            for x, gradient in zip(inputs, found, strict=True):
+                results.append(_filled(x, 0) if gradient is None else gradient)
+    return results
+
+
+def differentiate(
+    targets: Sequence[Variable],
+    inputs: Sequence[Variable],
+    target_gradients: Variable | Sequence[Variable | None] | None = None,
+) -> list[Variable | None]:
+    """`gradients`, with None where none flows. It leaves unused ops for the caller to drop."""
+    program, here = target_program(targets), current_origin().location
+    targets, inputs = program.fetches(targets), program.fetches(inputs)
+    for variable in (*targets, *inputs):
+        if variable.dtype.kind != "f":
+            raise DTypeError(f"only floats have gradients, got {variable!r}\n  at {here}")
+    if isinstance(target_gradients, Variable):
+        target_gradients = [target_gradients]
+    weights = [None] * len(targets) if target_gradients is None else target_gradients
+    if len(weights) != len(targets):
+        raise ValueError(f"expected {len(targets)} target_gradients, got {len(weights)}")
+    forward = needed_ops(program.ops, targets)
+    backward = _Backward(program, set())
+    for target, weight in zip(targets, weights, strict=True):
+        with Building(program, Origin(here, "backward", target.name)):
+            if weight is None:
+                backward.add(target, _filled(target, 1))
+            else:
+                backward.add(target, matched(program.var(weight), target.shape))
+    return backward.through(forward, inputs)
+
+
+class _Backward:
+    """One sweep back over some ops, summing the gradient that reaches each value."""
+
+    def __init__(self, graph: Graph, suspects: set[Variable]) -> None:
+        self.graph = graph
+        self.totals: dict[Variable, Variable] = {}
+        # The values that a singular op may have made inf or NaN, and a `where` may yet discard.
+        self.suspects = suspects
+
+    def add(self, variable: Variable, gradient: Variable) -> None:
+        gradient = _unbroadcast(gradient, variable).astype(variable.dtype)
+        total = self.totals.get(variable)
+        self.totals[variable] = gradient if total is None else total + gradient
+
+    def through(
+        self,
+        forward: Sequence[Op],
+        inputs: Iterable[Variable],
+        origin: Origin | None = None,
+        is_discardable: bool = False,
+    ) -> list[Variable | None]:
+        """`is_discardable` says that a `where` may drop the values that have gradients so far."""
+        varying = {x for x in inputs if x.dtype.kind == "f"}
+        for op in forward:
+            if not varying.isdisjoint(op.inputs):
+                varying.update(y for y in op.outputs if y.dtype.kind == "f")
+        discardable = _discardable(forward, () if is_discardable else self.totals, varying)
+        for op in forward:
+            is_suspect = op.definition.is_singular or not self.suspects.isdisjoint(op.inputs)
+            if is_suspect and op in discardable:
+                self.suspects.update(op.outputs)
+        for op in reversed(forward):
+            if varying.isdisjoint(op.inputs) or self.totals.keys().isdisjoint(op.outputs):
+                continue
+            tag = origin or Origin(op.location, "backward", op.outputs[0].name)
+            with Building(self.graph, tag):
+                for x, gradient in self._of(op, tag, op in discardable, varying):
+                    if gradient is not None and x in varying:
+                        # Even an op that passes its gradient on must show that it has one.
+                        is_own = gradient.producer and gradient.producer.origin is tag
+                        self.add(x, gradient if is_own or origin else ops.identity(gradient))
+        return [self.totals.get(x) for x in inputs]
+
+    def _of(
+        self, op: Op, origin: Origin, is_discardable: bool, varying: Container[Variable]
+    ) -> Iterable[tuple[Variable, Variable | None]]:
+        if (found := self._by_rule(op)) is not None:
+            axes = op.definition.coupled_axes
+            if axes and (is_discardable or op.definition.is_singular):
+                g, dim = self.totals[op.outputs[0]], axes(**op.attrs)
+                found = [
+                    None if dx is None or x not in varying else ops.finite_if_unused(dx, g, dim=dim)
+                    for x, dx in zip(op.inputs, found, strict=True)
+                ]
+            return zip(op.inputs, found, strict=True)
+        # Build the formula again and differentiate that. The compiler merges the two builds.
+        with self.graph.recording() as formula:
+            results = op.definition.expand(op.inputs, op.attrs)
+        inner = _Backward(self.graph, self.suspects)
+        for result, y in zip(results, op.outputs, strict=True):
+            if y in self.totals:
+                inner.add(result, self.totals[y])
+        inputs = list(dict.fromkeys(op.inputs))
+        return zip(inputs, inner.through(formula, inputs, origin, is_discardable), strict=True)
+
+    def _by_rule(self, op: Op) -> Sequence[Variable | None] | None:
+        if (rule := op.definition.grad) is None:
+            return None
+        (y,), inputs = op.outputs, op.inputs
+        g = self.totals[y]
+        if op.definition is ops.dot and y in self.suspects:
+            # A product sums over rows, so a discarded row's NaN has to go before it, not after.
+            inputs = tuple(
+                ops.finite_if_unused(x, g, dim=axis) if x in self.suspects else x
+                for x, axis in zip(inputs, (-1, -2), strict=True)
+            )
+        found = rule(g, y, *inputs, **op.attrs)
+        found = [found] if isinstance(found, Variable) else found
+        if found is not None and len(found) != len(inputs):
+            raise ValueError(
+                f"the gradient of {op.type} must have an entry, or None, for each of "
+                f"its {len(inputs)} inputs, got {len(found)}\n  built at {op.location}"
+            )
+        return found
+
+
+def _discardable(
+    forward: Sequence[Op], targets: Iterable[Variable], varying: set[Variable]
+) -> set[Op]:
+    """The ops from which every path to `targets` passes an op that selects, such as `where`.
+
+    Only their NaNs can leave the targets finite, so the others' gradients need no guard.
+    """
+    exposed, found = varying & set(targets), set()
+    for op in reversed(forward):
+        if exposed.isdisjoint(op.outputs):
+            found.add(op)
+        elif not op.definition.selects:
+            exposed |= varying & set(op.inputs)
+    return found
+
+
+def _unbroadcast(gradient: Variable, variable: Variable) -> Variable:
+    """Sum over the axes along which `variable` was stretched."""
+    extra = gradient.ndim - variable.ndim
+    if extra > 0:
+        gradient = ops.reduce_sum(gradient, dim=range(extra))
+    sizes = zip(variable.shape, gradient.shape, strict=True)
+    if stretched := [axis for axis, (own, met) in enumerate(sizes) if own == 1 and met != 1]:
+        gradient = ops.reduce_sum(gradient, dim=stretched, keep_dim=True)
+    return reshaped(gradient, variable.shape)
+
+
+def _filled(like: Variable, value: float) -> Variable:
+    return ops.fill_constant(shape=like.shape, dtype=like.dtype.name, value=float(value))
+
+
+def _listed(values: Values) -> list[Variable]:
+    return [values] if isinstance(values, Variable) else list(values)

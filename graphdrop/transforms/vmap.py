@@ -1,0 +1,203 @@
+"""Turns one run of a random program into many successive runs at once.
+
+Each value that depends on the run's number gets a new first axis, with a row per run. No
+primitive mixes those rows, so row r is what run r computes alone, whatever the program does
+with its own batch. What the runs share is split off, to be computed once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from graphdrop import ops
+from graphdrop.compiler.steps import REDUCTIONS
+from graphdrop.ir.graph import Graph
+from graphdrop.ir.op import Op, needed_ops
+from graphdrop.ir.scope import Building
+from graphdrop.ir.sizes import Dim, symbol
+from graphdrop.ir.types import FLOAT64
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import axes_of, spliced
+from graphdrop.ops.shaping import reshaped
+from graphdrop.transforms.lowering import Lowered
+
+RUNS = symbol("#runs")
+
+# These cost nothing to repeat, where handing their results over would mean copying them.
+_VIEWS = (ops.reshape, ops.transpose, ops.broadcast_to, ops.slice, ops.windows)
+
+
+class Batched(NamedTuple):
+    shared: Lowered
+    # It is fed the original feeds and then the results of `shared`. `RUNS` is one of its sizes.
+    varying: Lowered
+
+
+def batch_runs(lowered: Lowered) -> Batched | None:
+    """The runs from the current one on, or None if all would be alike. No state may be written."""
+    varies = _downstream(lowered.ops, _run_numbers(lowered.ops))
+    if not varies.issuperset(lowered.results):
+        return None
+    shared = _handed_over(lowered, varies)
+    graph = Graph()
+    new = {x: graph.declare(x.name, x.type, x.kind, x.location) for x in lowered.state}
+    for x in (*lowered.feeds, *shared):
+        new[x] = graph.declare(x.name, x.type, "input", x.location)
+    for op in lowered.ops:
+        (y,) = op.outputs
+        if y not in new:
+            with Building(graph, op.origin):
+                inputs = [new[x] for x in op.inputs]
+                if y in varies:
+                    new[y] = _Rules(op, [x in varies for x in op.inputs]).apply(inputs)
+                else:
+                    new[y] = op.definition(*inputs, **op.attrs)
+    feeds, results = ([new[x] for x in old] for old in (lowered.feeds + shared, lowered.results))
+    state = [new[x] for x in lowered.state]
+    return Batched(
+        replace(lowered, ops=needed_ops(lowered.ops, shared), results=shared),
+        Lowered(needed_ops(graph.ops, results), feeds, state, results, [], graph),
+    )
+
+
+def _run_numbers(work: Sequence[Op]) -> set[Variable]:
+    return {op.outputs[0] for op in work if op.definition is ops.run_position}
+
+
+def _downstream(work: Sequence[Op], sources: set[Variable]) -> set[Variable]:
+    reached = set(sources)
+    for op in work:
+        if not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+    return reached
+
+
+def _handed_over(lowered: Lowered, varies: set[Variable]) -> list[Variable]:
+    """The shared values that take work, and that the varying part reads."""
+    from_data = _downstream(lowered.ops, {*lowered.feeds, *lowered.state})
+    read, handed = set(lowered.results), []
+    for op in reversed(lowered.ops):
+        (y,) = op.outputs
+        if y in read and y in from_data and y not in varies and op.definition not in _VIEWS:
+            handed.append(y)
+        elif y in read:
+            read.update(op.inputs)
+    return handed[::-1]
+
+
+class _Rules:
+    """Builds one primitive for all the runs. There is a method for each that is not elementwise."""
+
+    def __init__(self, op: Op, varies: Sequence[bool]) -> None:
+        self.op, self.varies = op, varies
+        self.shape = (RUNS, *op.outputs[0].shape)
+
+    def apply(self, inputs: Sequence[Variable]) -> Variable:
+        name = "reduce" if self.op.type in REDUCTIONS else self.op.type
+        result: Variable = getattr(self, name, self.elementwise)(*inputs, **self.op.attrs)
+        return result
+
+    def same(self, *inputs: Variable, **changes: Any) -> Variable:
+        return self.op.definition(*inputs, **{**self.op.attrs, **changes})
+
+    def aligned(self, inputs: Sequence[Variable]) -> list[Variable]:
+        """The inputs, with the runs on the axis where broadcasting finds the result's."""
+        return [
+            reshaped(x, (RUNS, *[1] * (len(self.shape) - x.ndim), *x.shape[1:])) if varies else x
+            for x, varies in zip(inputs, self.varies, strict=True)
+        ]
+
+    def repeated(self, inputs: Sequence[Variable]) -> list[Variable]:
+        """The inputs, each with a row per run."""
+        return [
+            x if varies else ops.broadcast_to(x, shape=(RUNS, *x.shape))
+            for x, varies in zip(inputs, self.varies, strict=True)
+        ]
+
+    def moved(self, axes: Any) -> tuple[int, ...]:
+        """Axes of the original first input, as they are numbered now."""
+        return tuple(axis + 1 for axis in axes_of(axes, self.op.inputs[0].ndim))
+
+    def elementwise(self, *inputs: Variable) -> Variable:
+        return self.same(*self.aligned(inputs))
+
+    dot = elementwise  # Its stacks broadcast, and a stack times one matrix is one tall product.
+
+    def cast(self, x: Variable, dtype: str) -> Variable:
+        return self.same(x)
+
+    def exchange(self, x: Variable, function: str) -> Variable:
+        return self.same(x)
+
+    def run_position(self) -> Variable:
+        return self.same() + ops.iota(shape=(RUNS,))
+
+    def random_draws(self, key: Variable, positions: Variable, **_: Any) -> Variable:
+        return self.same(key, positions)
+
+    def keep_mask(
+        self, rate: Variable, key: Variable, position: Variable, **attrs: Any
+    ) -> Variable:
+        if not self.varies[0]:
+            return self.same(rate, key, position)
+        # A mask has one rate for all its rows, so compare with the draws as it would.
+        threshold = ops.floor(self.aligned([rate, key, position])[0] * 2.0**32 + 0.5)
+        return threshold <= ops.random_draws(key, position, **attrs).astype(FLOAT64) + 2.0**31
+
+    def guard(self, x: Variable, is_valid: Variable, **_: Any) -> Variable:
+        return self.same(*self.repeated([x, is_valid]))
+
+    def reduce(self, x: Variable, dim: Any, **_: Any) -> Variable:
+        return self.same(x, dim=self.moved(dim))
+
+    def reshape(self, x: Variable, **_: Any) -> Variable:
+        return self.same(x, shape=self.shape)
+
+    def broadcast_to(self, x: Variable, **_: Any) -> Variable:
+        return self.same(*self.aligned([x]), shape=self.shape)
+
+    def transpose(self, x: Variable, perm: Any) -> Variable:
+        return self.same(x, perm=(0, *self.moved(perm)))
+
+    def slice(self, x: Variable, axes: Any, **_: Any) -> Variable:
+        return self.same(x, axes=self.moved(axes))
+
+    def unslice(self, x: Variable, axes: Any, **_: Any) -> Variable:
+        return self.same(x, axes=self.moved(axes), shape=self.shape)
+
+    def concat(self, *parts: Variable, axis: int) -> Variable:
+        return self.same(*self.repeated(parts), axis=self.moved(axis)[0])
+
+    def windows(self, x: Variable, axis: int, **_: Any) -> Variable:
+        return self.same(x, axis=self.moved(axis)[0])
+
+    def overlap_add(self, x: Variable, axis: int, **_: Any) -> Variable:
+        return self.same(x, axis=axis % self.op.outputs[0].ndim + 1)
+
+    def take(self, x: Variable, index: Variable, axis: int) -> Variable:
+        if not self.varies[1]:
+            return self.same(x, index, axis=axis + 1)
+        if self.varies[0]:  # Lay the runs' tables end to end, and send each run to its own.
+            length, x = x.shape[axis + 1], _move_axis(x, 0, axis)
+            x = reshaped(x, (*x.shape[:axis], RUNS * length, *x.shape[axis + 2 :]))
+            index = _apart(index, length)
+        return _move_axis(self.same(x, index), axis, 0)
+
+    def put_add(self, x: Variable, index: Variable, axis: int, length: Dim) -> Variable:
+        if not self.varies[1]:
+            return self.same(x, index, axis=axis + 1)
+        x = _move_axis(self.repeated([x, index])[0], 0, axis)
+        sums = self.same(x, _apart(index, length), length=RUNS * length)
+        return _move_axis(reshaped(sums, spliced(sums.shape, axis, RUNS, length)), axis, 0)
+
+
+def _apart(index: Variable, length: Dim) -> Variable:
+    return index + ops.iota(shape=index.shape) * length
+
+
+def _move_axis(x: Variable, source: int, target: int) -> Variable:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(target, source)
+    return ops.transpose(x, perm=order)

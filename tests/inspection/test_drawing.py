@@ -1,0 +1,117 @@
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from support import classifier
+
+import graphdrop as gd
+from graphdrop import layers, passes
+from graphdrop.inspection import drawing
+from graphdrop.testing import diff
+
+SVG = "{http://www.w3.org/2000/svg}"
+NAMES = [
+    "<b>\"a\" &amp; 'b'</b>",
+    "<script>x</script>",
+    r"\N \G \\ \l" + "\\",
+    "веса 重み 😀",
+    "]]>",
+]
+
+
+def texts(path):
+    return [text.text for text in ElementTree.parse(path).iter(f"{SVG}text")]
+
+
+def chain(length):
+    with gd.program_guard(gd.Program()) as program:
+        h = gd.data("x", [None, 4])
+        for _ in range(length // 3):
+            h = h + layers.tanh(layers.dropout(h, 0.1))
+    return program
+
+
+class Page(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_picture_shows_ops_weights_modes_and_an_arrow_per_operand(tmp_path):
+    classifier().draw(path := tmp_path / "g.svg")
+    shown = texts(path)
+    assert (shown.count("fc"), shown.count("dropout"), shown.count("is_test=False")) == (2, 2, 2)
+    assert {"hidden.w: f32[20,33]", "input x: f32[n0,20]", "output loss"} <= set(shown)
+    assert path.read_text().count('class="edge"') == 9
+    assert "support.py" in path.read_text()
+    assert "/support.py" not in path.read_text()
+
+
+@pytest.mark.parametrize(("name", "start"), [("g.png", b"\x89PNG"), ("g.PDF", b"%PDF")])
+def test_the_suffix_picks_the_format(tmp_path, name, start):
+    classifier(gd.optimizer.Adam()).draw(tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_a_diffs_picture_marks_its_ops(tmp_path):
+    before = classifier().clone(for_test=True)
+    diff(before, passes.simplify_dropout(before)).draw(path := tmp_path / "d.svg")
+    shown = texts(path)
+    assert [shown.count(text) for text in ("\N{MINUS SIGN} dropout", "+ scale", "fc")] == [2, 2, 4]
+
+
+def test_programs_without_ops_can_be_drawn(tmp_path):
+    bare = gd.parse("input %x: f32[2]\nparameter %w: f32[2]\noutput %w")
+    diff(gd.Program(), bare).draw(path := tmp_path / "d.svg")
+    assert {"input x: f32[2]", "parameter w: f32[2]", "output w"} <= set(texts(path))
+
+
+def test_600_ops_make_a_page_not_a_ribbon(tmp_path):
+    chain(600).draw(path := tmp_path / "g.svg")
+    *_, width, height = map(float, ElementTree.parse(path).getroot().get("viewBox").split())
+    assert 0.4 < width / height < 2.5
+    shown = texts(path)
+    assert shown.count("tanh") == 200
+    assert sum(" to " in text for text in shown) == sum(" from " in text for text in shown) > 0
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_names_stay_text(tmp_path, program, name):
+    layers.dropout(gd.data("x", [name]), 0.5, name=name)
+    program.draw(path := tmp_path / "g.svg")
+    assert f"output {name}" in texts(path)
+    trace = passes.trace_inference(program)
+    for shown in (program, diff(program, trace.after), trace):
+        page = Page(shown._repr_html_())
+        assert not page.tags & {"b", "script"}
+        assert ("svg" in page.tags) == (shown is not trace)
+        assert repr(program.ops[0]) in page.text
+
+
+def test_control_characters_are_spelt_out_and_other_scripts_are_not(tmp_path, program):
+    layers.relu(gd.data("вес\n\x00\x1b[2J", [1]))
+    program.draw(path := tmp_path / "g.svg")
+    assert r"input вес\n\u0000\u001b[2J: f32[1]" in texts(path)
+    assert r'%"вес\n\u0000\u001b[2J"' in str(program)
+
+
+def test_what_cannot_be_drawn_is_refused_and_still_displays_as_text(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match=r"must end in \.svg, \.png or \.pdf"):
+        chain(3).draw(tmp_path / "g.txt")
+    huge = chain(drawing.MAX_OPS + 3)
+    with pytest.raises(ValueError, match="cannot draw 5,001 ops"):
+        huge.draw(tmp_path / "g.svg")
+    assert "svg" not in Page(huge._repr_html_()).tags
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    with pytest.raises(ImportError, match=r"\[draw\]"):
+        chain(3).draw(tmp_path / "g.svg")
+    assert "tanh(" in Page(chain(3)._repr_html_()).text
+    assert not list(tmp_path.iterdir())
