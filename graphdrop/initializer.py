@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphdrop.base.arguments import FINITE, flag, in_range, number
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.types import Array
-from graphdrop.ops.checks import flag, number
-from graphdrop.ops.rates import FINITE, in_range
 
 
 class Fans(NamedTuple):

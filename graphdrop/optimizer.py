@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import numpy as np
 
 from graphdrop import ops
+from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range
 from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import as_variable
 from graphdrop.ir.op import Op, Origin, needed_ops
@@ -20,9 +21,8 @@ from graphdrop.ir.sizes import SHARD, symbols_in
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT64, Array
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.weights import state_prefix
-from graphdrop.ops.checks import flag
-from graphdrop.ops.elementwise import widened
-from graphdrop.ops.rates import BELOW_ONE, FINITE, Rate, checked_rate, in_range
+from graphdrop.ops.primitives.scalar import widened
+from graphdrop.ops.rates import Rate, checked_rate
 from graphdrop.ops.updates import norm_limit, shrinkage
 from graphdrop.schedules import Schedule
 from graphdrop.transforms.autodiff import differentiate

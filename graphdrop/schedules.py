@@ -17,10 +17,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, dataclass_transform
 
+from graphdrop.base.arguments import checked_integer
 from graphdrop.ir.attributes import Record, frozen
 from graphdrop.ir.parsing import CONSTRUCTORS
 from graphdrop.ir.printing import format_value
-from graphdrop.ir.state import checked_integer
 
 __all__ = [
     "Cosine",

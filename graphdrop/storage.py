@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from graphdrop.base.arguments import checked_integer
 from graphdrop.base.errors import FormatError
 from graphdrop.base.files import PathLike, write_atomically
 from graphdrop.base.memory import HOST
@@ -19,7 +20,7 @@ from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import check_writable, format_program
 from graphdrop.ir.program import Program
-from graphdrop.ir.state import Counters, checked_integer
+from graphdrop.ir.state import Counters
 from graphdrop.ir.types import SHORT_NAMES, Array, type_of
 from graphdrop.ir.variable import Variable
 

@@ -129,7 +129,8 @@ def _bytes(value: Variable, shortest_axis: int = 0) -> int:
 
 
 def _window_length(op: Op) -> int:
-    windows = {ops.windows: op.outputs, ops.overlap_add: op.inputs}.get(op.definition)
+    sides: dict[object, Sequence[Variable]] = {ops.windows: op.outputs, ops.overlap_add: op.inputs}
+    windows = sides.get(op.definition)
     return cast(int, windows[0].shape[-1]) if windows else 0
 
 

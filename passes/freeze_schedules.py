@@ -12,7 +12,7 @@ from graphdrop.ir.program import Run
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.noise import FAMILY
-from graphdrop.ops.rates import scheduled_value
+from graphdrop.ops.primitives.scheduled import scheduled_value
 from graphdrop.rewrite import Skip, rule
 from graphdrop.schedules import Schedule
 

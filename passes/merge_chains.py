@@ -14,7 +14,7 @@ from graphdrop import ops
 from graphdrop.ir.op import Op
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 from graphdrop.passes.remove_identities import keeps_order
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, is_private, rule
 

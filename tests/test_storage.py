@@ -55,7 +55,7 @@ import os, resource, signal, sys
 from pathlib import Path
 import numpy as np
 import graphdrop as gd
-from graphdrop import files
+from graphdrop.base import files
 
 def model(value):
     with gd.program_guard(gd.Program(seed=0)) as program:

@@ -40,13 +40,18 @@ def philox(block: Any, position: Any, key: Any) -> tuple[Any, Any]:
     return (c0 & _WORD) | (c1 << 32), (c2 & _WORD) | (c3 << 32)
 
 
-def split_threshold(threshold: Any) -> tuple[Any, Any]:
+def threshold(rate: Any) -> Any:
+    """The least draw that is kept, once this float64 is rounded down."""
+    return rate * 2.0**32 + 0.5
+
+
+def split_threshold(least: Any) -> tuple[Any, Any]:
     """The high and low half that a draw must reach, for a threshold from 0 to 2**32.
 
     2**32 itself, which is p = 1, becomes (0xFFFF, 0x10000): a low half that no draw reaches.
     """
-    high = (threshold >> 16) - (threshold >> 32)
-    return high, threshold - (high << 16)
+    high = (least >> 16) - (least >> 32)
+    return high, least - (high << 16)
 
 
 def signed(word: int) -> int:

@@ -18,8 +18,6 @@ from graphdrop.compiler.views import Buffer, View
 # Past these, a kernel runs out of registers and takes long to compile.
 MAX_NODES = 192
 MAX_BUFFERS = 20
-# Too slow to repeat for each position of a shape that the result is only broadcast over.
-COSTLY = frozenset({"divide", "power", "fmod", "sqrt", "exp", "log", "tanh", "sin", "cos", "take"})
 
 
 @dataclass(eq=False)
@@ -43,7 +41,7 @@ class Group:
 
     def can_repeat(self, node: Node) -> bool:
         """Whether a smaller `node` is cheap enough to compute again at each position."""
-        return not node.domain.serial and node.function not in COSTLY
+        return not node.domain.serial and not node.is_costly
 
     @property
     def is_full(self) -> bool:

@@ -6,9 +6,11 @@ from collections.abc import Hashable
 
 from graphdrop.compiler.fusion import Group
 from graphdrop.compiler.nodes import Domain, Node, trimmed
-from graphdrop.compiler.steps import REDUCTIONS, Access, Instruction, Kernel
+from graphdrop.compiler.steps import Access, Instruction, Kernel, Opcode
 from graphdrop.compiler.views import Buffer, View, aligned, memory_order
+from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Shape, ceil_divide
+from graphdrop.ops import cast
 
 
 def build_kernel(group: Group) -> Kernel:
@@ -31,7 +33,7 @@ def build_kernel(group: Group) -> Kernel:
 def _domain_in_use(group: Group) -> Domain:
     """The group's domain, without serial axes if the reduction they were for ran elsewhere."""
     domain = group.domain
-    if any(node.function in (*REDUCTIONS, "accumulate") for node in group.nodes):
+    if any(node.needs_serial_axes for node in group.nodes):
         return domain
     shapes = {trimmed(node.target.shape) for node in group.stored}
     if shapes == {domain.reduced_shape}:
@@ -53,8 +55,8 @@ class _Body:
             access = self._access(node.table, node.step)
             arguments = (self._add(Instruction("load", dtype, arguments, access)),)
         elif node.function == "accumulate" and node.arguments[0].buffer.dtype != dtype:
-            arguments = (self._add(Instruction("cast", dtype, arguments[:1])), *arguments[1:])
-        elif node.function not in ("copy", "accumulate"):
+            arguments = (self._add(Instruction(cast, dtype, arguments[:1])), *arguments[1:])
+        elif isinstance(node.function, Primitive):
             arguments = (self._add(Instruction(node.function, dtype, arguments)),)
         self._arguments[node] = arguments
         if node.is_whole:
@@ -66,7 +68,7 @@ class _Body:
             access = Access(node.buffer, 0, (first, 0, *rest))
         else:
             access = self._access(node.target, None if node.table else node.step)
-        function = "accumulate" if node.function == "accumulate" else "store"
+        function: Opcode = "accumulate" if node.function == "accumulate" else "store"
         self._add(Instruction(function, node.buffer.dtype, self._arguments[node], access))
 
     def _read(self, view: View) -> int:
@@ -75,7 +77,7 @@ class _Body:
             return self._computed[buffer]
         if buffer.kind == "literal":
             return self._add(Instruction("literal", buffer.dtype, value=buffer.source))
-        function = "index" if buffer.kind == "index" else "load"
+        function: Opcode = "index" if buffer.kind == "index" else "load"
         return self._add(Instruction(function, buffer.dtype, (), self._access(view)))
 
     def _access(self, view: View, step: Dim | None = None) -> Access:

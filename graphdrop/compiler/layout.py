@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
+from graphdrop import ops
 from graphdrop.base.philox import DRAWS_PER_BLOCK, STEP_BITS
 from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
-from graphdrop.compiler.steps import REDUCTIONS, Guard, Mask, MatMul
-from graphdrop.compiler.views import BIT_GROUP, Buffer, Kind, View, laid_out, memory_order
+from graphdrop.compiler.steps import Guard, Mask, MatMul
+from graphdrop.compiler.views import BIT_GROUP, Buffer, Storage, View, laid_out, memory_order
 from graphdrop.ir.op import Op, Origin
+from graphdrop.ir.primitive import Kind, Primitive, Rules, reaches_devices
 from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, product
 from graphdrop.ir.types import FLOAT32, FLOAT64, INT64, DType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
-from graphdrop.ops.reductions import reduced_shape
-from graphdrop.ops.slicing import Span, spans
+from graphdrop.ops.primitives.reductions import reduced_shape
+from graphdrop.ops.primitives.slices import Span, spans
 
 # A reduction along the first axis runs in chunks, in parallel, and then over their results.
 # The chunks depend on the shape alone, so the thread count never changes a result.
 CHUNK_ELEMENTS = 4096
 CHUNK_ROWS = 32
 
+# (layout, op, *views of its inputs, **attributes) -> the view of its result.
+RULES: Rules[Callable[..., View]] = Rules("the layout", covers=reaches_devices)
+
 
 class Layout:
-    """`work` holds what computes the values added so far. There is a method per primitive."""
+    """`work` holds what computes the values added so far."""
 
     def __init__(self, axes_per_span: int) -> None:
         self._axes_per_span = axes_per_span
@@ -36,7 +41,7 @@ class Layout:
         self._producers: dict[Buffer, Node] = {}
         self._origin = Origin()
 
-    def declare(self, variable: Variable, kind: Kind) -> Buffer:
+    def declare(self, variable: Variable, kind: Storage) -> Buffer:
         buffer = Buffer(kind, variable.dtype, product(variable.shape), variable.name)
         self.views[variable] = View.of(buffer, variable.shape)
         return buffer
@@ -44,19 +49,8 @@ class Layout:
     def add(self, op: Op) -> None:
         self._origin = op.origin
         inputs = [self.views[x] for x in op.inputs]
-        if op.writes:
-            self._write(*inputs)
-            return
-        (y,) = op.outputs
-        if op.definition.host:
-            view = View.of(Buffer("host", y.dtype, 1, op), ())
-        elif op.type in REDUCTIONS:
-            view = self._reduction(op.type, y, inputs[0], op.attrs["dim"])
-        elif method := getattr(self, f"_lay_{op.type}", None):
-            view = method(y, *inputs, **op.attrs)
-        else:
-            view = self._compute(op.type, y.dtype, y.shape, *inputs)
-        self.views[y] = view
+        view = RULES[op.definition](self, op, *inputs, **op.attrs)
+        self.views.update(dict.fromkeys(op.outputs, view))
 
     def add_result(self, variable: Variable) -> View:
         """A view of `variable` whose buffer can be handed to the user."""
@@ -66,46 +60,74 @@ class Layout:
         view.buffer.kind = "result"
         return view
 
+    @RULES.of(Kind.ELEMENTWISE)
+    def _elementwise(self, op: Op, *inputs: View, **_: Any) -> View:
+        (y,) = op.outputs
+        assert isinstance(op.definition, Primitive)
+        return self._compute(op.definition, y.dtype, y.shape, *inputs)
+
+    @RULES.of(ops.assign)
+    def _assign(self, op: Op, target: View, value: View) -> View:
+        self._write(target, value)
+        return target
+
     # Values that take no work.
 
-    def _lay_fill_constant(self, y: Variable, shape: Shape, dtype: str, value: Any) -> View:
+    @RULES.of(Kind.HOST)
+    def _host(self, op: Op, **_: Any) -> View:
+        return View.of(Buffer("host", op.outputs[0].dtype, 1, op), ())
+
+    @RULES.of(ops.fill_constant)
+    def _fill_constant(self, op: Op, shape: Shape, dtype: str, value: Any) -> View:
+        (y,) = op.outputs
         if not isinstance(value, Size):
             return _literal(value, y.dtype, shape)
         size = View.of(Buffer("index", INT64, 0), (), value)
-        return self._compute("cast", y.dtype, (), size).broadcast(shape)
+        return self._compute(ops.cast, y.dtype, (), size).broadcast(shape)
 
-    def _lay_constant(self, y: Variable, value: Any) -> View:
+    @RULES.of(ops.constant)
+    def _constant(self, op: Op, value: Any) -> View:
+        (y,) = op.outputs
         return View.of(Buffer("constant", y.dtype, value.size, value), y.shape)
 
-    def _lay_iota(self, y: Variable, shape: Shape, axis: int) -> View:
+    @RULES.of(ops.iota)
+    def _iota(self, op: Op, shape: Shape, axis: int) -> View:
         axes = [(size, int(i == axis % len(shape))) for i, size in enumerate(shape)]
         return View.of(Buffer("index", INT64, 0), ()).with_axes(axes)
 
-    def _lay_reshape(self, y: Variable, x: View, shape: Shape) -> View:
+    @RULES.of(ops.reshape)
+    def _reshape(self, op: Op, x: View, shape: Shape) -> View:
         return self._reshaped(x, shape)
 
-    def _lay_transpose(self, y: Variable, x: View, perm: Sequence[int]) -> View:
+    @RULES.of(ops.transpose)
+    def _transpose(self, op: Op, x: View, perm: Sequence[int]) -> View:
         return x.transposed(perm)
 
-    def _lay_broadcast_to(self, y: Variable, x: View, shape: Shape) -> View:
+    @RULES.of(ops.broadcast_to)
+    def _broadcast_to(self, op: Op, x: View, shape: Shape) -> View:
         return x.broadcast(shape)
 
-    def _lay_slice(self, y: Variable, x: View, **slicing: Any) -> View:
+    @RULES.of(ops.slice)
+    def _slice(self, op: Op, x: View, **slicing: Any) -> View:
         return x.sliced(spans(x.shape, **slicing))
 
-    def _lay_windows(
-        self, y: Variable, x: View, axis: int, size: int, stride: int, dilation: int
-    ) -> View:
+    @RULES.of(ops.windows)
+    def _windows(self, op: Op, x: View, axis: int, size: int, stride: int, dilation: int) -> View:
+        (y,) = op.outputs
         return x.windowed(y.shape, axis % len(x.shape), stride, dilation)
 
     # Values written through views of their buffer.
 
-    def _lay_unslice(self, y: Variable, x: View, shape: Shape, **slicing: Any) -> View:
+    @RULES.of(ops.unslice)
+    def _unslice(self, op: Op, x: View, shape: Shape, **slicing: Any) -> View:
+        (y,) = op.outputs
         out = self._zeros(y, x)
         self._write(out.sliced(spans(shape, **slicing)), x)
         return out
 
-    def _lay_concat(self, y: Variable, *parts: View, axis: int) -> View:
+    @RULES.of(ops.concat)
+    def _concat(self, op: Op, *parts: View, axis: int) -> View:
+        (y,) = op.outputs
         out = _temporary(y.dtype, y.shape, *parts)
         place = [Span(0, 1, size) for size in y.shape]
         start: Dim = 0
@@ -115,9 +137,11 @@ class Layout:
             start += part.shape[axis]
         return out
 
-    def _lay_overlap_add(
-        self, y: Variable, x: View, axis: int, length: Dim, stride: int, dilation: int
+    @RULES.of(ops.overlap_add)
+    def _overlap_add(
+        self, op: Op, x: View, axis: int, length: Dim, stride: int, dilation: int
     ) -> View:
+        (y,) = op.outputs
         out, axis = self._zeros(y, x), axis % y.ndim
         target = out.windowed(x.shape, axis, stride, dilation)
         if (x.shape[-1] - 1) * dilation < stride or x.shape[-1] == 1:  # type: ignore[operator]
@@ -126,22 +150,26 @@ class Layout:
             self._accumulate(target, [axis, y.ndim], x)
         return out
 
-    def _lay_take(self, y: Variable, x: View, index: View, axis: int) -> View:
+    @RULES.of(ops.take)
+    def _take(self, op: Op, x: View, index: View, axis: int) -> View:
+        (y,) = op.outputs
         x = self._in_memory(x)
         out = _temporary(y.dtype, y.shape)
         table, index = _indexed(x, index, axis)
-        node = Node("take", (index,), out, Domain.over(y.shape), self._origin, table=table)
+        node = Node(ops.take, (index,), out, Domain.over(y.shape), self._origin, table=table)
         node.step = x.strides[axis]
         return self._append(node)
 
-    def _lay_put_add(self, y: Variable, x: View, index: View, axis: int, length: Dim) -> View:
+    @RULES.of(ops.put_add)
+    def _put_add(self, op: Op, x: View, index: View, axis: int, length: Dim) -> View:
+        (y,) = op.outputs
         if y.dtype == FLOAT32:  # Any number of terms may meet at one index.
             return self._compute(
-                "cast", y.dtype, y.shape, self._put_add(y, x, index, axis, FLOAT64)
+                ops.cast, y.dtype, y.shape, self._sums_by_index(y, x, index, axis, FLOAT64)
             )
-        return self._put_add(y, x, index, axis, y.dtype)
+        return self._sums_by_index(y, x, index, axis, y.dtype)
 
-    def _put_add(self, y: Variable, x: View, index: View, axis: int, dtype: DType) -> View:
+    def _sums_by_index(self, y: Variable, x: View, index: View, axis: int, dtype: DType) -> View:
         out = _temporary(dtype, y.shape)
         self._write(out, _literal(0, dtype, y.shape))
         target, spread = _indexed(out, index, axis)
@@ -151,19 +179,20 @@ class Layout:
 
     # Steps that do not fuse.
 
-    def _lay_guard(self, y: Variable, x: View, is_valid: View, **_: Any) -> View:
-        every = self._reduce("reduce_min", is_valid, range(len(is_valid.shape)))
+    @RULES.of(ops.guard)
+    def _guard(self, op: Op, x: View, is_valid: View, **_: Any) -> View:
+        every = self._reduce(ops.reduce_min, is_valid, range(len(is_valid.shape)))
         self.work.append(Guard(self._scalar(every), (self._origin,)))
         return x
 
-    def _lay_keep_mask(
-        self, y: Variable, rate: View, key: View, position: View, **attrs: Any
-    ) -> View:
-        return self._lay_random_draws(y, key, position, rate=self._scalar(rate), **attrs)
+    @RULES.of(ops.keep_mask)
+    def _keep_mask(self, op: Op, rate: View, key: View, position: View, **attrs: Any) -> View:
+        return self._random_draws(op, key, position, rate=self._scalar(rate), **attrs)
 
-    def _lay_random_draws(
+    @RULES.of(ops.random_draws)
+    def _random_draws(
         self,
-        y: Variable,
+        op: Op,
         key: View,
         position: View,
         shape: Shape,
@@ -171,6 +200,7 @@ class Layout:
         offset: Dim,
         rate: Buffer | None = None,
     ) -> View:
+        (y,) = op.outputs
         runs = product(position.shape)
         counter = (
             self._scalar(key),
@@ -185,7 +215,9 @@ class Layout:
         row = View.of(out, shape, skipped)
         return row.with_axes([(count, size) for count in position.shape] + row.axes)
 
-    def _lay_dot(self, y: Variable, a: View, b: View) -> View:
+    @RULES.of(ops.dot)
+    def _dot(self, op: Op, a: View, b: View) -> View:
+        (y,) = op.outputs
         *stack, rows, columns = y.shape
         depth = a.shape[-1]
         if len(b.shape) == 2:  # A stack times one matrix is one tall product.
@@ -215,14 +247,18 @@ class Layout:
 
     # Reductions.
 
-    def _reduction(self, function: str, y: Variable, x: View, dim: Any) -> View:
+    @RULES.of(Kind.REDUCTION)
+    def _reduction(self, op: Op, x: View, dim: Any, **_: Any) -> View:
+        (y,) = op.outputs
+        function = op.definition
+        assert isinstance(function, Primitive)
         axes = [axis for axis in axes_of(dim, len(x.shape)) if x.shape[axis] != 1]
         first = len(x.shape) - len(trimmed(x.shape))
         if first in axes and (chunk := _chunk_length(x, axes)):
             x, axes = self._reduce(function, x, axes, chunk), [first]
         return self._reshaped(self._reduce(function, x, axes), y.shape)
 
-    def _reduce(self, function: str, x: View, axes: Sequence[int], chunk: int = 0) -> View:
+    def _reduce(self, function: Primitive, x: View, axes: Sequence[int], chunk: int = 0) -> View:
         if not (serial := _from_last(axes, x.shape)):
             return x
         shape = reduced_shape(x.shape, tuple(axes))
@@ -234,7 +270,9 @@ class Layout:
 
     # The means that the above share.
 
-    def _compute(self, function: str, dtype: DType, shape: Shape, *inputs: View) -> View:
+    def _compute(
+        self, function: Primitive | Literal["copy"], dtype: DType, shape: Shape, *inputs: View
+    ) -> View:
         domain = Domain.over(shape)
         inputs = tuple(x.broadcast(shape) for x in inputs)
         for x in inputs:  # What follows a reduction can run in the same kernel, after its loop.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from graphdrop.compiler.steps import Guard, Mask, MatMul
 from graphdrop.compiler.views import Buffer, View, aligned
 from graphdrop.ir.op import Origin
+from graphdrop.ir.primitive import Kind, Primitive
 from graphdrop.ir.sizes import Dim, Shape
 
 
@@ -32,8 +33,8 @@ class Domain(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    # A scalar primitive, a reduction, "copy", "take" (from `table`) or "accumulate".
-    function: str
+    # An elementwise primitive, a reduction, or `take`, which reads `table`.
+    function: Primitive | Literal["copy", "accumulate"]
     arguments: tuple[View, ...]
     target: View
     # A reduction's loop nest, or that of the reduction it follows; otherwise just its shape.
@@ -44,6 +45,16 @@ class Node:
     table: View | None = None
     # The stride by which the last argument, an index, moves in `table` or in `target`.
     step: Dim | None = None
+
+    @property
+    def is_costly(self) -> bool:
+        return isinstance(self.function, Primitive) and self.function.is_costly
+
+    @property
+    def needs_serial_axes(self) -> bool:
+        if isinstance(self.function, Primitive):
+            return self.function.kind is Kind.REDUCTION
+        return self.function == "accumulate"
 
     @property
     def views_read(self) -> tuple[View, ...]:

@@ -9,7 +9,7 @@ from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
 from graphdrop.compiler.ordering import schedule, split_setup
-from graphdrop.compiler.rematerialization import with_recomputing
+from graphdrop.compiler.rematerialization import rematerialize
 from graphdrop.compiler.steps import Kernel, Step
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.sizes import Sizes
@@ -53,7 +53,7 @@ def make_plan(lowered: Lowered, axes_per_span: int) -> Plan:
     for op in lowered.ops:
         if op.writes:
             layout.add(op)
-    groups = fuse(with_recomputing(layout.work))
+    groups = fuse(rematerialize(layout.work))
     fused = [build_kernel(item) if isinstance(item, Group) else item for item in groups]
     setup, steps = split_setup(schedule(fused))
     return Plan(setup, steps, feeds, results, lifetimes(steps))

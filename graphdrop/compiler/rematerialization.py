@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphdrop.compiler.fusion import COSTLY
 from graphdrop.compiler.nodes import Node, Work
 from graphdrop.compiler.steps import MatMul
 from graphdrop.compiler.views import Buffer, View, typical
@@ -19,7 +18,7 @@ _FEWEST_ELEMENTS = 1 << 18
 _MOST_NODES = 4
 
 
-def with_recomputing(work: Sequence[Work]) -> list[Work]:
+def rematerialize(work: Sequence[Work]) -> list[Work]:
     """`work`, where a backward matrix product reads a new copy of each operand that is cheap."""
     nodes = [item for item in work if isinstance(item, Node)]
     kept = {view.buffer for n in nodes if n.origin.role != "forward" for view in n.views_read}
@@ -46,7 +45,7 @@ def with_recomputing(work: Sequence[Work]) -> list[Work]:
 
 
 def _is_cheap(node: Node) -> bool:
-    is_plain = node.is_whole and not node.domain.serial and node.function not in COSTLY
+    is_plain = node.is_whole and not node.domain.serial and not node.is_costly
     return is_plain and node.origin.role == "forward" and node.buffer.kind == "temporary"
 
 

@@ -5,27 +5,18 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.op import Origin
+from graphdrop.ir.primitive import Kind, Primitive
 from graphdrop.ir.sizes import Dim, Shape, product
 from graphdrop.ir.types import FLOAT32, FLOAT64, DType
+from graphdrop.ops.primitives.scalar import add
 
-# Each reduction, and the scalar function that folds it.
-REDUCTIONS = {"reduce_sum": "add", "reduce_max": "maximum", "reduce_min": "minimum"}
+# What a kernel does besides computing. `Instruction` says what each means.
+Opcode: TypeAlias = Literal["literal", "index", "load", "store", "accumulate"]
 WRITES = ("store", "accumulate")
-
-
-def identity_of(reduction: str, dtype: DType) -> bool | int | float:
-    """What a reduction of nothing gives."""
-    if reduction == "reduce_sum":
-        return 0
-    is_low = reduction == "reduce_max"
-    if dtype.kind == "i":
-        limit = 1 << (8 * dtype.itemsize - 1)
-        return -limit if is_low else limit - 1
-    return not is_low if dtype.kind == "b" else float("-inf" if is_low else "inf")
 
 
 class Access(NamedTuple):
@@ -41,16 +32,27 @@ class Access(NamedTuple):
 class Instruction(NamedTuple):
     """One scalar operation; `arguments` are the positions of earlier ones in the body.
 
-    `function` is a scalar primitive's name, one of REDUCTIONS (over the serial axes), or:
+    `function` is an elementwise primitive, a reduction (over the serial axes), or:
     "literal", which is `value`; "index", the element number that `access` comes to; "load";
     "store" and "accumulate", which set and add to the element that `access` names.
     """
 
-    function: str
+    function: Primitive | Opcode
     dtype: DType
     arguments: tuple[int, ...] = ()
     access: Access | None = None
     value: Any = None
+
+    @property
+    def is_reduction(self) -> bool:
+        return isinstance(self.function, Primitive) and self.function.kind is Kind.REDUCTION
+
+    @property
+    def combiner(self) -> Primitive:
+        """What a reduction folds its elements with."""
+        assert isinstance(self.function, Primitive)
+        assert self.function.combiner
+        return self.function.combiner
 
 
 def access_of(step: Instruction) -> Access:
@@ -60,7 +62,7 @@ def access_of(step: Instruction) -> Access:
 
 def total_dtype(reduction: Instruction) -> DType:
     """Sums run in float64, so that a long one loses nothing to its order."""
-    is_widened = (reduction.function, reduction.dtype) == ("reduce_sum", FLOAT32)
+    is_widened = reduction.combiner is add and reduction.dtype == FLOAT32
     return FLOAT64 if is_widened else reduction.dtype
 
 
@@ -113,27 +115,32 @@ class Kernel:
     def varies(self) -> list[frozenset[int]]:
         """For each instruction, the axes along which its value or address changes."""
         varies: list[frozenset[int]] = []
-        for function, _, arguments, access, _ in self.body:
+        for instruction in self.body:
+            _, _, arguments, access, _ = instruction
             own = (axis for axis, step in enumerate(access.strides if access else ()) if step != 0)
             axes = frozenset(own).union(*(varies[argument] for argument in arguments))
-            varies.append(axes - self.serial if function in REDUCTIONS else axes)
+            varies.append(axes - self.serial if instruction.is_reduction else axes)
         return varies
 
     @cached_property
     def phases(self) -> list[Phase]:
         """The body in running order. A reduction's result is there from the next phase on.
 
-        Writes come after the last load of the same elements, so state is updated in place.
+        Softmax takes three passes along its row: the first folds the maximum, the second folds
+        the sum of exp(x - maximum), and the third stores the quotients. Each phase's loop
+        computes again what it needs of the elements, and `before` holds what is the same for
+        the whole row, such as 1 / sum. Writes come after the last load of the same elements,
+        so state is updated in place.
         """
         body, ready = self.body, list[int]()
         for instruction in body:
-            waits = [ready[i] + (body[i].function in REDUCTIONS) for i in instruction.arguments]
+            waits = [ready[i] + body[i].is_reduction for i in instruction.arguments]
             ready.append(max(waits, default=0))
         repeats = [
             bool(axes & self.serial) or (step.function == "accumulate" and bool(self.serial))
             for step, axes in zip(body, self.varies, strict=True)
         ]
-        folds = [i for i, step in enumerate(body) if step.function in REDUCTIONS]
+        folds = [i for i, step in enumerate(body) if step.is_reduction]
         writes = [i for i, step in enumerate(body) if step.function in WRITES]
         last = max((ready[i] for i in folds + writes if i in folds or repeats[i]), default=0)
         for i in writes:

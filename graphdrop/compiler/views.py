@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from graphdrop.ir.sizes import Dim, Shape, maximum, minimum, product, substitute
 from graphdrop.ir.types import DType
-from graphdrop.ops.slicing import Span
+from graphdrop.ops.primitives.slices import Span
 
 # Masks are drawn in whole groups of this many elements.
 BIT_GROUP = 256
@@ -18,14 +18,14 @@ TYPICAL_SIZE = 64
 
 # "literal" and "index" take no memory: every element is `source`, or is its own position.
 # "derived" is computed from weights alone, and kept until they change.
-Kind = Literal[
+Storage = Literal[
     "feed", "state", "constant", "derived", "host", "temporary", "result", "literal", "index"
 ]
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    kind: Kind
+    kind: Storage
     dtype: DType
     size: Dim
     # A constant's array, a literal's number, a host scalar's op, or a feed's or state's name.
@@ -86,6 +86,9 @@ class View(NamedTuple):
         """This view of a row-major copy of `source`, as a view of `source`'s own buffer.
 
         Each axis becomes `counts[axis]` axes. None if that is too few, or it splits one of them.
+        Heads are read as x [batch, length, heads, depth], transposed, and copied to get a matrix
+        [batch*heads*length, depth]. Its rows are not evenly spaced in x, but they are three runs
+        of axes, (batch, heads, length), each with its own stride there. So no copy is needed.
         """
         copied = list(zip(source.axes, row_major(source.shape), strict=True))
         axes: list[tuple[Dim, Dim]] = []

@@ -20,12 +20,13 @@ from graphdrop.compiler.ordering import recipes
 from graphdrop.compiler.plan import make_plan
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
-from graphdrop.devices.arrays import Interpreter
+from graphdrop.devices.interpreter import Interpreter
 from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.state import Pin, State
 from graphdrop.ir.types import Array
+from graphdrop.ops.primitives.effects import guard
 from graphdrop.transforms.lowering import Lowered
 
 # Where each of `plan.buffers` is. Feeds and results move from one run to the next.
@@ -247,7 +248,7 @@ class CompiledPlan(ABC):
 
     def _explain_failure(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> NoReturn:
         """Kernels only report that a check failed. The reference says which, and on what."""
-        guards = [op for op in self._lowered.ops if op.type == "guard"]
+        guards = [op for op in self._lowered.ops if op.definition is guard]
         ops = needed_ops(self._lowered.ops, (), set(guards))
         Interpreter(self._lowered, self._memory).evaluate(ops, (), feeds, sizes, run)
         places = ", ".join(f"the {op.attrs['what']} at {op.location}" for op in guards)

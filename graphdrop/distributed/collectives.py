@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from graphdrop.base.arguments import flag
 from graphdrop.base.errors import ShapeError, unknown_name
-from graphdrop.ir.definition import op, primitive
+from graphdrop.ir.definition import op
+from graphdrop.ir.primitive import Kind, primitive
 from graphdrop.ir.sizes import SHARD, Dim, product, symbols_in
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, NUMBERS, common_dtype, flag
-from graphdrop.ops.shaping import reshaped
-from graphdrop.ops.slicing import concat
+from graphdrop.ops.checks import ANY, NUMBERS, common_dtype
+from graphdrop.ops.primitives.slices import concat
+from graphdrop.ops.primitives.views import reshaped
 
 FUNCTIONS = ("sum", "max", "min")
 
 
-@primitive(is_internal=True)
+@primitive(Kind.COLLECTIVE, is_internal=True)
 def exchange(x: Variable, *, function: str) -> TensorType:
     """`all_reduce` of one buffer. No device implements it: a run is cut into stages here."""
     if function not in FUNCTIONS:

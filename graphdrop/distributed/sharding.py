@@ -6,7 +6,7 @@ ranks. A reduction over the batch gives a third kind, a partial value, which awa
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, Origin
+from graphdrop.ir.primitive import Kind, Primitive, Rules, carried
 from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import (
     SHARD,
@@ -28,8 +29,8 @@ from graphdrop.ir.sizes import (
 )
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import axes_of, axis_of
-from graphdrop.ops.slicing import Span, spans
+from graphdrop.ops.checks import axes_of
+from graphdrop.ops.primitives.slices import Span, spans
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ class Partial:
 
 Status: TypeAlias = Sharded | Partial | None  # None is replicated.
 
-_MOVES = (ops.reshape, ops.transpose, ops.broadcast_to, ops.slice, ops.unslice, ops.concat)
-_LINEAR = (*_MOVES, ops.add, ops.subtract, ops.negative, ops.reduce_sum, ops.overlap_add)
-_POINTWISE = (ops.where, ops.cast, ops.guard, ops.broadcast_to, ops.transpose)
+# (op, the `run` of its sharded inputs) -> the status of its result.
+_RULES: Rules[Callable[[Op, Dim | None], Status]] = Rules("data parallelism")
 _OFFSET = "#offset"
 
 
@@ -148,72 +148,101 @@ def _status(op: Op, inputs: list[Status]) -> Status:
         return _of_partials(op, inputs)
     if not any(inputs) and not has_shard(tuple(op.attrs.values())):
         return None
-    _insist(bool(op.outputs))
-    shape, runs = op.outputs[0].shape, {s.run for s in inputs if isinstance(s, Sharded)} - {None}
+    runs = {status.run for status in inputs if isinstance(status, Sharded)} - {None}
     _insist(len(runs) <= 1)
-    run = runs.pop() if runs else None
-    if function := _reduction_of_rows(op):
-        _insist(not has_shard(shape))
-        return Partial(function)
-    axis = _batch_axis(shape)
-    _insist(axis is not None and _keeps_rows_apart(op))
-    assert axis is not None
-    if op.definition is ops.reshape:
-        return Sharded(_run_after_reshape(op.inputs[0].shape, shape, run))
-    return Sharded(1 if per_row(shape[axis]) == 1 else run)
+    return _RULES[op.definition](op, runs.pop() if runs else None)
 
 
 def _of_partials(op: Op, inputs: list[Status]) -> Status:
+    """Any all-reduce can wait until after elements are moved, and a sum until after a linear op."""
     _insist(len(set(inputs)) == 1 and not has_shard(tuple(op.attrs.values())))
-    is_sum = inputs[0] == Partial("sum")
     is_rounding = op.definition is ops.cast and op.outputs[0].dtype.kind == "f"
-    _insist(op.definition in _MOVES or (is_sum and (op.definition in _LINEAR or is_rounding)))
+    is_linear = is_rounding or (isinstance(op.definition, Primitive) and op.definition.is_linear)
+    _insist(len(carried(op)) == len(inputs) or (is_linear and inputs[0] == Partial("sum")))
     return inputs[0]
 
 
-def _reduction_of_rows(op: Op) -> str | None:
-    """The function by which the op combines rows, if it does."""
-    axes = [_batch_axis(x.shape) for x in op.inputs]
-    if op.definition is ops.dot:
-        a, b = op.inputs
-        over_rows = axes[0] == a.ndim - 1
-        _insist(over_rows == (axes[1] == b.ndim - 2))
-        return "sum" if over_rows else None
-    if op.definition is ops.put_add:
-        return None if axes[1] is None else "sum"
-    is_reduction = op.definition in (ops.reduce_sum, ops.reduce_max, ops.reduce_min)
-    if is_reduction and axes[0] in axes_of(op.attrs["dim"], op.inputs[0].ndim):
-        _insist(op.attrs.get("allow_empty", True))  # A shard may be empty when the batch is not.
-        return op.type.removeprefix("reduce_")
-    return None
+@_RULES.of(Kind.ELEMENTWISE, Kind.RANDOM, ops.broadcast_to, ops.transpose, ops.guard)
+def _rows_apart(op: Op, run: Dim | None) -> Status:
+    """Each row of the result depends on that row alone, wherever it is in the batch."""
+    shape = op.outputs[0].shape
+    if (axis := _batch_axis(shape)) is None:
+        raise _NotLocalError
+    return Sharded(1 if per_row(shape[axis]) == 1 else run)
 
 
-def _keeps_rows_apart(op: Op) -> bool:
-    """Whether each row of the result depends on that row alone, wherever it is in the batch."""
-    kind, attrs, shape = op.definition, op.attrs, op.outputs[0].shape
-    if kind is ops.fill_constant:
-        return not has_shard(attrs["value"])
-    if kind in (ops.slice, ops.unslice):
-        whole = attrs.get("shape") or op.inputs[0].shape
-        cuts = spans(whole, attrs["axes"], attrs["starts"], attrs["ends"], attrs["strides"])
-        return all(
-            cut == Span(0, 1, size) if has_shard(size) else not has_shard(tuple(cut))
-            for size, cut in zip(whole, cuts, strict=True)
-        )
-    if kind in (ops.iota, ops.concat, ops.overlap_add, ops.put_add):
-        return not has_shard(shape[axis_of(attrs["axis"], len(shape))])
-    if kind in (ops.windows, ops.take):
-        return not has_shard(op.inputs[0].shape[attrs["axis"]])
-    if kind is ops.dot:
-        return True
-    is_along_other_axes = kind in (ops.reshape, ops.reduce_sum, ops.reduce_max, ops.reduce_min)
-    if is_along_other_axes or op.is_random:
-        return True
-    return kind in _POINTWISE or kind.promotes is not None
+def _over_rows(op: Op, function: str) -> Status:
+    _insist(not has_shard(op.outputs[0].shape))
+    return Partial(function)
+
+
+@_RULES.of(Kind.HOST, Kind.COLLECTIVE, ops.constant, ops.assign)
+def _never_sharded(op: Op, run: Dim | None) -> Status:
+    raise _NotLocalError
+
+
+@_RULES.of(Kind.REDUCTION)
+def _reduction(op: Op, run: Dim | None) -> Status:
+    (x,) = op.inputs
+    if _batch_axis(x.shape) not in axes_of(op.attrs["dim"], x.ndim):
+        return _rows_apart(op, run)
+    _insist(op.attrs.get("allow_empty", True))  # A shard may be empty when the batch is not.
+    return _over_rows(op, op.type.removeprefix("reduce_"))
+
+
+@_RULES.of(ops.dot)
+def _dot(op: Op, run: Dim | None) -> Status:
+    a, b = op.inputs
+    sums_rows = _batch_axis(a.shape) == a.ndim - 1
+    _insist(sums_rows == (_batch_axis(b.shape) == b.ndim - 2))
+    return _over_rows(op, "sum") if sums_rows else _rows_apart(op, run)
+
+
+@_RULES.of(ops.put_add)
+def _put_add(op: Op, run: Dim | None) -> Status:
+    return _over_rows(op, "sum") if has_shard(op.inputs[1].shape) else _along_result(op, run)
+
+
+@_RULES.of(ops.fill_constant)
+def _fill(op: Op, run: Dim | None) -> Status:
+    _insist(not has_shard(op.attrs["value"]))
+    return _rows_apart(op, run)
+
+
+@_RULES.of(ops.slice, ops.unslice)
+def _slice(op: Op, run: Dim | None) -> Status:
+    attrs = dict(op.attrs)
+    whole = attrs.pop("shape", op.inputs[0].shape)
+    for size, cut in zip(whole, spans(whole, **attrs), strict=True):
+        _insist(cut == Span(0, 1, size) if has_shard(size) else not has_shard(tuple(cut)))
+    return _rows_apart(op, run)
+
+
+@_RULES.of(ops.iota, ops.concat, ops.overlap_add)
+def _along_result(op: Op, run: Dim | None) -> Status:
+    """It works along the result's `axis`, which must not be the batch's."""
+    _insist(not has_shard(op.outputs[0].shape[op.attrs["axis"]]))
+    return _rows_apart(op, run)
+
+
+@_RULES.of(ops.windows, ops.take)
+def _along_input(op: Op, run: Dim | None) -> Status:
+    _insist(not has_shard(op.inputs[0].shape[op.attrs["axis"]]))
+    return _rows_apart(op, run)
+
+
+@_RULES.of(ops.reshape)
+def _reshape(op: Op, run: Dim | None) -> Status:
+    _rows_apart(op, run)
+    return Sharded(_run_after_reshape(op.inputs[0].shape, op.outputs[0].shape, run))
 
 
 def _run_after_reshape(old: Shape, new: Shape, run: Dim | None) -> Dim:
-    """A row must start as far from the next as before, and within the new batch axis."""
+    """A row must start as far from the next as before, and within the new batch axis.
+
+    [shard, 3, 4] has rows 12 elements apart. As [3*shard, 4] a row is a run of 3 positions.
+    [3, shard, 4] has them 4 apart, so as [3*shard, 4] a row is three runs of 1, a shard apart.
+    """
     source, target = _batch_axis(old), _batch_axis(new)
     assert source is not None
     assert target is not None

@@ -16,14 +16,13 @@ from graphdrop.devices.device import Executable
 from graphdrop.distributed.collectives import exchange
 from graphdrop.distributed.job import current_job
 from graphdrop.ir.op import Op
+from graphdrop.ir.primitive import Kind, kind_of
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Sizes, symbols_in, with_symbols
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops import guard, keep_mask
 from graphdrop.transforms.lowering import Lowered
-
-# A later stage repeats these, which is cheaper than handing it their results as arrays.
-_VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "windows", "keep_mask"})
 
 
 def needs_other_ranks(lowered: Lowered) -> bool:
@@ -113,16 +112,21 @@ def _cut(lowered: Lowered) -> list[_Stage]:
         exchanges = [
             op for op in lowered.ops if op.definition is exchange and earliest[op] == number + 1
         ]
-        roots = [op for op in lowered.ops if op.type == "guard" and earliest[op] == number]
+        roots = [op for op in lowered.ops if op.definition is guard and earliest[op] == number]
         roots += [op for op in lowered.ops if op.writes and number == last]
         wanted = lowered.results if number == last else [op.inputs[0] for op in exchanges]
         stage = _Stage(*_work_for(lowered.ops, wanted, roots, homes), list(wanted), exchanges)
         for x in stage.reads:
             if x.producer in homes:
                 homes[x.producer].handed_on[x] = None
-        homes.update({op: stage for op in stage.ops if op.inputs and op.type not in _VIEWS})
+        homes.update({op: stage for op in stage.ops if not _is_repeated(op)})
         stages.append(stage)
     return stages
+
+
+def _is_repeated(op: Op) -> bool:
+    """Whether a later stage does better to repeat it than to be handed its result as an array."""
+    return not op.inputs or kind_of(op) is Kind.VIEW or op.definition is keep_mask
 
 
 def _work_for(

@@ -22,16 +22,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from graphdrop.base.arguments import BELOW_ONE, FINITE, checked_integer, in_range, number
 from graphdrop.base.errors import DTypeError, FormatError, ShapeError, unknown_name
 from graphdrop.dl4j import json_form
 from graphdrop.dl4j.eager import Call, Layer, device_of
-from graphdrop.ir.state import checked_integer
 from graphdrop.ir.types import Array, type_of
 from graphdrop.ir.variable import Variable
 from graphdrop.layers import dropouts
-from graphdrop.ops.checks import number
 from graphdrop.ops.random import UPSCALE
-from graphdrop.ops.rates import BELOW_ONE, FINITE, in_range
 from graphdrop.ops.rectifiers import SELU_ALPHA, SELU_SCALE
 from graphdrop.schedules import Schedule
 

@@ -22,6 +22,7 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.printing import format_attrs, format_value, printable
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
+from graphdrop.ops import fill_constant
 
 FORMATS = ("svg", "png", "pdf")
 MAX_OPS = 5000
@@ -235,7 +236,7 @@ def _in_columns(ops: Sequence[Op], count: int) -> list[Sequence[Op]]:
 
 
 def _is_written_inline(op: Op, program: Program) -> bool:
-    if op.type != "fill_constant" or op.attrs["shape"]:
+    if op.definition is not fill_constant or op.attrs["shape"]:
         return False
     (y,) = op.outputs
     return y.is_temporary and bool(program.readers(y)) and not program.is_output(y)

@@ -64,6 +64,7 @@ class OpDef:
     selects: bool = False
     # It only moves or converts elements, so float16 need not be widened around it.
     keeps_float16: bool = False
+    is_commutative: bool = False
     # f(s * x) == s * f(x) for the first input and any s >= 0.
     is_homogeneous: bool = False
     # If `grad` multiplies by derivatives that can be inf or NaN: (**attributes) -> the axes along
@@ -227,11 +228,6 @@ def op(formula: Callable[..., Any] | None = None, /, **traits: Any) -> Any:
     ...     return x / (1 + layers.abs(x))
     """
     return OpDef(formula.__name__, formula, **traits) if formula else partial(op, **traits)
-
-
-def primitive(**traits: Any) -> Callable[[Callable[..., Any]], OpDef]:
-    """Define an op that devices implement, by the rule that gives its result's type."""
-    return op(is_primitive=True, **traits)
 
 
 def as_variable(value: Any, dtype: DType | None = None) -> Variable:

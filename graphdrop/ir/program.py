@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from graphdrop.base.arguments import checked_integer
 from graphdrop.base.files import PathLike
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.philox import STEP_BITS
@@ -20,7 +21,7 @@ from graphdrop.ir.graph import Graph
 from graphdrop.ir.lifetime import Remains
 from graphdrop.ir.op import Op, Origin, Signature, needed_ops
 from graphdrop.ir.sizes import symbols_given_by, symbols_in
-from graphdrop.ir.state import State, checked_integer
+from graphdrop.ir.state import State
 from graphdrop.ir.types import Array, check_limits, type_of
 from graphdrop.ir.variable import Kind, Variable
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from graphdrop.base.arguments import checked_integer
 from graphdrop.base.errors import DTypeError, ShapeError, unknown_name
 from graphdrop.base.interruptions import NativeCall, fork_safe_lock, in_one_go
 from graphdrop.base.memory import HOST, Memory
@@ -18,15 +18,6 @@ from graphdrop.ir.graph import repeated_name
 from graphdrop.ir.types import Array, TensorType, type_of
 
 T = TypeVar("T")
-
-
-def checked_integer(name: str, value: Any, bits: int) -> int:
-    """`value` as an int, if it is one from 0 to 2**bits - 1."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not 0 <= operator.index(value) < 1 << bits:
-        raise ValueError(f"{name} must be from 0 to 2**{bits} - 1, got {value}")
-    return operator.index(value)
 
 
 class Counters(NamedTuple):

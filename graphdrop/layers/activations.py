@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from graphdrop import ops
+from graphdrop.base.arguments import choice
 from graphdrop.initializer import Constant
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import fixed_size, layer, placeholders
 from graphdrop.layers.weights import Attr, state_prefix, weight
-from graphdrop.ops.checks import FLOATS, choice, common_dtype
+from graphdrop.ops.checks import FLOATS, common_dtype
+from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.rectifiers import SELU_ALPHA, SELU_SCALE
-from graphdrop.ops.shaping import reshaped
 from graphdrop.ops.sliding import channel_axis
 
 

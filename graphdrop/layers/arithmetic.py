@@ -13,7 +13,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.types import BOOL, INT64, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import activated, one_layer, variable
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 
 Axes = int | Sequence[int] | None
 

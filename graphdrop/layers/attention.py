@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphdrop import ops
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.types import BOOL
 from graphdrop.ir.variable import Variable
@@ -12,8 +13,7 @@ from graphdrop.layers.building import fixed_size, layer, variable
 from graphdrop.layers.dropouts import dropout
 from graphdrop.layers.networks import fc
 from graphdrop.layers.weights import Attr, as_param_attr, state_prefix
-from graphdrop.ops.checks import integer
-from graphdrop.ops.elementwise import widened
+from graphdrop.ops.primitives.scalar import widened
 from graphdrop.ops.random import UPSCALE
 from graphdrop.ops.rates import Rate
 

@@ -11,7 +11,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 
 ACTIVATIONS: dict[str, OpDef] = {"silu": ops.swish} | {
     definition.name: definition

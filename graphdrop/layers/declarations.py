@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.scope import current_origin, target_program
 from graphdrop.ir.sizes import Dim, Size, symbol
 from graphdrop.ir.types import TensorType, as_array, as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import integer
 
 
 def data(name: str, shape: Sequence[Dim | str | None], dtype: Any = "float32") -> Variable:

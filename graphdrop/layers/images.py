@@ -10,13 +10,14 @@ from functools import partial
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.initializer import MSRA, Xavier
 from graphdrop.ir.sizes import Dim, Size
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import activated, fixed_size, layer, placeholders
 from graphdrop.layers.weights import Attr, optional_bias, state_prefix, weight
-from graphdrop.ops.checks import FLOATS, common_dtype, integer
+from graphdrop.ops.checks import FLOATS, common_dtype
 from graphdrop.ops.sliding import Padding, PerAxis, channel_axis, per_axis, slides, spatial_axes
 
 

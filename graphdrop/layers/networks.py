@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.arguments import integer
 from graphdrop.initializer import Xavier
 from graphdrop.ir.sizes import product
 from graphdrop.ir.types import as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import activated, fixed_size, layer, placeholders, without_unit_axis
 from graphdrop.layers.weights import Attr, optional_bias, state_prefix, weight
-from graphdrop.ops.checks import FLOATS, common_dtype, integer
+from graphdrop.ops.checks import FLOATS, common_dtype
 
 
 def fc(

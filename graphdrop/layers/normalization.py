@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 
 from graphdrop import ops
+from graphdrop.base.arguments import flag
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import activated, fixed_size, layer, placeholders
 from graphdrop.layers.weights import ONES, ZEROS, Attr, ParamAttr, state_prefix, weight
-from graphdrop.ops.checks import FLOATS, axis_of, common_dtype, flag
+from graphdrop.ops.checks import FLOATS, axis_of, common_dtype
 from graphdrop.ops.sliding import channel_axis
 
 # What `param_attr=False` and `bias_attr=False` stand for where the op needs the input.

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.arguments import choice, flag, number
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
-from graphdrop.ops.checks import choice, flag, number
 from graphdrop.ops.resizing import scaled_size
 from graphdrop.ops.sliding import spatial_axes
 

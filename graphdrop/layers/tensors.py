@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.arguments import integer, number
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.promotion import finite_in_float16
 from graphdrop.ir.scope import current_origin
@@ -14,8 +15,8 @@ from graphdrop.ir.sizes import Dim, floor_divide, product
 from graphdrop.ir.types import FLOAT16, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
-from graphdrop.ops.checks import axes_of, axis_of, integer, number
-from graphdrop.ops.slicing import Bounds
+from graphdrop.ops.checks import axes_of, axis_of
+from graphdrop.ops.primitives.slices import Bounds
 
 
 def fill_constant(

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphdrop.base.arguments import flag, integer
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.initializer import Constant, Fans, Initializer, NumpyArrayInitializer, Xavier
 from graphdrop.ir.scope import target_program
@@ -16,7 +17,6 @@ from graphdrop.ir.types import DType, TensorType, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
 from graphdrop.layers.declarations import parameter
-from graphdrop.ops.checks import flag, integer
 
 ZEROS, ONES = Constant(0.0), Constant(1.0)
 # Whatever has state under a prefix has one of these.

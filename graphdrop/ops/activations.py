@@ -5,25 +5,24 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from graphdrop.base.arguments import flag
 from graphdrop.ir.definition import op
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, NUMBERS, broadcast, common_dtype, flag, same_shape
-from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import (
+from graphdrop.ops.checks import FLOATS, NUMBERS, broadcast, common_dtype, same_shape
+from graphdrop.ops.elementwise import ON_FLOATS, polynomial, stop_gradient
+from graphdrop.ops.primitives.reductions import reduce_max, reduce_sum
+from graphdrop.ops.primitives.scalar import (
     NONLINEAR,
-    ON_FLOATS,
     SINGULAR,
     exp,
     log,
     maximum,
     minimum,
-    polynomial,
-    stop_gradient,
     tanh,
     where,
 )
-from graphdrop.ops.reductions import reduce_max, reduce_sum
+from graphdrop.ops.primitives.sources import iota
 
 # Lowest power first. For float32, a minimax fit of atanh(erf(x)) / x - 1 in x**2.
 # For float64, Chebyshev fits of erf(x) / x in x**2 on [0, 1], and of erfc(x) * exp(x**2) in

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.definition import require_at_least, require_equal
 from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Dim, Shape, Size, substitute, symbol
@@ -30,18 +30,6 @@ def common_dtype(kinds: str, *inputs: Variable) -> DType:
     return inputs[0].dtype
 
 
-def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    return float(value)
-
-
-def exact_number(name: str, value: Any) -> float:
-    """`number`, except that an integer stays one: a float holds only 53 of its bits."""
-    rounded = number(name, value)
-    return int(value) if isinstance(value, numbers.Integral) else rounded
-
-
 def fitting(what: str, value: float | Dim, dtype: DType) -> None:
     """Insist that an integer `dtype` can hold `value`, now or else before each run."""
     if dtype.kind != "i":
@@ -55,26 +43,6 @@ def fitting(what: str, value: float | Dim, dtype: DType) -> None:
         require_at_least(value, limits.min, complaint)
     else:
         check_fits(value, dtype)
-
-
-def integer(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if least is not None and int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return value
-
-
-def choice(name: str, value: Any, options: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
-    return value
 
 
 def axis_of(axis: Any, rank: int) -> int:

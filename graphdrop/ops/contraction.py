@@ -10,14 +10,14 @@ from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, require_equal
 from graphdrop.ir.sizes import Dim, product, substitute, symbols_in
 from graphdrop.ir.variable import Variable
-from graphdrop.ops import slicing
 from graphdrop.ops.checks import NUMBERS, broadcast, common_dtype
-from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import ALL
 from graphdrop.ops.indexing import gather
 from graphdrop.ops.linear import matmul
-from graphdrop.ops.reductions import reduce_sum
-from graphdrop.ops.shaping import reshaped, transpose
+from graphdrop.ops.primitives import slices
+from graphdrop.ops.primitives.reductions import reduce_sum
+from graphdrop.ops.primitives.scalar import ALL
+from graphdrop.ops.primitives.sources import iota
+from graphdrop.ops.primitives.views import reshaped, transpose
 
 # What a run-time size is taken to be, in choosing the order.
 _ASSUMED_SIZE = 128
@@ -92,7 +92,7 @@ def _diagonal(x: Variable, labels: str) -> _Term:
         count = product(between)
         x = reshaped(x, (*before, size * count * size, *after))
         if count == 1 and isinstance(size, int):
-            x = slicing.slice(x, axes=[first], starts=[0], ends=[None], strides=[size + 1])
+            x = slices.slice(x, axes=[first], starts=[0], ends=[None], strides=[size + 1])
         else:
             index = iota(shape=(size, 1)) * (count * size + 1) + iota(shape=(count,)) * size
             x = gather(x, index, axis=first)

@@ -9,14 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import OpDef, require_equal
 from graphdrop.ir.sizes import product
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, common_dtype, integer, same_shape
-from graphdrop.ops.linear import dot, matmul
-from graphdrop.ops.reductions import reduce_sum
-from graphdrop.ops.shaping import moved_axis, reshaped, transpose
+from graphdrop.ops.checks import FLOATS, common_dtype, same_shape
+from graphdrop.ops.linear import matmul
+from graphdrop.ops.primitives.products import dot
+from graphdrop.ops.primitives.reductions import reduce_sum
+from graphdrop.ops.primitives.views import moved_axis, reshaped, transpose
 from graphdrop.ops.sliding import FORMATS, Padding, PerAxis, Slide, channel_axis, slides, windowed
 
 

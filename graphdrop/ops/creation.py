@@ -2,38 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from graphdrop.ir.definition import op, primitive
-from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, maximum
-from graphdrop.ir.types import INT64, Array, TensorType, as_dtype
+from graphdrop.base.arguments import integer
+from graphdrop.ir.definition import op
+from graphdrop.ir.sizes import Dim, Size, ceil_divide, maximum
+from graphdrop.ir.types import INT64, as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import axis_of, exact_number, fitting, integer, shape_of
-
-
-@primitive()
-def fill_constant(*, shape: Shape, dtype: str, value: float | Dim) -> TensorType:
-    """One value, which may be a run-time size, in every position."""
-    element = as_dtype(dtype)
-    if not isinstance(value, bool):
-        checked = value if isinstance(value, Size) else exact_number("value", value)
-        fitting("the value", checked, element)
-    return TensorType(element, shape_of(shape))
-
-
-@primitive()
-def constant(*, value: Array) -> TensorType:
-    """A fixed array."""
-    if not isinstance(value, np.ndarray):
-        raise TypeError(f"value must be an array, got {value!r}")
-    return TensorType(as_dtype(value.dtype), value.shape)
-
-
-@primitive()
-def iota(*, shape: Shape, axis: int = 0) -> TensorType:
-    """Each position's index along `axis`."""
-    axis_of(axis, len(shape_of(shape)))
-    return TensorType(INT64, shape)
+from graphdrop.ops.checks import fitting
+from graphdrop.ops.primitives.sources import iota
 
 
 @op

@@ -11,8 +11,9 @@ import math
 
 from graphdrop.ir.definition import op
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.elementwise import where
-from graphdrop.ops.reductions import Axes, reduce_all
+from graphdrop.ops.primitives.reductions import Axes
+from graphdrop.ops.primitives.scalar import where
+from graphdrop.ops.reductions import reduce_all
 
 
 @op(selects=True)

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
-from graphdrop.ir.definition import as_variable, op, primitive, require_at_least
+from graphdrop.ir.definition import as_variable, op, require_at_least
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Size
-from graphdrop.ir.types import INT64, TensorType
+from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops import slicing
 from graphdrop.ops.checks import (
     INTEGERS,
     NUMBERS,
     axis_of,
     common_dtype,
-    integer,
-    same_shape,
-    shape_of,
-    spliced,
 )
-from graphdrop.ops.elementwise import where
-from graphdrop.ops.shaping import MOVES_ELEMENTS, reshaped
-
-
-@primitive(is_internal=True)
-def guard(x: Variable, is_valid: Variable, *, what: str, low: Any, high: Any) -> TensorType:
-    """`x`, if `is_valid` is true throughout. Otherwise the run fails, naming the culprit."""
-    return x.type
+from graphdrop.ops.primitives import slices
+from graphdrop.ops.primitives.effects import guard
+from graphdrop.ops.primitives.indexed import put_add, take
+from graphdrop.ops.primitives.scalar import where
+from graphdrop.ops.primitives.views import MOVES_ELEMENTS, reshaped
 
 
 @op(grad=lambda g, y, x, **attrs: [g])
@@ -41,19 +34,6 @@ def check_range(
     if exempt is not None:
         is_valid |= x == exempt
     return guard(x, is_valid, what=what, low=low, high=high)
-
-
-@primitive(is_internal=True, keeps_float16=True)
-def take(x: Variable, index: Variable, *, axis: int) -> TensorType:
-    return TensorType(x.dtype, spliced(x.shape, axis, *index.shape))
-
-
-@primitive(is_internal=True)
-def put_add(x: Variable, index: Variable, *, axis: int, length: Dim) -> TensorType:
-    end = axis + index.ndim
-    same_shape(x.shape[axis:end], index.shape, "the indices do not match the values")
-    shape = shape_of((*x.shape[:axis], length, *x.shape[end:]))
-    return TensorType(common_dtype(NUMBERS, x), shape)
 
 
 def _checked(index: Variable, length: Dim) -> Variable:
@@ -131,7 +111,7 @@ def _subscript(x: Variable, items: list[Any]) -> Variable:
             cuts[axis] = item
     if cuts:
         steps = [1 if cut.step is None else cut.step for cut in cuts.values()]
-        x = slicing.slice(
+        x = slices.slice(
             x,
             axes=list(cuts),
             starts=[cut.start for cut in cuts.values()],

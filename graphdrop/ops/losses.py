@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from graphdrop.base.arguments import flag, in_range, integer
 from graphdrop.ir.definition import as_variable, op
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT32, INT64
@@ -15,18 +16,17 @@ from graphdrop.ops.checks import (
     axis_of,
     broadcast,
     common_dtype,
-    flag,
-    integer,
     same_shape,
     spliced,
 )
-from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import exp, log, maximum, square, where, widened
+from graphdrop.ops.elementwise import square
 from graphdrop.ops.indexing import check_range
-from graphdrop.ops.rates import in_range
+from graphdrop.ops.primitives.reductions import reduce_sum
+from graphdrop.ops.primitives.scalar import exp, log, maximum, where, widened
+from graphdrop.ops.primitives.sources import iota
+from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.rectifiers import softplus
-from graphdrop.ops.reductions import mean, reduce_mean, reduce_sum
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.reductions import mean, reduce_mean
 
 _MISMATCH = "the labels do not match the predictions"
 

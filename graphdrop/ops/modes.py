@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from graphdrop.base.arguments import flag
 from graphdrop.ir.definition import op
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import BOOLS, FLOATS, common_dtype, flag, same_shape
-from graphdrop.ops.elementwise import where
+from graphdrop.ops.checks import BOOLS, FLOATS, common_dtype, same_shape
+from graphdrop.ops.primitives.scalar import where
 
 
 @op

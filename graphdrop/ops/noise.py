@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, number
 from graphdrop.ir.definition import as_variable, op
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import flag, number
-from graphdrop.ops.elementwise import where
 from graphdrop.ops.normals import standard_normal
+from graphdrop.ops.primitives.reductions import Axes
+from graphdrop.ops.primitives.scalar import where
 from graphdrop.ops.random import Draws, dropout, same_op_on_gradient
-from graphdrop.ops.rates import BELOW_ONE, FINITE, checked_rate
+from graphdrop.ops.rates import checked_rate
 from graphdrop.ops.rectifiers import SELU_ALPHA, SELU_SCALE
-from graphdrop.ops.reductions import Axes
 from graphdrop.schedules import Schedule
 
 SELU_FLOOR = -SELU_ALPHA * SELU_SCALE

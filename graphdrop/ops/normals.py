@@ -15,7 +15,8 @@ import numpy as np
 
 from graphdrop.ir.types import FLOAT32, FLOAT64, DType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.elementwise import log, polynomial, sqrt, where
+from graphdrop.ops.elementwise import polynomial
+from graphdrop.ops.primitives.scalar import log, sqrt, where
 
 _SHIFT = 4  # Of those tried, it needs the fewest terms.
 # The range of sqrt(w + 4): the most extreme draw has w = 21.49.

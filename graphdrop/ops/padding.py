@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from graphdrop.base.arguments import choice, exact_number, flag
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir import sizes
 from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.variable import Variable
-from graphdrop.ops import slicing
-from graphdrop.ops.checks import ANY, choice, common_dtype, exact_number, flag, shape_of
-from graphdrop.ops.creation import fill_constant, iota
-from graphdrop.ops.elementwise import maximum, minimum, where
+from graphdrop.ops.checks import ANY, common_dtype, shape_of
 from graphdrop.ops.indexing import gather
-from graphdrop.ops.shaping import reshaped
-from graphdrop.ops.slicing import unslice
+from graphdrop.ops.primitives import slices
+from graphdrop.ops.primitives.scalar import maximum, minimum, where
+from graphdrop.ops.primitives.slices import unslice
+from graphdrop.ops.primitives.sources import fill_constant, iota
+from graphdrop.ops.primitives.views import reshaped
 
 MODES = ("constant", "edge", "reflect", "wrap")
 # By axis, how many positions to add before and after.
@@ -88,7 +89,7 @@ def _cropped(x: Variable, margins: Margins) -> Variable:
         front, back = (sizes.maximum(-amount, 0) for amount in sides)
         if (front, back) != (0, 0):
             end = sizes.maximum(x.shape[axis] - back, 0)
-            x = slicing.slice(x, axes=[axis], starts=[front], ends=[end])
+            x = slices.slice(x, axes=[axis], starts=[front], ends=[end])
     return x
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from graphdrop.base.arguments import choice, flag
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, choice, common_dtype, flag, spliced
-from graphdrop.ops.creation import fill_constant
+from graphdrop.ops.checks import FLOATS, common_dtype, spliced
 from graphdrop.ops.padding import padded
-from graphdrop.ops.reductions import reduce_first_max, reduce_mean, reduce_sum
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.reductions import reduce_sum
+from graphdrop.ops.primitives.sources import fill_constant
+from graphdrop.ops.primitives.views import reshaped
+from graphdrop.ops.reductions import reduce_first_max, reduce_mean
 from graphdrop.ops.sliding import (
     FORMATS,
     Padding,

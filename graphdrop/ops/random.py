@@ -5,59 +5,22 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from graphdrop.base import philox
-from graphdrop.ir.definition import Gradient, OpDef, as_variable, op, primitive, require_at_least
+from graphdrop.base.arguments import checked_integer, choice, flag
+from graphdrop.ir.definition import Gradient, OpDef, as_variable, op
 from graphdrop.ir.op import REGISTRY
-from graphdrop.ir.program import Run
-from graphdrop.ir.sizes import Dim, Shape, Size
-from graphdrop.ir.state import checked_integer
-from graphdrop.ir.types import BOOL, FLOAT64, INT32, INT64, DType, TensorType
+from graphdrop.ir.sizes import Dim, Shape
+from graphdrop.ir.types import FLOAT64, INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, axes_of, choice, common_dtype, flag, integer, shape_of
-from graphdrop.ops.elementwise import scale, where, widened
+from graphdrop.ops.checks import FLOATS, axes_of, common_dtype
+from graphdrop.ops.elementwise import scale
+from graphdrop.ops.primitives.draws import keep_mask, random_draws
+from graphdrop.ops.primitives.reductions import Axes
+from graphdrop.ops.primitives.scalar import where, widened
+from graphdrop.ops.primitives.sources import run_position, run_seed
 from graphdrop.ops.rates import checked_rate
-from graphdrop.ops.reductions import Axes
 from graphdrop.schedules import Schedule
 
 DOWNGRADE, UPSCALE = IMPLEMENTATIONS = ("downgrade_in_infer", "upscale_in_train")
-
-
-@primitive(host=lambda run: philox.signed(run.program.seed))
-def run_seed() -> TensorType:
-    """The program's seed."""
-    return TensorType(INT64, ())
-
-
-def _position(run: Run) -> int:
-    return run.step | philox.MONTE_CARLO if run.program.is_test else run.step
-
-
-@primitive(host=_position)
-def run_position() -> TensorType:
-    """The run's part of the mask counter: its number, and whether it is a Monte Carlo draw."""
-    return TensorType(INT64, ())
-
-
-@primitive(is_random=True, is_internal=True)
-def keep_mask(
-    rate: Variable, key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
-) -> TensorType:
-    """True, with chance 1 - `rate`, for each element from index `offset` of the stream on."""
-    return _drawn(BOOL, position, shape, offset)
-
-
-@primitive(is_random=True, is_internal=True)
-def random_draws(
-    key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
-) -> TensorType:
-    """The 32-bit draws that `keep_mask` compares with its rate, less 2**31 so as to fit int32."""
-    return _drawn(INT32, position, shape, offset)
-
-
-def _drawn(dtype: DType, position: Variable, shape: Shape, offset: Dim) -> TensorType:
-    """A vector of positions gives a first axis, with a row for each."""
-    checked = offset if isinstance(offset, Size) else integer("offset", offset)
-    require_at_least(checked, 0, "the offset is negative")
-    return TensorType(dtype, (*position.shape, *shape_of(shape)))
 
 
 def mask_shape(shape: Shape, axis: Axes) -> Shape:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from graphdrop.base.arguments import number
 from graphdrop.ir.definition import op
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.activations import expm1, log1p, relu, sigmoid
-from graphdrop.ops.checks import number
-from graphdrop.ops.elementwise import ALL, NONLINEAR, ON_FLOATS, clip, exp, tanh, where
+from graphdrop.ops.elementwise import ON_FLOATS, clip
+from graphdrop.ops.primitives.scalar import ALL, NONLINEAR, exp, tanh, where
 
 # The values that make a standard normal's mean and variance a fixed point of selu.
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772

@@ -5,64 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from graphdrop.ir.definition import op, primitive, require_at_least
-from graphdrop.ir.sizes import Shape, product
-from graphdrop.ir.types import TensorType
+from graphdrop.base.arguments import number
+from graphdrop.ir.definition import op
+from graphdrop.ir.sizes import product
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, BOOLS, NUMBERS, axes_of, axis_of, common_dtype, flag, number
-from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import ON_FLOATS, isnan, sign, where, widened
-from graphdrop.ops.shaping import broadcast_to, reshaped
-
-Axes = int | tuple[int, ...] | None
-
-
-def reduced_shape(shape: Shape, dim: Axes, keep_dim: bool = True) -> Shape:
-    axes = axes_of(dim, len(shape))
-    if flag("keep_dim", keep_dim):
-        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
-
-
-def _sum_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, **_: Any) -> list[Variable]:
-    return [broadcast_to(reshaped(g, reduced_shape(x.shape, dim)) if g.ndim else g, shape=x.shape)]
-
-
-def _peak_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, **_: Any) -> list[Variable]:
-    """Ties share the gradient equally."""
-    shape = reduced_shape(x.shape, dim)
-    is_peak = x == reshaped(y, shape)
-    ties = reduce_sum(is_peak.astype(widened(g).dtype), dim=dim, keep_dim=True)
-    return [where(is_peak, reshaped(g, shape) / ties, 0)]
-
-
-def _peak_type(x: Variable, dim: Axes, keep_dim: bool, allow_empty: bool) -> TensorType:
-    if not flag("allow_empty", allow_empty):
-        for axis in axes_of(dim, x.ndim):
-            require_at_least(x.shape[axis], 1, "an empty axis has no largest or smallest entry")
-    return TensorType(common_dtype(ANY, x), reduced_shape(x.shape, dim, keep_dim))
-
-
-@primitive(grad=_sum_gradient, is_homogeneous=True)
-def reduce_sum(x: Variable, *, dim: Axes = None, keep_dim: bool = False) -> TensorType:
-    """The sum over the axes `dim`, or over all."""
-    return TensorType(common_dtype(NUMBERS, x), reduced_shape(x.shape, dim, keep_dim))
-
-
-@primitive(grad=_peak_gradient, is_homogeneous=True)
-def reduce_max(
-    x: Variable, *, dim: Axes = None, keep_dim: bool = False, allow_empty: bool = False
-) -> TensorType:
-    """The largest entry, or NaN if there is one. That of nothing is the dtype's lowest value."""
-    return _peak_type(x, dim, keep_dim, allow_empty)
-
-
-@primitive(grad=_peak_gradient, is_homogeneous=True)
-def reduce_min(
-    x: Variable, *, dim: Axes = None, keep_dim: bool = False, allow_empty: bool = False
-) -> TensorType:
-    """The smallest entry, or NaN if there is one. That of nothing is the dtype's highest value."""
-    return _peak_type(x, dim, keep_dim, allow_empty)
+from graphdrop.ops.checks import BOOLS, axes_of, axis_of, common_dtype
+from graphdrop.ops.elementwise import ON_FLOATS, isnan
+from graphdrop.ops.primitives.reductions import (
+    Axes,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    reduced_shape,
+)
+from graphdrop.ops.primitives.scalar import sign, where
+from graphdrop.ops.primitives.sources import iota
+from graphdrop.ops.primitives.views import reshaped
 
 
 @op(is_homogeneous=True, **ON_FLOATS)

@@ -9,17 +9,19 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from graphdrop.base.arguments import choice, flag, number
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import as_variable, op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.sizes import minimum as smaller
 from graphdrop.ir.types import FLOAT64, INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, FLOATS, axes_of, choice, common_dtype, flag, number, shape_of
-from graphdrop.ops.creation import iota
-from graphdrop.ops.elementwise import ceil, floor, maximum, minimum, where, widened
+from graphdrop.ops.checks import ANY, FLOATS, axes_of, common_dtype, shape_of
+from graphdrop.ops.elementwise import ceil
 from graphdrop.ops.indexing import gather
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.scalar import floor, maximum, minimum, where, widened
+from graphdrop.ops.primitives.sources import iota
+from graphdrop.ops.primitives.views import reshaped
 
 MAX_TAPS = 1024
 CROPPING = "tf_crop_and_resize"

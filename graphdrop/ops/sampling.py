@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from graphdrop.base.arguments import number
 from graphdrop.base.errors import DTypeError
 from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import number
-from graphdrop.ops.elementwise import floor
 from graphdrop.ops.normals import standard_normal
+from graphdrop.ops.primitives.scalar import floor
 from graphdrop.ops.random import uniform_draws
 
 # How many of a draw's 32 bits a dtype holds. With more, the largest draws would round up to 1.

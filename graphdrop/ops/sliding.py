@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from graphdrop.base.arguments import choice, integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.sizes import Dim, ceil_divide, maximum
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import choice, integer
 from graphdrop.ops.padding import Margins, padded
-from graphdrop.ops.shaping import windows
+from graphdrop.ops.primitives.views import windows
 
 # By the number of spatial axes: the names for channels first and for channels last.
 FORMATS = {1: ("NCL", "NLC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}

@@ -7,7 +7,7 @@ from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Shape
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import shape_of
-from graphdrop.ops.shaping import MOVES_ELEMENTS, broadcast_to, reshaped
+from graphdrop.ops.primitives.views import MOVES_ELEMENTS, broadcast_to, reshaped
 
 
 @op(**MOVES_ELEMENTS)

@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import OpDef, require_at_least, require_equal
 from graphdrop.ir.sizes import Dim, Shape, Size, maximum, product
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, common_dtype, integer, same_shape, shape_of
+from graphdrop.ops.checks import FLOATS, common_dtype, same_shape, shape_of
 from graphdrop.ops.convolution import CONVOLUTIONS
-from graphdrop.ops.linear import dot
 from graphdrop.ops.padding import padded_or_cropped
-from graphdrop.ops.shaping import moved_axis, overlap_add, reshaped, transpose
+from graphdrop.ops.primitives.products import dot
+from graphdrop.ops.primitives.views import moved_axis, overlap_add, reshaped, transpose
 from graphdrop.ops.sliding import (
     FORMATS,
     Padding,

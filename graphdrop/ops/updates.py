@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from graphdrop.ir.definition import as_variable, op, primitive
+from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range, number
+from graphdrop.ir.definition import as_variable, op
 from graphdrop.ir.types import FLOAT16, FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, FLOATS, axes_of, common_dtype, flag, number, same_shape
-from graphdrop.ops.elementwise import maximum, sqrt, where
-from graphdrop.ops.rates import BELOW_ONE, FINITE, checked_rate, in_range
-from graphdrop.ops.reductions import Axes, reduce_sum
+from graphdrop.ops.checks import FLOATS, axes_of, common_dtype
+from graphdrop.ops.primitives.effects import assign
+from graphdrop.ops.primitives.reductions import Axes, reduce_sum
+from graphdrop.ops.primitives.scalar import maximum, sqrt, where
+from graphdrop.ops.rates import checked_rate
 from graphdrop.schedules import Schedule
-
-
-@primitive(writes_state=True, keeps_float16=True)
-def assign(target: Variable, value: Variable) -> None:
-    """Make `value` the stored `target`'s value, once the run has succeeded."""
-    common_dtype(ANY, target, value)
-    same_shape(target.shape, value.shape, "the value does not have the state's shape")
 
 
 def norm_limit(name: str, value: float) -> float:

@@ -6,14 +6,14 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from graphdrop.base.arguments import flag, integer
 from graphdrop.devices import placement
-from graphdrop.devices.arrays import Interpreter
 from graphdrop.devices.device import Device, Executable, find_device
+from graphdrop.devices.interpreter import Interpreter
 from graphdrop.distributed.stages import Staged, needs_other_ranks
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.scope import default_main_program
 from graphdrop.ir.types import Array
-from graphdrop.ops.checks import flag, integer
 from graphdrop.runtime.feeds import Feeder
 from graphdrop.transforms.lowering import Lowered, lower
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdrop.base.arguments import integer
 from graphdrop.compiler.printing import PlanPrinter, summary
 from graphdrop.compiler.views import TYPICAL_SIZE
 from graphdrop.devices.compiled import CompiledPlan
@@ -18,7 +19,6 @@ from graphdrop.ir.op import Origin
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.sizes import Sizes, symbols_in
 from graphdrop.ir.types import Array
-from graphdrop.ops.checks import integer
 from graphdrop.runtime.executor import Executor
 
 

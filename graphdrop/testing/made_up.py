@@ -12,6 +12,7 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.errors import unknown_name
 from graphdrop.ir.op import Op
+from graphdrop.ir.primitive import carried
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.sizes import Dim, Requirement, Size, Sizes, substitute, symbols_in
 from graphdrop.ir.types import Array
@@ -22,8 +23,6 @@ BATCH_SIZES = (3, 1, 8)
 # Sizes are searched for up to here, and among the numbers that the requirements mention.
 _LARGEST_GUESS = 1024
 _MOST_ELEMENTS = 1 << 28
-# Primitives whose result holds only elements of their inputs.
-_CARRIERS = (ops.reshape, ops.transpose, ops.broadcast_to, ops.slice, ops.concat, ops.cast)
 
 
 def made_up_feeds(
@@ -90,11 +89,7 @@ class Uses:
 
 
 def _carried(op: Op) -> Sequence[Variable]:
-    if op.definition is ops.guard:
-        return op.inputs[:1]
-    if op.definition is ops.where:
-        return op.inputs[1:]
-    return op.inputs if op.definition in _CARRIERS else ()
+    return op.inputs if op.definition is ops.cast else carried(op)
 
 
 def _values(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.base.memory import HOST
 from graphdrop.distributed.job import current_job
@@ -18,7 +19,6 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import integer
 from graphdrop.transforms.batch_axes import BatchAxes
 
 # Whole arrays, by name or in a tuple; or batches: an iterable, or a function from epoch to one.

@@ -22,8 +22,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
 from graphdrop.transforms.lowering import lower
 
-_TRANSPARENT = {"identity", "reshape", "broadcast_to", "guard"}
-_COMMUTATIVE = {"add", "multiply"}
+_TRANSPARENT = (ops.identity, ops.reshape, ops.broadcast_to, ops.guard)
 _INCIDENTAL = {"stream", "offset", "allow_empty", "keep_dim", "unit_axis", "dtype", "what"}
 _ZERO = hash(("number", "0.0"))
 
@@ -79,13 +78,13 @@ class _Hashes(dict[Variable, int]):
         inputs = [self[x] for x in op.inputs]
         if op.role == "backward":
             return hash("gradient")
-        if op.type in _TRANSPARENT or (op.definition is ops.cast and _keeps_value(op)):
+        if op.definition in _TRANSPARENT or (op.definition is ops.cast and _keeps_value(op)):
             return inputs[0]
         if op.definition in (ops.fill_constant, ops.constant):
             return hash(("number", self._plain(self._rounded(op))))
         if op.definition is ops.add and _ZERO in inputs:  # As the first row of a sole shard is.
             return inputs[inputs[0] == _ZERO]
-        inputs = sorted(inputs) if op.type in _COMMUTATIVE else inputs
+        inputs = sorted(inputs) if op.definition.is_commutative else inputs
         return hash((op.type, position, self.of_attrs(op.attrs), *inputs))
 
     def _rounded(self, constant: Op) -> Any:

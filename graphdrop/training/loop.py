@@ -6,12 +6,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from graphdrop.base.arguments import flag, integer
 from graphdrop.base.files import PathLike
 from graphdrop.base.interruptions import HeldInterrupt
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import flag, integer
 from graphdrop.optimizer import losses
 from graphdrop.runtime.executor import Executor
 from graphdrop.storage import save

@@ -23,7 +23,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
 from graphdrop.ir.types import FLOAT16, Array
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.indexing import guard
+from graphdrop.ops.primitives.effects import guard
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
 from graphdrop.runtime.executor import CompiledProgram, Executor, Runner
 from graphdrop.transforms.lowering import Lowered, lower

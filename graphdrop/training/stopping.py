@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from graphdrop.base.arguments import flag, integer
 from graphdrop.base.errors import unknown_name
 from graphdrop.ir.program import Program
 from graphdrop.ir.state import Snapshot, State
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import flag, integer
 from graphdrop.optimizer import losses
 from graphdrop.training.checkpoints import trained_names
 from graphdrop.training.history import VALIDATION

@@ -11,7 +11,7 @@ from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.losses import matched
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 
 Values = Variable | Sequence[Variable]
 

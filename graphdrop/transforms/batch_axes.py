@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from graphdrop import ops
-from graphdrop.compiler.steps import REDUCTIONS
 from graphdrop.ir.op import Op, needed_ops
+from graphdrop.ir.primitive import Kind, kind_of
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import SHARD, Dim, Shape, Size, substitute, symbols_in
 from graphdrop.ir.variable import Variable
@@ -52,7 +52,7 @@ def averaged_sizes(loss: Variable, equal: Mapping[str, Dim], among: Sequence[Dim
     while pending:
         x = pending.pop()
         symbols = symbols_in(substitute(x.shape, equal))
-        if x.producer and (not symbols or x.producer.type in (*REDUCTIONS, "reduce_mean")):
+        if x.producer and (not symbols or _is_reduction(x.producer)):
             pending += [source for source in x.producer.inputs if source not in seen]
             seen.update(x.producer.inputs)
         # A sum of weights that only normalizes the loss is no term of it.
@@ -89,7 +89,9 @@ class _Analysis:
         for op in self.lowered.ops:
             if not positions.isdisjoint(op.inputs) or op.is_random or self._counts(op, batch):
                 positions.update(op.outputs)
-            elif op.type == "guard" and batch & symbols_in(self._substituted(op.attrs["high"])):
+            elif op.definition is ops.guard and batch & symbols_in(
+                self._substituted(op.attrs["high"])
+            ):
                 obstacle = f"the {op.attrs['what']} at {op.location} refers to rows by number"
             if (length := self._rows_by_position(op, batch, positions)) is not None:
                 tables[length] = f"the array that is indexed at {op.location}"
@@ -171,6 +173,10 @@ class _Analysis:
     def _substituted(self, size: Dim) -> Dim:
         found: Dim = substitute(size, self.equal)
         return found
+
+
+def _is_reduction(op: Op) -> bool:
+    return kind_of(op) is Kind.REDUCTION or op.definition is ops.reduce_mean
 
 
 def _named(shape: Shape) -> list[Dim]:

@@ -7,26 +7,29 @@ with its own batch. What the runs share is split off, to be computed once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from graphdrop import ops
-from graphdrop.compiler.steps import REDUCTIONS
+from graphdrop.base import philox
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, needed_ops
+from graphdrop.ir.primitive import Kind, Rules, kind_of
 from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, symbol
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import moved_axis, reshaped
 from graphdrop.transforms.lowering import Lowered
 
 RUNS = symbol("#runs")
 
-# These cost nothing to repeat, where handing their results over would mean copying them.
-_VIEWS = (ops.reshape, ops.transpose, ops.broadcast_to, ops.slice, ops.windows)
+# What has no inputs is the same in all runs, but for `run_position`.
+_RULES: Rules[Callable[..., Variable]] = Rules(
+    "vmap", covers=lambda each: each.kind not in (Kind.SOURCE, Kind.HOST) and not each.writes_state
+)
 
 
 class Batched(NamedTuple):
@@ -51,7 +54,7 @@ def batch_runs(lowered: Lowered) -> Batched | None:
             with Building(graph, op.origin):
                 inputs = [new[x] for x in op.inputs]
                 if y in varies:
-                    new[y] = _Rules(op, [x in varies for x in op.inputs]).apply(inputs)
+                    new[y] = _ForAllRuns(op, [x in varies for x in op.inputs]).apply(inputs)
                 else:
                     new[y] = op.definition(*inputs, **op.attrs)
     feeds, results = ([new[x] for x in old] for old in (lowered.feeds + shared, lowered.results))
@@ -75,29 +78,27 @@ def _downstream(work: Sequence[Op], sources: set[Variable]) -> set[Variable]:
 
 
 def _handed_over(lowered: Lowered, varies: set[Variable]) -> list[Variable]:
-    """The shared values that take work, and that the varying part reads."""
+    """The shared values that take work, as views do not, and that the varying part reads."""
     from_data = _downstream(lowered.ops, {*lowered.feeds, *lowered.state})
     read, handed = set(lowered.results), []
     for op in reversed(lowered.ops):
         (y,) = op.outputs
-        if y in read and y in from_data and y not in varies and op.definition not in _VIEWS:
+        if y in read and y in from_data and y not in varies and kind_of(op) is not Kind.VIEW:
             handed.append(y)
         elif y in read:
             read.update(op.inputs)
     return handed[::-1]
 
 
-class _Rules:
-    """Builds one primitive for all the runs. There is a method for each that is not elementwise."""
+class _ForAllRuns:
+    """Builds one primitive for all the runs."""
 
     def __init__(self, op: Op, varies: Sequence[bool]) -> None:
         self.op, self.varies = op, varies
         self.shape = (RUNS, *op.outputs[0].shape)
 
     def apply(self, inputs: Sequence[Variable]) -> Variable:
-        name = "reduce" if self.op.type in REDUCTIONS else self.op.type
-        result: Variable = getattr(self, name, self.elementwise)(*inputs, **self.op.attrs)
-        return result
+        return _RULES[self.op.definition](self, *inputs, **self.op.attrs)
 
     def same(self, *inputs: Variable, **changes: Any) -> Variable:
         return self.op.definition(*inputs, **{**self.op.attrs, **changes})
@@ -120,84 +121,91 @@ class _Rules:
         """Axes of the original first input, as they are numbered now."""
         return tuple(axis + 1 for axis in axes_of(axes, self.op.inputs[0].ndim))
 
-    def elementwise(self, *inputs: Variable) -> Variable:
+    # The stacks of `dot` broadcast, and a stack times one matrix is one tall product.
+    @_RULES.of(Kind.ELEMENTWISE, ops.dot)
+    def elementwise(self, *inputs: Variable, **_: Any) -> Variable:
         return self.same(*self.aligned(inputs))
 
-    dot = elementwise  # Its stacks broadcast, and a stack times one matrix is one tall product.
-
-    def cast(self, x: Variable, dtype: str) -> Variable:
+    @_RULES.of(Kind.COLLECTIVE)
+    def collective(self, x: Variable, **_: Any) -> Variable:
         return self.same(x)
 
-    def exchange(self, x: Variable, function: str) -> Variable:
-        return self.same(x)
-
+    @_RULES.of(ops.run_position)
     def run_position(self) -> Variable:
         return self.same() + ops.iota(shape=(RUNS,))
 
+    @_RULES.of(ops.random_draws)
     def random_draws(self, key: Variable, positions: Variable, **_: Any) -> Variable:
         return self.same(key, positions)
 
+    @_RULES.of(ops.keep_mask)
     def keep_mask(
         self, rate: Variable, key: Variable, position: Variable, **attrs: Any
     ) -> Variable:
         if not self.varies[0]:
             return self.same(rate, key, position)
         # A mask has one rate for all its rows, so compare with the draws as it would.
-        threshold = ops.floor(self.aligned([rate, key, position])[0] * 2.0**32 + 0.5)
+        threshold = ops.floor(philox.threshold(self.aligned([rate, key, position])[0]))
         return threshold <= ops.random_draws(key, position, **attrs).astype(FLOAT64) + 2.0**31
 
+    @_RULES.of(ops.guard)
     def guard(self, x: Variable, is_valid: Variable, **_: Any) -> Variable:
         return self.same(*self.repeated([x, is_valid]))
 
+    @_RULES.of(Kind.REDUCTION)
     def reduce(self, x: Variable, dim: Any, **_: Any) -> Variable:
         return self.same(x, dim=self.moved(dim))
 
+    @_RULES.of(ops.reshape)
     def reshape(self, x: Variable, **_: Any) -> Variable:
         return self.same(x, shape=self.shape)
 
+    @_RULES.of(ops.broadcast_to)
     def broadcast_to(self, x: Variable, **_: Any) -> Variable:
         return self.same(*self.aligned([x]), shape=self.shape)
 
+    @_RULES.of(ops.transpose)
     def transpose(self, x: Variable, perm: Any) -> Variable:
         return self.same(x, perm=(0, *self.moved(perm)))
 
+    @_RULES.of(ops.slice)
     def slice(self, x: Variable, axes: Any, **_: Any) -> Variable:
         return self.same(x, axes=self.moved(axes))
 
+    @_RULES.of(ops.unslice)
     def unslice(self, x: Variable, axes: Any, **_: Any) -> Variable:
         return self.same(x, axes=self.moved(axes), shape=self.shape)
 
+    @_RULES.of(ops.concat)
     def concat(self, *parts: Variable, axis: int) -> Variable:
         return self.same(*self.repeated(parts), axis=self.moved(axis)[0])
 
+    @_RULES.of(ops.windows)
     def windows(self, x: Variable, axis: int, **_: Any) -> Variable:
         return self.same(x, axis=self.moved(axis)[0])
 
+    @_RULES.of(ops.overlap_add)
     def overlap_add(self, x: Variable, axis: int, **_: Any) -> Variable:
         return self.same(x, axis=axis % self.op.outputs[0].ndim + 1)
 
+    @_RULES.of(ops.take)
     def take(self, x: Variable, index: Variable, axis: int) -> Variable:
         if not self.varies[1]:
             return self.same(x, index, axis=axis + 1)
         if self.varies[0]:  # Lay the runs' tables end to end, and send each run to its own.
-            length, x = x.shape[axis + 1], _move_axis(x, 0, axis)
+            length, x = x.shape[axis + 1], moved_axis(x, 0, axis)
             x = reshaped(x, (*x.shape[:axis], RUNS * length, *x.shape[axis + 2 :]))
             index = _apart(index, length)
-        return _move_axis(self.same(x, index), axis, 0)
+        return moved_axis(self.same(x, index), axis, 0)
 
+    @_RULES.of(ops.put_add)
     def put_add(self, x: Variable, index: Variable, axis: int, length: Dim) -> Variable:
         if not self.varies[1]:
             return self.same(x, index, axis=axis + 1)
-        x = _move_axis(self.repeated([x, index])[0], 0, axis)
+        x = moved_axis(self.repeated([x, index])[0], 0, axis)
         sums = self.same(x, _apart(index, length), length=RUNS * length)
-        return _move_axis(reshaped(sums, spliced(sums.shape, axis, RUNS, length)), axis, 0)
+        return moved_axis(reshaped(sums, spliced(sums.shape, axis, RUNS, length)), axis, 0)
 
 
 def _apart(index: Variable, length: Dim) -> Variable:
     return index + ops.iota(shape=index.shape) * length
-
-
-def _move_axis(x: Variable, source: int, target: int) -> Variable:
-    order = [axis for axis in range(x.ndim) if axis != source]
-    order.insert(target, source)
-    return ops.transpose(x, perm=order)

@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from graphdrop.base.arguments import checked_integer, integer
 from graphdrop.base.philox import STEP_BITS
 from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.distributed.stages import Staged
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.sizes import product, with_symbols
-from graphdrop.ir.state import checked_integer
 from graphdrop.ir.types import FLOAT64, Array
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import integer
 from graphdrop.runtime.executor import Executor
 from graphdrop.runtime.feeds import Feeder
 from graphdrop.training.evaluation import check_arguments

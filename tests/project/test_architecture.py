@@ -7,7 +7,7 @@ from support import ROOT
 
 PACKAGE = ROOT / "graphdrop"
 # Methods that users expect on a Program or a Variable, which import when they are called.
-CONVENIENCES = {("ir", "drawing"), ("ir", "ops")}
+CONVENIENCES = {("ir", "inspection"), ("ir", "ops")}
 
 
 def ranks():

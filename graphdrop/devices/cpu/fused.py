@@ -9,14 +9,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from graphdrop.compiler.fusion import COSTLY
+from graphdrop import ops
 from graphdrop.compiler.steps import (
-    REDUCTIONS,
     WRITES,
     Instruction,
     Kernel,
+    Opcode,
     access_of,
-    identity_of,
     total_dtype,
 )
 from graphdrop.compiler.views import Buffer
@@ -30,8 +29,10 @@ from graphdrop.devices.cpu.loops import (
 )
 from graphdrop.devices.cpu.scalars import FUNCTIONS, cast
 from graphdrop.devices.cpu.target import Target
+from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Size, Sizes, ceil_divide, product
 from graphdrop.ir.types import BOOL, FLOAT32, INT64, DType
+from graphdrop.ops.primitives.reductions import identity_of
 
 # How much of an independent vector axis makes one item.
 _SHORT_RUN, _LONG_RUN = 256, 1024
@@ -65,8 +66,7 @@ class FusedKernel:
         steps = [
             kernel.body[i].function for phase in kernel.phases for i in phase.before + phase.loop
         ]
-        weights = {"literal": 0, "load": 2, **dict.fromkeys(WRITES, 3), **dict.fromkeys(COSTLY, 10)}
-        self._work_per_vector = sum(weights.get(function, 1) for function in steps)
+        self._work_per_vector = sum(map(_work_of, steps))
 
     def call(self, buffers: Sequence[Buffer], sizes: Sizes) -> Call:
         shape = sizes.of(self._kernel.shape)
@@ -150,7 +150,7 @@ class _Renderer:
             for i, cell in totals.items():
                 step, total = kernel.body[i], cell.value
                 if self.axis in self.serial:
-                    total = total.folded(FUNCTIONS[REDUCTIONS[step.function]]).repeated(self.lanes)
+                    total = total.folded(FUNCTIONS[step.combiner]).repeated(self.lanes)
                 self.values[i] = cast(total, step.dtype, self.target)
 
     def phases_by_rows(self, along: _Loop) -> None:
@@ -174,7 +174,7 @@ class _Renderer:
                 self.serial_loops(self.serial, row)
 
     def folds(self, loop: Sequence[int]) -> list[int]:
-        return [i for i in loop if self.kernel.body[i].function in REDUCTIONS]
+        return [i for i in loop if self.kernel.body[i].is_reduction]
 
     def keep(self, numbers: Iterable[int]) -> None:
         for i in sorted(numbers):
@@ -235,17 +235,18 @@ class _Renderer:
             return self.code.value(self.elements(step)[0], INT64, self.lanes)
         if step.function == "literal":
             return self.code.value(step.value, step.dtype, self.lanes)
-        if step.function == "cast":
+        assert isinstance(step.function, Primitive)
+        if step.function is ops.cast:
             return cast(inputs[0], step.dtype, self.target)
         return FUNCTIONS[step.function](*inputs)
 
     def identity(self, step: Instruction) -> Value:
         dtype = total_dtype(step)
-        return self.code.value(identity_of(step.function, dtype), dtype, self.lanes)
+        return self.code.value(identity_of(step.combiner, dtype), dtype, self.lanes)
 
     def fold(self, step: Instruction, total: Cell | _Kept, value: Value) -> None:
         old = total.value
-        new = FUNCTIONS[REDUCTIONS[step.function]](cast(value, old.dtype, self.target), old)
+        new = FUNCTIONS[step.combiner](cast(value, old.dtype, self.target), old)
         total.value = self.mask.select(new, old) if self.mask else new
 
     def elements(self, step: Instruction) -> tuple[Value, bool]:
@@ -330,6 +331,12 @@ class _Kept:
     @value.setter
     def value(self, value: Value) -> None:
         self._address().store(value.resized(UINT8) if self._is_bool else value)
+
+
+def _work_of(function: Primitive | Opcode) -> int:
+    if isinstance(function, Primitive):
+        return 10 if function.is_costly else 1
+    return {"literal": 0, "index": 1, "load": 2}.get(function, 3)
 
 
 def _stored_as(dtype: DType) -> DType:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graphdrop.compiler.steps import REDUCTIONS, WRITES, Kernel
+from graphdrop.compiler.steps import WRITES, Kernel
+from graphdrop.devices.cpu.scalars import SERIES
 
 # A load at up to this stride is one wide load and a shuffle. Past it, it is a gather.
 LONGEST_SHUFFLED_STRIDE = 4
@@ -32,16 +33,16 @@ def vector_axis(kernel: Kernel, lanes: int) -> int | None:
 
 
 def has_series(kernel: Kernel, axis: int) -> bool:
-    """Whether each vector goes through a long chain, which gains from having others beside it."""
+    """Whether each vector goes through one of the `SERIES`."""
     steps = zip(kernel.body, kernel.varies, strict=True)
-    return any(step.function in ("exp", "log", "tanh") and axis in axes for step, axes in steps)
+    return any(step.function in SERIES and axis in axes for step, axes in steps)
 
 
 def computed_once(kernel: Kernel) -> tuple[list[list[int]], set[int]]:
     """Each phase's loop without what an earlier one computed, and the values so handed on."""
     body, loops, done, handed_on = kernel.body, [], set[int](), set[int]()
     for _, loop in kernel.phases:
-        needed = {i for i in loop if body[i].function in (*REDUCTIONS, *WRITES)}
+        needed = {i for i in loop if body[i].is_reduction or body[i].function in WRITES}
         for i in reversed(loop):
             if i in needed and i not in done:
                 needed.update(j for j in body[i].arguments if j in loop)

@@ -37,7 +37,7 @@ def mask_source(target: Target, has_rate: bool) -> str:
     key, positions = code.next_buffer(UINT64).load(), code.next_buffer(UINT64)
     out = code.next_buffer(UINT64 if has_rate else UINT32)
     stream, first_block, items_per_run = code.next_integers(3)
-    threshold = rate and philox.split_threshold((rate * 2.0**32 + 0.5).converted("fptosi", UINT64))
+    threshold = rate and philox.split_threshold(philox.threshold(rate).converted("fptosi", UINT64))
 
     def pieces(blocks: Value) -> Value:
         halves: tuple[Value, Value] = philox.philox(blocks, position.repeated(count), key)

@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphdrop import ops
 from graphdrop.devices.cpu.emit import UINT16, UINT32, Value, mangled
 from graphdrop.devices.cpu.target import Target
+from graphdrop.ir.primitive import Primitive, Rules, is_elementwise
 from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 
 # ln 2 in two parts. The first is short, so its product with any exponent is exact.
@@ -91,34 +93,49 @@ def _divisor(b: Value) -> Value:
     return (b.equals(0) | b.equals(-1)).select(1, b)
 
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "power": lambda a, b: a.intrinsic("pow", b),
-    "maximum": _extreme(operator.gt),
-    "minimum": _extreme(operator.lt),
-    "truncate_divide": lambda a, b: b.equals(_divisor(b)).select(a // _divisor(b), a * b),
-    "fmod": lambda a, b: a % (b if a.dtype.kind == "f" else _divisor(b)),
-    "negative": operator.neg,
-    "abs": lambda x: x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x),
-    "floor": lambda x: x.intrinsic("floor"),
-    "sqrt": lambda x: x.intrinsic("sqrt"),
-    "exp": exp,
-    "log": log,
-    "tanh": tanh,
-    "sin": lambda x: x.intrinsic("sin"),
-    "cos": lambda x: x.intrinsic("cos"),
-    "equal": Value.equals,
-    "not_equal": Value.differs,
-    "less_than": operator.lt,
-    "less_equal": operator.le,
-    "logical_and": operator.and_,
-    "logical_or": operator.or_,
-    "logical_not": operator.invert,
-    "where": Value.select,
+def _from_libm(primitive: Primitive) -> Callable[..., Value] | None:
+    """A call of C's function for each lane."""
+
+    def call(*inputs: Value) -> Value:
+        x = inputs[0]
+        name = f"{primitive.libm}{'f' * (x.dtype == FLOAT32)}"
+        lanes = ([each.lane(i) for each in inputs] for i in range(x.lanes))
+        return x.code.joined([x.code.call(name, scalars, x.dtype) for scalars in lanes])
+
+    return call if primitive.libm else None
+
+
+# Each is a long chain of instructions, which gains from having others beside it.
+SERIES = {ops.exp: exp, ops.log: log, ops.tanh: tanh}
+
+# `cast` needs the target too, and so is called apart.
+FUNCTIONS: Rules[Callable[..., Value]] = Rules(
+    "the CPU", covers=lambda each: is_elementwise(each) and each is not ops.cast, derived=_from_libm
+)
+FUNCTIONS.own |= {
+    ops.add: operator.add,
+    ops.subtract: operator.sub,
+    ops.multiply: operator.mul,
+    ops.divide: operator.truediv,
+    ops.power: lambda a, b: a.intrinsic("pow", b),
+    ops.maximum: _extreme(operator.gt),
+    ops.minimum: _extreme(operator.lt),
+    ops.truncate_divide: lambda a, b: b.equals(_divisor(b)).select(a // _divisor(b), a * b),
+    ops.fmod: lambda a, b: a % (b if a.dtype.kind == "f" else _divisor(b)),
+    ops.negative: operator.neg,
+    ops.abs: lambda x: x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x),
+    ops.floor: lambda x: x.intrinsic("floor"),
+    ops.sqrt: lambda x: x.intrinsic("sqrt"),
+    ops.equal: Value.equals,
+    ops.not_equal: Value.differs,
+    ops.less_than: operator.lt,
+    ops.less_equal: operator.le,
+    ops.logical_and: operator.and_,
+    ops.logical_or: operator.or_,
+    ops.logical_not: operator.invert,
+    ops.where: Value.select,
 }
+FUNCTIONS.own.update(SERIES.items())
 
 
 def cast(x: Value, dtype: DType, target: Target) -> Value:

@@ -7,21 +7,16 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphdrop.compiler.steps import (
-    REDUCTIONS,
-    WRITES,
-    Instruction,
-    Kernel,
-    access_of,
-    identity_of,
-    total_dtype,
-)
+from graphdrop import ops
+from graphdrop.compiler.steps import WRITES, Instruction, Kernel, access_of, total_dtype
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cuda import scalars
 from graphdrop.devices.cuda.calling import Call, Code, Writer
 from graphdrop.devices.cuda.threads import Division, Sharing
+from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Size, Sizes
 from graphdrop.ir.types import BOOL, INT64, DType
+from graphdrop.ops.primitives.reductions import identity_of
 
 
 class _Form(NamedTuple):
@@ -50,7 +45,7 @@ class FusedKernel:
         partials = {
             i: Buffer("temporary", total_dtype(step), sharing.teams * items * division.lanes)
             for i, step in enumerate(body)
-            if step.function in REDUCTIONS
+            if step.is_reduction
         }
 
         def call(stage: int | None, teams: int = 1) -> Call:
@@ -120,7 +115,7 @@ class _Renderer:
         self.unravel("place", "item", {axis: self.integer(division.steps(axis)) for axis in axes})
         for number, (before, loop) in enumerate(kernel.phases):
             self.once(before, is_writer)
-            folds = [i for i in loop if kernel.body[i].function in REDUCTIONS]
+            folds = [i for i in loop if kernel.body[i].is_reduction]
             for i in folds:
                 self.start_fold(i)
             if self.stage not in (None, number):
@@ -187,12 +182,12 @@ class _Renderer:
     def start_fold(self, i: int) -> None:
         step = self.kernel.body[i]
         dtype = total_dtype(step)
-        identity = scalars.literal(identity_of(step.function, dtype), dtype)
+        identity = scalars.literal(identity_of(step.combiner, dtype), dtype)
         self.define(f"total{i}", dtype, identity, self.has_lanes(i))
 
     def fold(self, i: int, value: str) -> str:
         step, total = self.kernel.body[i], self.total(i)
-        folded = scalars.apply(REDUCTIONS[step.function], total_dtype(step), total, value)
+        folded = scalars.apply(step.combiner, total_dtype(step), total, value)
         return f"{total} = {folded};"
 
     def fold_partials(self, folds: Sequence[int]) -> None:
@@ -227,7 +222,7 @@ class _Renderer:
         for i in numbers:
             step = self.kernel.body[i]
             inputs = [self.values[argument] for argument in step.arguments]
-            if step.function in REDUCTIONS:
+            if step.is_reduction:
                 takes_lanes = self.has_lanes(i) or self.division.lane_axis in self.kernel.serial
                 value = scalars.cast(inputs[0], step.dtype, total_dtype(step))
                 self.each_lane(self.fold(i, value), takes_lanes)
@@ -244,7 +239,8 @@ class _Renderer:
     def expression(self, step: Instruction, inputs: Sequence[str]) -> str:
         if step.function == "index":
             return self.element(step)
-        if step.function == "cast":
+        assert isinstance(step.function, Primitive)
+        if step.function is ops.cast:
             return scalars.cast(inputs[0], self.kernel.body[step.arguments[0]].dtype, step.dtype)
         return scalars.apply(step.function, step.dtype, *inputs)
 
@@ -267,7 +263,7 @@ class _Renderer:
     def write(self, i: int, value: str) -> None:
         step = self.kernel.body[i]
         if step.function == "accumulate":
-            value = scalars.apply("add", step.dtype, self.read(i), value)
+            value = scalars.apply(ops.add, step.dtype, self.read(i), value)
         pointer = self.pointer(access_of(step).buffer)
         if not self.is_vector(step):
             self.each_lane(f"{pointer}[{self.element(step)}] = {value};", self.has_lanes(i))

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 from graphdrop.base import philox
 from graphdrop.compiler.steps import Mask
@@ -43,6 +44,16 @@ class _Word:
     __lshift__, __rshift__ = map(_operator, ("<<", ">>"))
 
 
+class _Real(str):
+    """A float64 expression."""
+
+    def __mul__(self, number: Any) -> _Real:
+        return _Real(f"({self} * {number!r})")
+
+    def __add__(self, number: Any) -> _Real:
+        return _Real(f"({self} + {number!r})")
+
+
 @functools.cache
 def _mask_code(has_rate: bool, has_runs: bool) -> Code:
     code, numbers = Writer(), count()
@@ -63,7 +74,9 @@ def _mask_code(has_rate: bool, has_runs: bool) -> Code:
         block = word("block", "first_block + item - run * per_run")
         upper = piece(block)
         if has_rate:
-            high, low = philox.split_threshold(word("threshold", "u64(*rate * 0x1p32 + 0.5)"))
+            high, low = philox.split_threshold(
+                word("threshold", f"u64({philox.threshold(_Real('*rate'))})")
+            )
             code.line("u32 keep = 0, tied = 0;")
             code.line(f"EACH_LANE(8) keep |= u32({upper} > u32({high.name})) << lane;")
             code.line(f"EACH_LANE(8) tied |= u32({upper} == u32({high.name})) << lane;")

@@ -3,49 +3,49 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphdrop import ops
+from graphdrop.ir.primitive import Primitive, Rules, is_elementwise
 from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, SHORT_NAMES, DType
 
-_ON_ANY = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "maximum": "{0} > {1} ? {0} : {1}",
-    "minimum": "{0} < {1} ? {0} : {1}",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
-    "less_than": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "logical_and": "{0} && {1}",
-    "logical_or": "{0} || {1}",
-    "logical_not": "!{0}",
-    "where": "{0} ? {1} : {2}",
+
+class _Forms(NamedTuple):
+    """{f} is the suffix of C's functions on float32. {u} is the unsigned type, which wraps."""
+
+    plain: str
+    on_integers: str | None = None
+
+
+def _from_libm(primitive: Primitive) -> _Forms | None:
+    return _Forms(f"{primitive.libm}{{f}}({{all}})") if primitive.libm else None
+
+
+_FORMS: Rules[_Forms] = Rules(
+    "CUDA", covers=lambda each: is_elementwise(each) and each is not ops.cast, derived=_from_libm
+)
+_FORMS.own |= {
+    ops.add: _Forms("{0} + {1}", "{u}({0}) + {u}({1})"),
+    ops.subtract: _Forms("{0} - {1}", "{u}({0}) - {u}({1})"),
+    ops.multiply: _Forms("{0} * {1}", "{u}({0}) * {u}({1})"),
+    ops.divide: _Forms("{0} / {1}"),
+    ops.negative: _Forms("-{0}", "-{u}({0})"),
+    ops.abs: _Forms("fabs{f}({0})", "{0} < 0 ? -{u}({0}) : {u}({0})"),
+    ops.maximum: _Forms("{0} > {1} || {0} != {0} ? {0} : {1}", "{0} > {1} ? {0} : {1}"),
+    ops.minimum: _Forms("{0} < {1} || {0} != {0} ? {0} : {1}", "{0} < {1} ? {0} : {1}"),
+    ops.truncate_divide: _Forms("{1} == 0 || {1} == -1 ? {u}({0}) * {u}({1}) : {u}({0} / {1})"),
+    ops.fmod: _Forms("fmod{f}({0}, {1})", "{1} == 0 || {1} == -1 ? 0 : {0} % {1}"),
+    ops.equal: _Forms("{0} == {1}"),
+    ops.not_equal: _Forms("{0} != {1}"),
+    ops.less_than: _Forms("{0} < {1}"),
+    ops.less_equal: _Forms("{0} <= {1}"),
+    ops.logical_and: _Forms("{0} && {1}"),
+    ops.logical_or: _Forms("{0} || {1}"),
+    ops.logical_not: _Forms("!{0}"),
+    ops.where: _Forms("{0} ? {1} : {2}"),
 }
-# {f} is the suffix by which C's library names a function's float32 form.
-_ON_FLOATS = _ON_ANY | {
-    "divide": "{0} / {1}",
-    "negative": "-{0}",
-    "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
-    "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
-    "power": "pow{f}({0}, {1})",
-    "fmod": "fmod{f}({0}, {1})",
-    "abs": "fabs{f}({0})",
-    **{name: name + "{f}({0})" for name in ("floor", "sqrt", "exp", "log", "tanh", "sin", "cos")},
-}
-# {u} is the unsigned type, in which overflow wraps around as NumPy's does.
-_ON_INTEGERS = _ON_ANY | {
-    "add": "{u}({0}) + {u}({1})",
-    "subtract": "{u}({0}) - {u}({1})",
-    "multiply": "{u}({0}) * {u}({1})",
-    "negative": "-{u}({0})",
-    "abs": "{0} < 0 ? -{u}({0}) : {u}({0})",
-    "truncate_divide": "{1} == 0 || {1} == -1 ? {u}({0}) * {u}({1}) : {u}({0} / {1})",
-    "fmod": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}",
-}
-_FORMS = {"b": _ON_ANY, "f": _ON_FLOATS, "i": _ON_INTEGERS}
 
 
 def type_name(dtype: DType) -> str:
@@ -57,10 +57,12 @@ def stored_type_name(dtype: DType) -> str:
     return "u8" if dtype == BOOL else type_name(dtype)
 
 
-def apply(function: str, dtype: DType, *operands: str) -> str:
+def apply(function: Primitive, dtype: DType, *operands: str) -> str:
     """An expression for `function`, to be assigned to a variable of its result's `dtype`."""
     suffix, unsigned = "f" * (dtype == FLOAT32), f"u{8 * dtype.itemsize}"
-    return _FORMS[dtype.kind][function].format(*operands, f=suffix, u=unsigned)
+    plain, on_integers = _FORMS[function]
+    form = plain if dtype.kind == "f" else on_integers or plain
+    return form.format(*operands, all=", ".join(operands), f=suffix, u=unsigned)
 
 
 def cast(x: str, source: DType, dtype: DType) -> str:

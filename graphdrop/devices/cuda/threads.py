@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from graphdrop.compiler.steps import REDUCTIONS, WRITES, Instruction, Kernel, access_of
+from graphdrop.compiler.steps import WRITES, Instruction, Kernel, access_of
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, VECTOR_BYTES, WARP_THREADS
 from graphdrop.ir.sizes import Dim, Sizes, product
 
@@ -94,7 +94,7 @@ class Division:
         if len(sums) != 1 or access_of(sums[0]).step is None:
             return None
         # Owners cannot wait for each other, to combine totals or to replace what all have read.
-        if self.writes_once_per_item or any(step.function in REDUCTIONS for step in kernel.body):
+        if self.writes_once_per_item or any(step.is_reduction for step in kernel.body):
             return None
         index = sums[0].arguments[-1]
         varies = kernel.varies[index]

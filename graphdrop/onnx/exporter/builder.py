@@ -14,6 +14,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.types import INT64, DType
 from graphdrop.ir.variable import Variable
+from graphdrop.ops import dropout
 
 
 class Builder:
@@ -22,7 +23,9 @@ class Builder:
     def __init__(self, opset: int, program: Program, inputs: Sequence[Variable]) -> None:
         self.opset = opset
         self.program = program
-        self.dropout_streams = {op.attrs["stream"] for op in program.ops if op.type == "dropout"}
+        self.dropout_streams = {
+            op.attrs["stream"] for op in program.ops if op.definition is dropout
+        }
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self._names = set(program.variables)

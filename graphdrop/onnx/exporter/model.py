@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
+from graphdrop.base.arguments import integer
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op, needed_ops
@@ -19,7 +20,6 @@ from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import CONDITIONS, FORMS
 from graphdrop.onnx.importer.files import MAX_FILE_BYTES
 from graphdrop.onnx.metadata import add_metadata
-from graphdrop.ops.checks import integer
 from graphdrop.transforms.lowering import lower
 
 OLDEST_OPSET = 13
@@ -51,7 +51,7 @@ def _to_graph(program: Program, opset: int) -> onnx.GraphProto:
 
     def has_form(definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
         applies = CONDITIONS.get(definition)
-        return definition in FORMS and (applies is None or applies(opset, *inputs, **attrs))
+        return bool(FORMS.get(definition)) and (applies is None or applies(opset, *inputs, **attrs))
 
     # The values on the way are fetched only to learn which nodes should carry their names.
     inner = [y for op in needed_ops(program.ops, outputs) for y in op.outputs if not y.is_temporary]
@@ -82,7 +82,7 @@ def _add_nodes(
     names = {variable: variable.name for variable in declared}
     for op in ops:
         try:
-            if op.definition not in FORMS:
+            if FORMS.get(op.definition) is None:
                 raise ValueError("ONNX has nothing like it")
             results = FORMS[op.definition](builder, op, *(names[x] for x in op.inputs))
         except ValueError as error:

@@ -13,47 +13,49 @@ from onnx import numpy_helper
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
+from graphdrop.ir.primitive import Primitive, Rules, reaches_devices
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
 from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.importer.operators.arithmetic import SAME_OP
 from graphdrop.ops.checks import axes_of, spliced
-from graphdrop.ops.rates import scheduled_value
-from graphdrop.ops.reductions import Axes
-from graphdrop.ops.slicing import spans
+from graphdrop.ops.primitives.reductions import Axes
+from graphdrop.ops.primitives.scheduled import scheduled_value
+from graphdrop.ops.primitives.slices import spans
 
 Form: TypeAlias = Callable[..., str | list[str]]
 Condition: TypeAlias = Callable[..., bool]
 
-FORMS: dict[OpDef, Form] = {}
+
+def _by_trait(primitive: Primitive) -> Form | None:
+    return _as_operator(primitive.onnx) if primitive.onnx else None
+
+
+def _as_operator(kind: str) -> Form:
+    return lambda b, op, *inputs: b.node(kind, *inputs, **op.attrs)
+
+
+# A file has no state to write, and no ranks.
+FORMS: Rules[Form] = Rules(
+    "ONNX export", lambda each: reaches_devices(each) and not each.writes_state, _by_trait
+)
 # When a formula's form applies: (opset, *inputs, **attributes) -> bool. Otherwise it is expanded.
 CONDITIONS: dict[OpDef, Condition] = {}
 
 
 def form(*kinds: OpDef, when: Condition | None = None) -> Callable[[Form], Form]:
     def register(function: Form) -> Form:
-        FORMS.update(dict.fromkeys(kinds, function))
+        FORMS.own.update(dict.fromkeys(kinds, function))
         CONDITIONS.update(dict.fromkeys(kinds, when) if when else {})
         return function
 
     return register
 
 
-_SAME_OPERATOR = {op: kind for kind, op in SAME_OP.items() if op.is_primitive} | {
-    ops.multiply: "Mul",
-    ops.divide: "Div",
-    ops.power: "Pow",
-    ops.dot: "MatMul",
-    ops.concat: "Concat",
-    ops.gather: "Gather",
-}
-
-
-@form(*_SAME_OPERATOR)
-def _same_operator(b: Builder, op: Op, *inputs: str) -> str:
-    return b.node(_SAME_OPERATOR[op.definition], *inputs, **op.attrs)
+form(ops.dot)(_as_operator("MatMul"))
+form(ops.concat)(_as_operator("Concat"))
+form(ops.gather, ops.take)(_as_operator("Gather"))
 
 
 @form(ops.not_equal)
@@ -91,8 +93,8 @@ def _cast(b: Builder, op: Op, x: str) -> str:
     return b.cast(x, op.outputs[0].dtype)
 
 
-@form(ops.check_range)
-def _unchecked(b: Builder, op: Op, x: str) -> str:
+@form(ops.check_range, ops.guard)
+def _unchecked(b: Builder, op: Op, x: str, *is_valid: str) -> str:
     return x  # ONNX has no assertions.
 
 
@@ -185,7 +187,7 @@ def _overlap_add(b: Builder, op: Op, x: str) -> str:
     return _scatter(b, b.reshape(x, flat), flat, _window_positions(b, shape, op), axis, y.type)
 
 
-@form(ops.scatter_add)
+@form(ops.scatter_add, ops.put_add)
 def _scatter_add(b: Builder, op: Op, x: str, index: str) -> str:
     (y,), axis = op.outputs, op.attrs["axis"]
     flat = spliced(y.shape, axis, product(op.inputs[1].shape))

@@ -15,11 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from graphdrop import ops
 from graphdrop.base.memory import HOST
-from graphdrop.devices.arrays import Primitives
+from graphdrop.devices.interpreter import apply_primitive
 from graphdrop.ir import sizes
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op
+from graphdrop.ir.primitive import carried
 from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, Size, is_nonnegative
 from graphdrop.ir.types import Array
@@ -28,7 +31,6 @@ from graphdrop.ops.resizing import ratio_of
 
 # No list of sizes is longer, and a tiny file must not make us fill a huge tensor.
 MAX_ELEMENTS = 1024
-_MOVES = ("reshape", "transpose", "broadcast_to", "slice", "concat", "take", "where")
 
 
 class NotKnownError(ValueError):
@@ -61,40 +63,39 @@ class Evaluator:
         self._weights = weights
         # What is not known has its culprit in place of an array.
         self._values: dict[Variable, Array | Variable] = {}
-        self._primitives = Primitives(HOST)
         # The sizes of actual axes, which are not negative even where algebra cannot show it.
         self._lengths: set[Dim] = set()
 
     @property
-    def _on_sizes(self) -> dict[str, Callable[..., Any]]:
+    def _on_sizes(self) -> dict[OpDef, Callable[..., Any]]:
         """Made anew, since its bound methods would tie the weights into a cycle."""
         return {
-            "add": operator.add,
-            "subtract": operator.sub,
-            "multiply": operator.mul,
-            "negative": operator.neg,
-            "maximum": sizes.maximum,
-            "minimum": sizes.minimum,
-            "truncate_divide": self._quotient,
-            "fmod": lambda a, b: a - self._quotient(a, b) * b,
-            "remainder": lambda a, b: a - sizes.floor_divide(a, b) * b,
-            "equal": self._is_equal,
-            "not_equal": lambda a, b: not self._is_equal(a, b),
-            "less_than": self._is_less,
-            "less_equal": lambda a, b: not self._is_less(b, a),
+            ops.add: operator.add,
+            ops.subtract: operator.sub,
+            ops.multiply: operator.mul,
+            ops.negative: operator.neg,
+            ops.maximum: sizes.maximum,
+            ops.minimum: sizes.minimum,
+            ops.truncate_divide: self._quotient,
+            ops.fmod: lambda a, b: a - self._quotient(a, b) * b,
+            ops.remainder: lambda a, b: a - sizes.floor_divide(a, b) * b,
+            ops.equal: self._is_equal,
+            ops.not_equal: lambda a, b: not self._is_equal(a, b),
+            ops.less_than: self._is_less,
+            ops.less_equal: lambda a, b: not self._is_less(b, a),
         }
 
     @property
-    def _on_ratios(self) -> dict[str, Callable[..., Any]]:
+    def _on_ratios(self) -> dict[OpDef, Callable[..., Any]]:
         """For floats: these take the numerator and the denominator of each operand."""
         return {
-            "add": lambda a, b, c, d: _ratio(a * d + c * b, b * d),
-            "subtract": lambda a, b, c, d: _ratio(a * d - c * b, b * d),
-            "multiply": lambda a, b, c, d: _ratio(a * c, b * d),
-            "divide": _divided,
-            "negative": lambda a, b: _ratio(-a, b),
-            "floor": sizes.floor_divide,
-            "cast": self._quotient,
+            ops.add: lambda a, b, c, d: _ratio(a * d + c * b, b * d),
+            ops.subtract: lambda a, b, c, d: _ratio(a * d - c * b, b * d),
+            ops.multiply: lambda a, b, c, d: _ratio(a * c, b * d),
+            ops.divide: _divided,
+            ops.negative: lambda a, b: _ratio(-a, b),
+            ops.floor: sizes.floor_divide,
+            ops.cast: self._quotient,
         }
 
     def __call__(self, variable: Variable) -> Array:
@@ -133,7 +134,7 @@ class Evaluator:
 
     def _results(self, op: Op, inputs: list[Array]) -> list[Array]:
         has_sizes = any(array.dtype == object for array in inputs)
-        if op.definition.is_primitive or (has_sizes and op.type in self._on_sizes):
+        if op.definition.is_primitive or (has_sizes and op.definition in self._on_sizes):
             return [self._apply(op, inputs, has_sizes)]
         graph = Graph()
         stand_ins = [graph.declare(f"#{i}", x.type, "input", "") for i, x in enumerate(op.inputs)]
@@ -143,14 +144,14 @@ class Evaluator:
 
     def _apply(self, op: Op, inputs: list[Array], has_sizes: bool) -> Array:
         (y,), attrs = op.outputs, dict(op.attrs)
-        if op.type == "fill_constant" and isinstance(attrs["value"], Size):
+        if op.definition is ops.fill_constant and isinstance(attrs["value"], Size):
             self._lengths.add(attrs["value"])
             return np.full(y.shape, attrs["value"], object)
-        if op.symbols or (op.type == "take" and inputs[1].dtype == object):
+        if op.symbols or (op.definition is ops.take and inputs[1].dtype == object):
             raise NotKnownError(y)
         with np.errstate(all="ignore"):
-            if not has_sizes or op.type in _MOVES:
-                result = np.asarray(self._primitives.apply(op, inputs, attrs))
+            if not has_sizes or carried(op):
+                result = np.asarray(apply_primitive(op, inputs, attrs, HOST))
             else:
                 result = self._with_sizes(op, inputs)
         items = result.flat if result.dtype == object else ()
@@ -160,11 +161,11 @@ class Evaluator:
     def _with_sizes(self, op: Op, inputs: list[Array]) -> Array:
         """Sizes stay exact, also where a file has cast them to floats."""
         (y,) = op.outputs
-        if op.type == "cast" and y.dtype.kind == "f":
+        if op.definition is ops.cast and y.dtype.kind == "f":
             return inputs[0]
-        is_float = op.inputs[0].dtype.kind == "f" or op.type == "cast"
-        on_ratios = is_float and y.dtype.kind != "b" and self._on_ratios.get(op.type)
-        if not (function := on_ratios or self._on_sizes.get(op.type)):
+        is_float = op.inputs[0].dtype.kind == "f" or op.definition is ops.cast
+        on_ratios = is_float and y.dtype.kind != "b" and self._on_ratios.get(op.definition)
+        if not (function := on_ratios or self._on_sizes.get(op.definition)):
             raise NotKnownError(y)
 
         def apply(*items: Any) -> Any:
@@ -207,7 +208,7 @@ def _is_modest(op: Op) -> bool:
     if op.is_random or op.is_test is not None or op.definition.host:
         return False
     counts = [sizes.product(size for size in y.shape if size != 0) for y in op.outputs]
-    limit = math.inf if op.type == "constant" else MAX_ELEMENTS
+    limit = math.inf if op.definition is ops.constant else MAX_ELEMENTS
     return all(isinstance(count, int) and count <= limit for count in counts)
 
 

@@ -12,7 +12,7 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node
-from graphdrop.ops import add, multiply
+from graphdrop.ops import multiply
 
 # A number matches that constant. A name matches anything, but the same wherever it appears.
 # `(op, *operands)` matches that op's result, and `(name, op, *operands)` names the result too.
@@ -21,7 +21,6 @@ Pattern: TypeAlias = "float | str | tuple[Any, ...] | list[Any]"
 # Variables, and numbers for the constants.
 Found: TypeAlias = dict[str, Any]
 
-_COMMUTATIVE = (add, multiply)
 # Files hold constants such as sqrt(2) rounded to their dtype, and some to six digits.
 TOLERANCES = {FLOAT16: 5e-4, FLOAT32: 1e-6, FLOAT64: 1e-15}
 
@@ -70,7 +69,7 @@ class Matcher:
         else:
             return
         yield operands
-        if kind in _COMMUTATIVE:
+        if kind.is_commutative:
             yield operands[::-1]
 
     def _number_or(self, value: Variable) -> Any:

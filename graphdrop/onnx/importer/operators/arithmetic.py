@@ -8,48 +8,34 @@ from collections.abc import Callable
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
+from graphdrop.ir.primitive import primitives
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.files import dtype_of
 from graphdrop.onnx.importer.operators.node import Node, reads, supported
 from graphdrop.onnx.importer.operators.reductions import widened
 from graphdrop.ops.checks import ANY, common_dtype
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 
 # The operators that have no attributes and are exactly one op. Export draws on it too.
-SAME_OP = {
-    "Abs": ops.abs,
-    "Add": ops.add,
-    "And": ops.logical_and,
+# A reader further down takes the place of an entry.
+SAME_OP: dict[str, OpDef] = {
+    **{each.onnx: each for each in primitives() if each.onnx},
     "Ceil": ops.ceil,
-    "Cos": ops.cos,
-    "Equal": ops.equal,
     "Erf": ops.erf,
-    "Exp": ops.exp,
-    "Floor": ops.floor,
     "Greater": ops.greater_than,
     "GreaterOrEqual": ops.greater_equal,
     "Expm1": ops.expm1,
     "HardSwish": ops.hard_swish,
     "IsNaN": ops.isnan,
-    "Less": ops.less_than,
-    "LessOrEqual": ops.less_equal,
-    "Log": ops.log,
     "Log1p": ops.log1p,
     "Mish": ops.mish,
-    "Neg": ops.negative,
-    "Not": ops.logical_not,
-    "Or": ops.logical_or,
     "PRelu": ops.prelu,
     "Relu": ops.relu,
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
-    "Sin": ops.sin,
     "Softplus": ops.softplus,
     "Softsign": ops.softsign,
-    "Sqrt": ops.sqrt,
-    "Sub": ops.subtract,
-    "Tanh": ops.tanh,
     "Xor": ops.logical_xor,
 }
 

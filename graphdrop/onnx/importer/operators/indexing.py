@@ -11,7 +11,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads, supported
 from graphdrop.onnx.importer.operators.reductions import reduce_product
 from graphdrop.ops.checks import axis_of, same_shape, spliced
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 
 
 @reads("Gather")

@@ -7,9 +7,9 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.files import dtype_of
 from graphdrop.onnx.importer.operators.node import Node, reads, supported
 from graphdrop.ops.checks import axis_of
-from graphdrop.ops.elementwise import widened
 from graphdrop.ops.normalization import moments
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.scalar import widened
+from graphdrop.ops.primitives.views import reshaped
 
 
 @reads("BatchNormalization")

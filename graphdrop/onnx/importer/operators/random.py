@@ -11,8 +11,8 @@ from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.files import dtype_of
 from graphdrop.onnx.importer.operators.node import Node, filled, reads
+from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.random import UPSCALE
-from graphdrop.ops.shaping import reshaped
 
 # About half of the streams, so that more lie above those that seeds have picked. It is a prime,
 # so that a seed's high bits count too.

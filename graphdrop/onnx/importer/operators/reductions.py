@@ -12,8 +12,8 @@ from graphdrop.ir.types import FLOAT16, FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads
 from graphdrop.ops.checks import axes_of, axis_of
-from graphdrop.ops.reductions import reduced_shape
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.reductions import reduced_shape
+from graphdrop.ops.primitives.views import reshaped
 
 
 def reduce_product(x: Variable, *, dim: tuple[int, ...], keep_dim: bool = False) -> Variable:

@@ -19,7 +19,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads, supported
 from graphdrop.ops.checks import axes_of, axis_of, broadcast
 from graphdrop.ops.padding import MODES, padded_or_cropped
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 
 
 @reads("Identity")

@@ -13,7 +13,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, reads, supported
 from graphdrop.ops.checks import same_shape
 from graphdrop.ops.convolution import CONVOLUTIONS
-from graphdrop.ops.shaping import reshaped
+from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.sliding import Slide, per_axis, slides, windowed
 from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 
