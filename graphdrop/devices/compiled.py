@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import OutOfRangeError
 from graphdrop.base.memory import CACHE_LINE, Memory
 from graphdrop.compiler.ordering import recipes
@@ -65,7 +66,7 @@ class _Binding:
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.bindings: dict[Sizes, _Binding] = {}
+        self.bindings = BoundedCache[Sizes, _Binding](_BINDINGS_KEPT)
 
 
 class CompiledPlan(ABC):
@@ -180,9 +181,8 @@ class CompiledPlan(ABC):
         return passed
 
     def _bind(self, sizes: Sizes) -> _Binding:
-        bindings, memory, steps = self._thread.bindings, self._memory, self.plan.steps
-        if len(bindings) >= _BINDINGS_KEPT:
-            del bindings[next(iter(bindings))]
+        memory, steps = self._memory, self.plan.steps
+        self._thread.bindings.make_room()
         offsets, end = {}, 0
         for slot in self.plan.slots(sizes):
             offsets.update({self.places[buffer]: end for buffer in slot})

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, overload
 
 import numpy as np
 
+from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.base.philox import STREAM_BITS
 from graphdrop.ir.attributes import attrs_key, frozen
@@ -80,7 +81,7 @@ class OpDef:
     # For a scalar that the host works out before each run: (run, **attributes) -> number.
     host: Callable[..., int | float] | None = None
     defaults: dict[str, Any] = field(init=False)
-    _signatures: dict[Hashable, Signature] = field(init=False, default_factory=dict)
+    _signatures: BoundedCache[Hashable, Signature] = field(init=False)
 
     def __post_init__(self) -> None:
         parameters = inspect.signature(self.function).parameters.values()
@@ -88,6 +89,7 @@ class OpDef:
             p.name: self._frozen(p.name, p.default) for p in parameters if p.kind is p.KEYWORD_ONLY
         }
         self.__doc__ = self.function.__doc__
+        self._signatures = BoundedCache(_SIGNATURES_KEPT)
         taken = REGISTRY.get(self.name)
         # Users may define their own op again, as a notebook cell run twice does.
         if taken and taken.function.__module__.partition(".")[0] == "graphdrop":
@@ -137,12 +139,7 @@ class OpDef:
         is_valid = type(stream := attrs.get("stream")) is int and 0 <= stream < 1 << STREAM_BITS
         is_stream = is_valid and (self.is_random or self.defaults["stream"] is None)
         key = (tuple(types), attrs_key({**attrs, "stream": 0} if is_stream else attrs))
-        signature = self._signatures.get(key)
-        if signature is None:
-            if len(self._signatures) >= _SIGNATURES_KEPT:
-                self._signatures.clear()
-            signature = self._signatures[key] = self._trace(types, attrs)
-        return signature
+        return self._signatures.get(key) or self._signatures.add(key, self._trace(types, attrs))
 
     def expand(self, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> tuple[Variable, ...]:
         """Build the op's formula, one level deep, in the current graph."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import DTypeError, ShapeError, unknown_name
 from graphdrop.base.memory import Memory, plain_tensor
 from graphdrop.ir.op import Op
@@ -31,7 +32,7 @@ class Feeder:
         self._memory = memory
         # One op is enough to blame for a requirement that many share.
         self._requirements = dict(reversed(lowered.requirements))
-        self._sizes: dict[tuple[tuple[int, ...], ...], Sizes] = {}
+        self._sizes = BoundedCache[tuple[tuple[int, ...], ...], Sizes](_SHAPES_KEPT)
 
     def arrange(self, feed: Mapping[Any, Any]) -> list[Any]:
         """The values of `feed` that are needed, in the order of `inputs`."""
@@ -59,11 +60,8 @@ class Feeder:
             arrays.append(value)
             shapes.append(value.shape)
         key = tuple(shapes)
-        sizes = self._sizes.get(key)
-        if sizes is None:
-            if len(self._sizes) >= _SHAPES_KEPT:
-                self._sizes.clear()
-            sizes = self._sizes[key] = self._measure(arrays)
+        if (sizes := self._sizes.get(key)) is None:
+            sizes = self._sizes.add(key, self._measure(arrays))
         return arrays, sizes
 
     def _measure(self, arrays: Sequence[Array]) -> Sizes:
