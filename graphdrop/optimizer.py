@@ -42,7 +42,7 @@ class Options(TypedDict, total=False):
     max_norm: float | Mapping[str, float] | None
 
 
-class _Step(NamedTuple):
+class _Operands(NamedTuple):
     """What one parameter's update op is built from."""
 
     param: Variable
@@ -120,7 +120,7 @@ class Optimizer(ABC):
         return [op for op in added if op.writes], pairs
 
     @abstractmethod
-    def _update(self, step: _Step) -> None:
+    def _update(self, step: _Operands) -> None:
         """Add the op that updates one parameter."""
 
     def _add_updates(
@@ -142,7 +142,7 @@ class Optimizer(ABC):
             master = [slot("master", program.state[param.name])] if param.dtype == FLOAT16 else []
             decay = self._weight_decay if self._decays(param.name) else 0.0
             constraint = constraints.get(param.name, {})
-            self._update(_Step(param, grad, rate, number, decay, slot, master, constraint))
+            self._update(_Operands(param, grad, rate, number, decay, slot, master, constraint))
 
     def _rate(self) -> Variable:
         given = self._learning_rate
@@ -176,7 +176,7 @@ class Optimizer(ABC):
 class SGD(Optimizer):
     """Plain gradient descent."""
 
-    def _update(self, step: _Step) -> None:
+    def _update(self, step: _Operands) -> None:
         ops.sgd.apply(step.param, step.penalized, step.rate, *step.master, **step.constraint)
 
 
@@ -195,7 +195,7 @@ class Momentum(Optimizer):
             in_range("momentum", momentum, BELOW_ONE)
         self._attrs = {"momentum": momentum, "use_nesterov": flag("use_nesterov", use_nesterov)}
 
-    def _update(self, step: _Step) -> None:
+    def _update(self, step: _Operands) -> None:
         inputs = step.param, step.penalized, step.slot("velocity"), step.rate, *step.master
         ops.momentum.apply(*inputs, name=None, **self._attrs | step.constraint)
 
@@ -218,10 +218,10 @@ class Adam(Optimizer):
             "epsilon": in_range("epsilon", epsilon, FINITE),
         }
 
-    def _update(self, step: _Step) -> None:
+    def _update(self, step: _Operands) -> None:
         self._add_adam(step, step.penalized, weight_decay=0.0)
 
-    def _add_adam(self, step: _Step, grad: Variable, weight_decay: float) -> None:
+    def _add_adam(self, step: _Operands, grad: Variable, weight_decay: float) -> None:
         moments = step.slot("moment1"), step.slot("moment2")
         inputs = step.param, grad, *moments, step.rate, step.number, *step.master
         attrs = self._attrs | step.constraint
@@ -233,7 +233,7 @@ class AdamW(Adam):
 
     _DEFAULT_DECAY = 0.01
 
-    def _update(self, step: _Step) -> None:
+    def _update(self, step: _Operands) -> None:
         self._add_adam(step, step.grad, step.weight_decay)
 
 

@@ -1,4 +1,4 @@
-"""Computes each value once: an op goes if an earlier one applies the same to the same.
+"""Common subexpression elimination (CSE): an op goes if an earlier one has its kind and operands.
 
 Left alone: an op that is random or writes state. Two dropouts of one value are two draws.
 """
@@ -26,7 +26,7 @@ def merge_duplicates(op: Op) -> Sequence[Variable] | Skip:
 
 @analysis
 def _originals(program: Program) -> dict[Op, Op]:
-    """Numbers all values in one walk, so that two long equal chains merge in one sweep."""
+    """Value numbering, in one walk, so that two long equal chains merge in one sweep."""
     differentiated = program.differentiated()
     originals: dict[Op, Op] = {}
     first: dict[Hashable, Op] = {}

@@ -1,1 +1,1 @@
-"""From a program to a plan that any device can run: lower, lay out, fuse, schedule, allocate."""
+"""From a program to a plan that any device can run: lay out, fuse, order, allocate."""

@@ -1,4 +1,4 @@
-"""Shares memory between temporaries whose lifetimes do not overlap."""
+"""Liveness analysis, by which temporaries whose lifetimes do not overlap share memory."""
 
 from __future__ import annotations
 

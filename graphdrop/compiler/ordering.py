@@ -12,7 +12,7 @@ from graphdrop.compiler.views import Buffer, typical
 from graphdrop.ir.sizes import symbols_in
 
 
-def schedule(steps: list[Step]) -> list[Step]:
+def order_updates(steps: list[Step]) -> list[Step]:
     """Each write to state goes after the old value's last reader, and no later than that."""
     return _with_early_updates(_with_safe_updates(steps))
 

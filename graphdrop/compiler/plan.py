@@ -8,7 +8,7 @@ from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
-from graphdrop.compiler.ordering import schedule, split_setup
+from graphdrop.compiler.ordering import order_updates, split_setup
 from graphdrop.compiler.rematerialization import rematerialize
 from graphdrop.compiler.steps import Kernel, Step
 from graphdrop.compiler.views import Buffer, View
@@ -55,5 +55,5 @@ def make_plan(lowered: Lowered, axes_per_span: int) -> Plan:
             layout.add(op)
     groups = fuse(rematerialize(layout.work))
     fused = [build_kernel(item) if isinstance(item, Group) else item for item in groups]
-    setup, steps = split_setup(schedule(fused))
+    setup, steps = split_setup(order_updates(fused))
     return Plan(setup, steps, feeds, results, lifetimes(steps))

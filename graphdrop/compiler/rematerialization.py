@@ -1,4 +1,4 @@
-"""Computes cheap activations again for the backward pass, in place of keeping them until then.
+"""Rematerialization: the backward pass computes cheap activations again, so they need no keeping.
 
 A dropout's result is the usual case: the backward pass holds its input and its mask anyway.
 """

@@ -1,4 +1,4 @@
-"""Convolution, as the matrix product of an image's patches and the filters.
+"""Convolution by im2col: the matrix product of an image's patches and the filters.
 
 The work is done with channels last, where a patch is a few long runs of memory. The patches and
 the result are views, so the compiler is free to read and write them in place.

@@ -49,7 +49,7 @@ class Pipeline:
         """Run the passes, and keep all that happened on the way."""
         return Trace(program, list(self._steps(program)))
 
-    def _steps(self, program: Program) -> Iterator[Step]:
+    def _steps(self, program: Program) -> Iterator[PassResult]:
         if not isinstance(program, Program):
             raise TypeError(f"expected a Program, got {type(program).__name__}")
         verify(program)  # Or the first pass would take the blame.
@@ -61,7 +61,7 @@ class Pipeline:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Step:
+class PassResult:
     """One pass's work."""
 
     name: str
@@ -81,10 +81,10 @@ class Step:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """A pipeline's work, pass by pass. It prints as a table, and `trace[name]` is a Step."""
+    """A pipeline's work, pass by pass. It prints as a table, and `trace[name]` is one step."""
 
     before: Program
-    steps: list[Step]
+    steps: list[PassResult]
 
     @property
     def after(self) -> Program:
@@ -105,7 +105,7 @@ class Trace:
             lines += [] if found else ["  no rule applies to it"]
         return "\n".join(lines) or f"no op is left for {what!r}"
 
-    def __getitem__(self, key: str | int) -> Step:
+    def __getitem__(self, key: str | int) -> PassResult:
         if not isinstance(key, str):
             return self.steps[key]
         for step in self.steps:
@@ -141,12 +141,12 @@ def _is_called(op: Op, name: str) -> bool:
     return any(result.name == name for result in op.outputs)
 
 
-def _row(step: Step, width: int) -> str:
+def _row(step: PassResult, width: int) -> str:
     size, milliseconds = len(step.after.ops), step.seconds * 1000
     return f"{step.name:<{width}} {size:>6} ops {milliseconds:>8.1f} ms  {step.diff.summary}"
 
 
-def _run(graph_pass: Pass, program: Program, original: Program) -> Step:
+def _run(graph_pass: Pass, program: Program, original: Program) -> PassResult:
     name, start = _name_of(graph_pass), time.perf_counter()
     try:
         with recording_skips() as skipped:
@@ -165,7 +165,7 @@ def _run(graph_pass: Pass, program: Program, original: Program) -> Step:
             verify(result)
     except VerifyError as error:
         raise VerifyError(f"the pass {name} broke the program: {error}") from error
-    return Step(name, program, result, seconds, skipped)
+    return PassResult(name, program, result, seconds, skipped)
 
 
 def _name_of(graph_pass: Pass) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphdrop.ir.program import Program
-from graphdrop.rewrite.pipeline import Pass, Pipeline, Step
+from graphdrop.rewrite.pipeline import Pass, PassResult, Pipeline
 from graphdrop.testing.graphs import assert_graph, checked_program
 from graphdrop.testing.outputs import assert_same_outputs
 
@@ -60,7 +60,7 @@ def _differ(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     )
 
 
-def _reasons(step: Step) -> str:
+def _reasons(step: PassResult) -> str:
     """One example of each reason for which the step's rules declined."""
     examples = {reason: op for _, op, reason in reversed(step.skipped)}
     return "".join(f"\n  {op!r}\n    {reason}" for reason, op in reversed(examples.items()))

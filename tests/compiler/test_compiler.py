@@ -1,4 +1,4 @@
-"""Fusion, scheduling and generated code, against the node-by-node reference and NumPy."""
+"""Fusion, ordering and generated code, against the node-by-node reference and NumPy."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The two ways to multiply one block: every term, or only those whose factor in `a` is not 0.
+"""Two microkernels for one block: every term, or only those whose factor in `a` is not 0.
 
 Both add the terms in the order of the inner axis, so they give the same sums. Zeros are skipped
 only against a finite part of `b`, which keeps 0 * inf a NaN.

@@ -2,7 +2,7 @@
 
 The rows of an operand may span several axes of its buffer, and so may its columns. Element
 (i, j) is then at `rows[i] + columns[j]` for two small tables, so that a convolution's patches
-are read where they lie.
+are read where they lie (implicit im2col).
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The forms of convolution, pooling and resizing. As in `named_forms`, each has a condition."""
+"""The writers of convolution, pooling and resizing. As in `named_ops`, each has a condition."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from graphdrop.ir.types import FLOAT16, FLOAT32, INT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.named_ops import channels_first, on_float32
-from graphdrop.onnx.exporter.primitives import form
+from graphdrop.onnx.exporter.primitives import writes
 from graphdrop.onnx.importer.operators.windows import POOLINGS
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.resizing import CROPPING, ResizedAxis, regions, resized_axes
@@ -61,7 +61,7 @@ def _can_convolve(opset: int, *inputs: Variable, **attrs: Any) -> bool:
     return _convolution_window(*inputs, **attrs) is not None
 
 
-@form(*CONVOLUTIONS, when=on_float32("Conv", _can_convolve))
+@writes(*CONVOLUTIONS, when=on_float32("Conv", _can_convolve))
 def _convolution(b: Builder, op: Op, x: str, *weights: str) -> str:
     window = _convolution_window(*op.inputs, **op.attrs)
 
@@ -88,7 +88,7 @@ def _can_transpose(opset: int, *inputs: Variable, **attrs: Any) -> bool:
     return _transposed_window(*inputs, **attrs) is not None
 
 
-@form(*TRANSPOSED_CONVOLUTIONS, when=on_float32("ConvTranspose", _can_transpose))
+@writes(*TRANSPOSED_CONVOLUTIONS, when=on_float32("ConvTranspose", _can_transpose))
 def _transposed_convolution(b: Builder, op: Op, x: str, *weights: str) -> str:
     window = _transposed_window(*op.inputs, **op.attrs)
 
@@ -122,7 +122,7 @@ def _can_pool(opset: int, x: Variable, **attrs: Any) -> bool:
     return all(amount < size for amount, size in zip(pads, sizes * 2, strict=False))
 
 
-@form(*POOLINGS, when=on_float32("MaxPool", _can_pool))
+@writes(*POOLINGS, when=on_float32("MaxPool", _can_pool))
 def _pool(b: Builder, op: Op, x: str) -> str:
     def build(x: str) -> str:
         kind = "MaxPool" if op.attrs["pool_type"] == "max" else "AveragePool"
@@ -166,7 +166,7 @@ def _can_resize(opset: int, x: Variable, *, mode: str, coordinates: str, **attrs
     return mode == "nearest" or any(map(changed.issubset, _INTERPOLATED[mode].get(x.ndim, [])))
 
 
-@form(ops.resize, when=_can_resize)
+@writes(ops.resize, when=_can_resize)
 def _resize(b: Builder, op: Op, x: str) -> str:
     attrs, (y,), resized = op.attrs, op.outputs, resized_axes(op.inputs[0], **op.attrs)
     mode, axes = attrs["mode"], [axis.number for axis in resized]

@@ -15,9 +15,9 @@ from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size, symbols_in
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.exporter import images as image_forms  # noqa: F401 (they add to FORMS)
+from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they add to WRITERS)
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.primitives import CONDITIONS, FORMS
+from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
 from graphdrop.onnx.importer.files import MAX_FILE_BYTES
 from graphdrop.onnx.metadata import add_metadata
 from graphdrop.transforms.lowering import lower
@@ -49,13 +49,15 @@ def _to_graph(program: Program, opset: int) -> onnx.GraphProto:
     if not outputs:
         raise ValueError("the program has no outputs to export")
 
-    def has_form(definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
+    def has_writer(definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
         applies = CONDITIONS.get(definition)
-        return bool(FORMS.get(definition)) and (applies is None or applies(opset, *inputs, **attrs))
+        return bool(WRITERS.get(definition)) and (
+            applies is None or applies(opset, *inputs, **attrs)
+        )
 
     # The values on the way are fetched only to learn which nodes should carry their names.
     inner = [y for op in needed_ops(program.ops, outputs) for y in op.outputs if not y.is_temporary]
-    lowered = lower(program, outputs + inner, keep=has_form, update=False)
+    lowered = lower(program, outputs + inner, keep=has_writer, update=False)
     results = lowered.results[: len(outputs)]
     ops = needed_ops(lowered.ops, results)
     read = {*results, *(x for op in ops for x in op.inputs)}
@@ -82,9 +84,9 @@ def _add_nodes(
     names = {variable: variable.name for variable in declared}
     for op in ops:
         try:
-            if FORMS.get(op.definition) is None:
+            if WRITERS.get(op.definition) is None:
                 raise ValueError("ONNX has nothing like it")
-            results = FORMS[op.definition](builder, op, *(names[x] for x in op.inputs))
+            results = WRITERS[op.definition](builder, op, *(names[x] for x in op.inputs))
         except ValueError as error:
             raise ValueError(
                 f"cannot export {op.type}: {error}\n  built at {op.location}"

@@ -1,4 +1,4 @@
-"""The forms of the named ops that ONNX has an operator for, which runtimes have fast kernels for.
+"""The writers of the named ops that ONNX has an operator for, which runtimes have fast kernels for.
 
 Each has a condition. Where the opset lacks the operator, or ONNX Runtime would refuse these
 attributes or this dtype, the op is exported through its formula instead.
@@ -19,7 +19,7 @@ from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.primitives import Condition, form
+from graphdrop.onnx.exporter.primitives import Condition, writes
 from graphdrop.onnx.importer.operators.arithmetic import SAME_OP
 from graphdrop.ops.checks import axis_of
 from graphdrop.ops.contraction import parsed_equation
@@ -45,7 +45,7 @@ def _renamed(definition: OpDef, kind: str, **names: str) -> None:
         rest = attrs.keys() - names.values()
         return all(attrs[key] == definition.defaults[key] for key in rest)
 
-    @form(definition, when=on_float32(kind, has_defaults))
+    @writes(definition, when=on_float32(kind, has_defaults))
     def _(b: Builder, op: Op, x: str) -> str:
         typed: Callable[[Any], Any] = int if "axis" in names else float
         return b.node(kind, x, **{name: typed(op.attrs[own]) for name, own in names.items()})
@@ -76,22 +76,22 @@ def _keeps_shape(opset: int, x: Variable, slope: Variable) -> bool:
     return slope.ndim <= x.ndim and all(size in (1, own) for own, size in pairs)
 
 
-@form(ops.prelu, when=on_float32("PRelu", _keeps_shape))
+@writes(ops.prelu, when=on_float32("PRelu", _keeps_shape))
 def _prelu(b: Builder, op: Op, x: str, slope: str) -> str:
     return b.node("PRelu", x, slope)
 
 
-@form(ops.clip, when=on_float32("Clip"))
+@writes(ops.clip, when=on_float32("Clip"))
 def _clip(b: Builder, op: Op, x: str) -> str:
     return b.node("Clip", x, *(b.constant(op.attrs[key], FLOAT32) for key in ("min", "max")))
 
 
-@form(ops.relu6, when=on_float32("Clip", lambda opset, x, threshold: threshold >= 0))
+@writes(ops.relu6, when=on_float32("Clip", lambda opset, x, threshold: threshold >= 0))
 def _relu6(b: Builder, op: Op, x: str) -> str:
     return b.node("Clip", x, b.constant(0, FLOAT32), b.constant(op.attrs["threshold"], FLOAT32))
 
 
-@form(
+@writes(
     ops.gelu, when=on_float32("Erf", lambda opset, x, approximate: opset >= 20 or not approximate)
 )
 def _gelu(b: Builder, op: Op, x: str) -> str:
@@ -102,7 +102,7 @@ def _gelu(b: Builder, op: Op, x: str) -> str:
     return b.node("Mul", b.node("Mul", x, gate), half)
 
 
-@form(ops.argmax, ops.argmin, when=on_float32("ArgMax"))
+@writes(ops.argmax, ops.argmin, when=on_float32("ArgMax"))
 def _arg_extreme(b: Builder, op: Op, x: str) -> str:
     kind = "ArgMax" if op.definition is ops.argmax else "ArgMin"
     return b.node(kind, x, axis=op.attrs["axis"] % op.inputs[0].ndim, keepdims=0)
@@ -114,7 +114,7 @@ def _is_idle(opset: int, x: Variable, *fed: Variable, **attrs: Any) -> bool:
     return bool(attrs["is_test"]) and is_plain and isinstance(rate, int | float) and rate < 0.999999
 
 
-@form(ops.dropout, when=on_float32("Dropout", _is_idle))
+@writes(ops.dropout, when=on_float32("Dropout", _is_idle))
 def _idle_dropout(b: Builder, op: Op, x: str) -> str:
     """It stays in the file, so that it can be turned on again. A live one is its `keep_mask`."""
     rate = op.attrs["dropout_prob"]
@@ -127,7 +127,7 @@ def _is_float32_draw(opset: int, **attrs: Any) -> bool:
     return bool(attrs["dtype"] == "float32")
 
 
-@form(ops.uniform_random, ops.gaussian_random, when=_is_float32_draw)
+@writes(ops.uniform_random, ops.gaussian_random, when=_is_float32_draw)
 def _random(b: Builder, op: Op) -> str:
     like, attrs = b.expand(b.constant(0, FLOAT32), op.outputs[0].shape), op.attrs
     if op.definition is ops.uniform_random:
@@ -135,18 +135,18 @@ def _random(b: Builder, op: Op) -> str:
     return b.node("RandomNormalLike", like, mean=float(attrs["mean"]), scale=float(attrs["std"]))
 
 
-@form(ops.fc, when=on_float32("Gemm", lambda opset, *x, num_flatten_dims: num_flatten_dims == 1))
+@writes(ops.fc, when=on_float32("Gemm", lambda opset, *x, num_flatten_dims: num_flatten_dims == 1))
 def _gemm(b: Builder, op: Op, x: str, *weights: str) -> str:
     matrix = x if op.inputs[0].ndim == 2 else b.node("Flatten", x, axis=1)
     return b.node("Gemm", matrix, *weights)
 
 
-@form(ops.squeeze_all)
+@writes(ops.squeeze_all)
 def _squeeze_all(b: Builder, op: Op, x: str) -> str:
     return b.node("Squeeze", x)
 
 
-@form(ops.split, when=lambda opset, x, sections, axis: len(sections) > 1)
+@writes(ops.split, when=lambda opset, x, sections, axis: len(sections) > 1)
 def _split(b: Builder, op: Op, x: str) -> list[str]:
     sections = op.attrs["sections"]
     return b.node_with("Split", x, b.shape(sections), outputs=len(sections), axis=op.attrs["axis"])
@@ -161,7 +161,7 @@ def _can_pad(
     return x.ndim > 0 and (mode != "wrap" or opset >= 19)
 
 
-@form(ops.pad, when=_can_pad)
+@writes(ops.pad, when=_can_pad)
 def _pad(b: Builder, op: Op, x: str, *value: str) -> str:
     paddings, mode = op.attrs["paddings"], op.attrs["mode"]
     if mode == "constant" and not value:
@@ -169,7 +169,7 @@ def _pad(b: Builder, op: Op, x: str, *value: str) -> str:
     return b.node("Pad", x, b.shape(paddings[::2] + paddings[1::2]), *value, mode=mode)
 
 
-@form(ops.tile)
+@writes(ops.tile)
 def _tile(b: Builder, op: Op, x: str) -> str:
     return b.node("Tile", x, b.shape(op.attrs["repeats"]))
 
@@ -183,7 +183,7 @@ def _can_contract(opset: int, *operands: Variable, equation: str) -> bool:
     )
 
 
-@form(ops.einsum, when=_can_contract)
+@writes(ops.einsum, when=_can_contract)
 def _einsum(b: Builder, op: Op, *operands: str) -> str:
     """In full: ONNX Runtime takes no ellipses of unequal length, nor every implicit result."""
     subscripts, wanted = parsed_equation(op.attrs["equation"], op.inputs)
@@ -203,7 +203,7 @@ def _has_mode(opset: int, *inputs: Variable, **attrs: Any) -> bool:
     return opset >= 14 or uses_running_statistics(**attrs)
 
 
-@form(ops.batch_norm, when=on_float32("BatchNormalization", _has_mode))
+@writes(ops.batch_norm, when=on_float32("BatchNormalization", _has_mode))
 def _batch_norm(b: Builder, op: Op, x: str, *vectors: str) -> str:
     settings: dict[str, Any] = {key: float(op.attrs[key]) for key in ("epsilon", "momentum")}
     is_fixed = uses_running_statistics(**op.attrs)
@@ -226,8 +226,8 @@ def _has_full_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any)
     return all(weight.shape == shape for weight in weights)
 
 
-@form(ops.rms_norm, when=on_float32("RMSNormalization", _has_full_weights))
-@form(ops.layer_norm, when=on_float32("LayerNormalization", _has_full_weights))
+@writes(ops.rms_norm, when=on_float32("RMSNormalization", _has_full_weights))
+@writes(ops.layer_norm, when=on_float32("LayerNormalization", _has_full_weights))
 def _norm_of_last_axes(b: Builder, op: Op, x: str, *weights: str) -> str:
     kind = "RMSNormalization" if op.definition is ops.rms_norm else "LayerNormalization"
     axis, epsilon = op.attrs["begin_norm_axis"], float(op.attrs["epsilon"])
@@ -241,8 +241,8 @@ def _has_channel_weights(opset: int, x: Variable, *weights: Variable, **attrs: A
     return opset >= 21 and all(weight.shape == shape for weight in weights)
 
 
-@form(ops.group_norm, when=on_float32("GroupNormalization", _has_channel_weights))
-@form(ops.instance_norm, when=on_float32("InstanceNormalization"))
+@writes(ops.group_norm, when=on_float32("GroupNormalization", _has_channel_weights))
+@writes(ops.instance_norm, when=on_float32("InstanceNormalization"))
 def _norm_of_channels(b: Builder, op: Op, x: str, *weights: str) -> str:
     image, layout, epsilon = op.inputs[0], op.attrs["data_layout"], float(op.attrs["epsilon"])
     full = _completed(b, weights, (image.shape[channel_axis(image, layout)],), 2)
@@ -260,7 +260,7 @@ def _is_usual_lrn(opset: int, x: Variable, n: int, alpha: float, beta: float, **
     return x.ndim == 4 and n % 2 == 1 and min(alpha, beta) > 0
 
 
-@form(ops.lrn, when=on_float32("LRN", _is_usual_lrn))
+@writes(ops.lrn, when=on_float32("LRN", _is_usual_lrn))
 def _lrn(b: Builder, op: Op, x: str) -> str:
     n, k, alpha, beta = (op.attrs[key] for key in ("n", "k", "alpha", "beta"))
 

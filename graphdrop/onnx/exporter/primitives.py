@@ -1,6 +1,6 @@
-"""The ONNX form of each primitive, through which any op can be exported.
+"""The ONNX writer of each primitive, through which any op can be exported.
 
-A form takes the builder, the op and the names of its inputs, and returns its result's name.
+A writer takes the builder, the op and the names of its inputs, and returns its result's name.
 """
 
 from __future__ import annotations
@@ -24,59 +24,59 @@ from graphdrop.ops.primitives.reductions import Axes
 from graphdrop.ops.primitives.scheduled import scheduled_value
 from graphdrop.ops.primitives.slices import spans
 
-Form: TypeAlias = Callable[..., str | list[str]]
+Writer: TypeAlias = Callable[..., str | list[str]]
 Condition: TypeAlias = Callable[..., bool]
 
 
-def _by_trait(primitive: Primitive) -> Form | None:
+def _by_trait(primitive: Primitive) -> Writer | None:
     return _as_operator(primitive.onnx) if primitive.onnx else None
 
 
-def _as_operator(kind: str) -> Form:
+def _as_operator(kind: str) -> Writer:
     return lambda b, op, *inputs: b.node(kind, *inputs, **op.attrs)
 
 
 # A file has no state to write, and no ranks.
-FORMS: Rules[Form] = Rules(
+WRITERS: Rules[Writer] = Rules(
     "ONNX export", lambda each: reaches_devices(each) and not each.writes_state, _by_trait
 )
-# When a formula's form applies: (opset, *inputs, **attributes) -> bool. Otherwise it is expanded.
+# When a formula's writer applies: (opset, *inputs, **attributes) -> bool. Otherwise it is expanded.
 CONDITIONS: dict[OpDef, Condition] = {}
 
 
-def form(*kinds: OpDef, when: Condition | None = None) -> Callable[[Form], Form]:
-    def register(function: Form) -> Form:
-        FORMS.own.update(dict.fromkeys(kinds, function))
+def writes(*kinds: OpDef, when: Condition | None = None) -> Callable[[Writer], Writer]:
+    def register(function: Writer) -> Writer:
+        WRITERS.own.update(dict.fromkeys(kinds, function))
         CONDITIONS.update(dict.fromkeys(kinds, when) if when else {})
         return function
 
     return register
 
 
-form(ops.dot)(_as_operator("MatMul"))
-form(ops.concat)(_as_operator("Concat"))
-form(ops.gather, ops.take)(_as_operator("Gather"))
+writes(ops.dot)(_as_operator("MatMul"))
+writes(ops.concat)(_as_operator("Concat"))
+writes(ops.gather, ops.take)(_as_operator("Gather"))
 
 
-@form(ops.not_equal)
+@writes(ops.not_equal)
 def _not_equal(b: Builder, op: Op, x: str, y: str) -> str:
     return b.node("Not", b.node("Equal", x, y))
 
 
-@form(ops.maximum, ops.minimum)
+@writes(ops.maximum, ops.minimum)
 def _extreme(b: Builder, op: Op, x: str, y: str) -> str:
     kinds = ("Or", "And") if op.outputs[0].dtype == BOOL else ("Max", "Min")
     return b.node(kinds[op.definition is ops.minimum], x, y)
 
 
-@form(ops.where)
+@writes(ops.where)
 def _where(b: Builder, op: Op, condition: str, x: str, y: str) -> str:
     if op.outputs[0].dtype != BOOL:
         return b.node("Where", condition, x, y)
     return b.node("Or", b.node("And", condition, x), b.node("And", b.node("Not", condition), y))
 
 
-@form(ops.truncate_divide, ops.fmod)
+@writes(ops.truncate_divide, ops.fmod)
 def _divide(b: Builder, op: Op, x: str, y: str) -> str:
     dtype = op.outputs[0].dtype
     if dtype.kind == "f":
@@ -88,52 +88,52 @@ def _divide(b: Builder, op: Op, x: str, y: str) -> str:
     return b.node("Where", is_zero, zero, rest if op.definition is ops.fmod else quotient)
 
 
-@form(ops.cast)
+@writes(ops.cast)
 def _cast(b: Builder, op: Op, x: str) -> str:
     return b.cast(x, op.outputs[0].dtype)
 
 
-@form(ops.check_range, ops.guard)
+@writes(ops.check_range, ops.guard)
 def _unchecked(b: Builder, op: Op, x: str, *is_valid: str) -> str:
     return x  # ONNX has no assertions.
 
 
-@form(ops.fill_constant)
+@writes(ops.fill_constant)
 def _fill(b: Builder, op: Op) -> str:
     (dtype, shape), value = op.outputs[0].type, op.attrs["value"]
     scalar = b.cast(b.scalar(value), dtype) if isinstance(value, Size) else b.constant(value, dtype)
     return b.expand(scalar, shape)
 
 
-@form(ops.constant)
+@writes(ops.constant)
 def _constant(b: Builder, op: Op) -> str:
     """A node, since an initializer would be taken for a weight."""
     return b.node("Constant", value=numpy_helper.from_array(op.attrs["value"]))
 
 
-@form(ops.iota)
+@writes(ops.iota)
 def _iota(b: Builder, op: Op) -> str:
     shape, axis = op.attrs["shape"], op.attrs["axis"]
     return _spread(b, b.arange(shape[axis]), axis % len(shape), shape)
 
 
-@form(ops.reshape)
+@writes(ops.reshape)
 def _reshape(b: Builder, op: Op, x: str) -> str:
     return b.reshape(x, op.outputs[0].shape)
 
 
-@form(ops.broadcast_to)
+@writes(ops.broadcast_to)
 def _broadcast(b: Builder, op: Op, x: str) -> str:
     return b.expand(x, op.outputs[0].shape)
 
 
-@form(ops.transpose)
+@writes(ops.transpose)
 def _transpose(b: Builder, op: Op, x: str) -> str:
     perm = axes_of(op.attrs["perm"], op.outputs[0].ndim)
     return b.node("Transpose", x, perm=perm) if perm else x
 
 
-@form(ops.slice)
+@writes(ops.slice)
 def _slice(b: Builder, op: Op, x: str) -> str:
     shape = op.inputs[0].shape
     for axis, (first, step, length) in enumerate(spans(shape, **op.attrs)):
@@ -145,7 +145,7 @@ def _slice(b: Builder, op: Op, x: str) -> str:
     return x
 
 
-@form(ops.unslice)
+@writes(ops.unslice)
 def _unslice(b: Builder, op: Op, x: str) -> str:
     shape, (y,) = op.inputs[0].shape, op.outputs
     selected = spans(**op.attrs)
@@ -171,14 +171,14 @@ def _window_positions(b: Builder, shape: Shape, op: Op) -> str:
     return b.node("Add", b.node("Unsqueeze", starts, b.constant([1])), offsets)
 
 
-@form(ops.windows)
+@writes(ops.windows)
 def _windows(b: Builder, op: Op, x: str) -> str:
     (y,), axis = op.outputs, op.attrs["axis"] % op.inputs[0].ndim
     picked = b.node("Gather", x, _window_positions(b, y.shape, op), axis=axis)
     return b.node("Transpose", picked, perm=[*range(axis + 1), *range(axis + 2, y.ndim), axis + 1])
 
 
-@form(ops.overlap_add)
+@writes(ops.overlap_add)
 def _overlap_add(b: Builder, op: Op, x: str) -> str:
     shape, (y,) = op.inputs[0].shape, op.outputs
     axis = op.attrs["axis"] % y.ndim
@@ -187,7 +187,7 @@ def _overlap_add(b: Builder, op: Op, x: str) -> str:
     return _scatter(b, b.reshape(x, flat), flat, _window_positions(b, shape, op), axis, y.type)
 
 
-@form(ops.scatter_add, ops.put_add)
+@writes(ops.scatter_add, ops.put_add)
 def _scatter_add(b: Builder, op: Op, x: str, index: str) -> str:
     (y,), axis = op.outputs, op.attrs["axis"]
     flat = spliced(y.shape, axis, product(op.inputs[1].shape))
@@ -215,8 +215,8 @@ def _is_euclidean(opset: int, x: Variable, p: float, dim: Axes, **_: Any) -> boo
     return p == 2 and x.dtype == FLOAT32 and bool(axes_of(dim, x.ndim))
 
 
-@form(ops.reduce_norm, when=_is_euclidean)
-@form(ops.reduce_sum, ops.reduce_max, ops.reduce_min)
+@writes(ops.reduce_norm, when=_is_euclidean)
+@writes(ops.reduce_sum, ops.reduce_max, ops.reduce_min)
 def _reduce(b: Builder, op: Op, x: str) -> str:
     axes, keep = axes_of(op.attrs["dim"], op.inputs[0].ndim), int(op.attrs["keep_dim"])
     kind = "ReduceL2" if op.definition is ops.reduce_norm else op.type.title().replace("_", "")
@@ -231,19 +231,19 @@ def _reduce(b: Builder, op: Op, x: str) -> str:
     return b.node("Greater", x, b.constant(0, INT32)) if is_bool else x
 
 
-@form(ops.scheduled)
+@writes(ops.scheduled)
 def _current_value(b: Builder, op: Op) -> str:
     """A file has no steps, so a schedule stays where it is now."""
     run = Run(b.program, b.program.state.iteration)
     return b.constant(scheduled_value(run, **op.attrs), FLOAT64)
 
 
-@form(ops.run_seed, ops.run_position)
+@writes(ops.run_seed, ops.run_position)
 def _left_to_the_runtime(b: Builder, op: Op) -> str:
     return ""
 
 
-@form(ops.keep_mask)
+@writes(ops.keep_mask)
 def _keep_mask(b: Builder, op: Op, rate: str, key: str, position: str) -> str:
     """Not a Dropout node: ONNX Runtime's masks for one are not independent from run to run."""
     uniform = _uniform(b, op.outputs[0].shape, key, 0.0, 1.0)
@@ -252,7 +252,7 @@ def _keep_mask(b: Builder, op: Op, rate: str, key: str, position: str) -> str:
     return b.node("LessOrEqual", rate, uniform)
 
 
-@form(ops.random_draws)
+@writes(ops.random_draws)
 def _random_draws(b: Builder, op: Op, key: str, position: str) -> str:
     uniform = _uniform(b, op.outputs[0].shape, key, -(2.0**31), 2.0**31)
     return b.cast(b.node("Floor", uniform), INT32)

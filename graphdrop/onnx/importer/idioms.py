@@ -193,7 +193,7 @@ def _upscale(x: Any, uniform: Variable, keep: Any, factor: Any) -> Variable | No
 
 @idiom((where, _KEPT, "x", 0.0))
 def _downgrade(x: Any, uniform: Variable, keep: Any = None, rate: Any = None) -> Variable | None:
-    """As `forms` writes it, from float64 draws. Other such masks need not mean dropout."""
+    """As the exporter writes it, from float64 draws. Other such masks need not mean dropout."""
     return _dropout(x, uniform, DOWNGRADE, keep, rate) if uniform.dtype == FLOAT64 else None
 
 
