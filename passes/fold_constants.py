@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from graphdrop import ops
+from graphdrop.base.errors import blame_of
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import symbols_in
@@ -151,4 +152,4 @@ def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
     try:
         return Executor(jit=False).run(alone, dict(zip(inputs, arrays, strict=True)), results)
     except ValueError as error:
-        return Skip(f"it would fail: {str(error).splitlines()[0]}")
+        return Skip(f"it would fail: {blame_of(error).reason}")

@@ -6,6 +6,9 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import NamedTuple, TypeVar
+
+E = TypeVar("E", bound=Exception)
 
 
 class ShapeError(ValueError):
@@ -32,6 +35,31 @@ class UnknownNameError(KeyError, ValueError):
     """A name that is not among the known ones."""
 
     __str__ = ValueError.__str__  # KeyError would wrap the message in quotes.
+
+
+class Blame(NamedTuple):
+    """What went wrong, and where the op at fault was built, if that is known."""
+
+    reason: str
+    location: str | None
+
+
+def located(error: E, location: str, subject: str | None = None) -> E:
+    """`error`, now with `subject` before its message and the user's line after it."""
+    reason = f"{subject}: {error}" if subject else str(error)
+    error.args = (f"{reason}\n  built at {location}",)
+    vars(error)["blame"] = Blame(reason, location)
+    return error
+
+
+def blame_of(error: Exception) -> Blame:
+    return vars(error).get("blame") or Blame(str(error), None)
+
+
+def reason_at(error: Exception, location: str) -> str:
+    """The message of `error`, for a caller that names `location` itself."""
+    blame = blame_of(error)
+    return blame.reason if blame.location == location else str(error)
 
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> UnknownNameError:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.base.errors import OutOfRangeError
+from graphdrop.base.errors import OutOfRangeError, located
 from graphdrop.base.memory import Memory
 from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import Rules, reaches_devices
@@ -102,9 +102,5 @@ def _guard(
     place = f" at {list(position)}" if position else ""
     place += "" if source.kind == "result" else f" in {source.name!r}"
     value = memory.to_host(x)[position]
-    raise OutOfRangeError(
-        f"{what} {value!s}{place} is out of range: "
-        f"expected {low} to {high}\n  built at {op.location}",
-        what,
-        value.item(),
-    )
+    reason = f"{what} {value!s}{place} is out of range: expected {low} to {high}"
+    raise located(OutOfRangeError(reason, what, value.item()), op.location)

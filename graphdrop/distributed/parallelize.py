@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.errors import located
 from graphdrop.distributed.collectives import all_reduce, by_mode
 from graphdrop.distributed.sharding import (
     Partial,
@@ -180,10 +181,11 @@ class _Parallelizer:
             with Building(self.new, op.origin):
                 self._add(op)
         except _MixesRowsError:
-            raise ValueError(
+            reason = (
                 f"data_parallel cannot split this {op.type} among ranks: it mixes the rows of the "
-                f"batch, and not by a sum, max or min\n  in {op!r}\n  built at {op.location}"
-            ) from None
+                f"batch, and not by a sum, max or min\n  in {op!r}"
+            )
+            raise located(ValueError(reason), op.location) from None
         # A gradient's pieces may stay partial until they are added up. They lose their names.
         self._settle(
             y

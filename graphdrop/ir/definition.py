@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from graphdrop.base.bounded import BoundedCache
-from graphdrop.base.errors import DTypeError, ShapeError
+from graphdrop.base.errors import DTypeError, ShapeError, located
 from graphdrop.base.philox import STREAM_BITS
 from graphdrop.ir.attributes import attrs_key, frozen
 from graphdrop.ir.graph import Graph
@@ -184,20 +184,22 @@ class OpDef:
                 raise TypeError("pass a Variable as an input")
             return frozen(value)
         except TypeError as error:
-            raise TypeError(
+            reason = (
                 f"{self.name} cannot keep a copy of the {type(value).__name__} given as {key}: "
-                f"{error}\n  built at {current_origin().location}"
-            ) from error
+                f"{error}"
+            )
+            raise located(TypeError(reason), current_origin().location) from error
 
     def _operands(self, inputs: list[Any]) -> tuple[list[Variable], bool]:
         """The inputs as Variables, and whether the results must be rounded back to float16."""
         if self.promotes is None:
             for value in inputs:
                 if not isinstance(value, Variable):
-                    raise TypeError(
+                    reason = (
                         f"{self.name} takes Variables, got {type(value).__name__}; make one with "
-                        f"data() or constant()\n  built at {current_origin().location}"
+                        "data() or constant()"
                     )
+                    raise located(TypeError(reason), current_origin().location)
             return inputs, False
         promoted = inputs[self.promotes]
         dtype = working = result_dtype(promoted, self.needs_floats)
@@ -240,7 +242,7 @@ def as_variable(value: Any, dtype: DType | None = None) -> Variable:
     try:
         array = as_array(value, dtype)
     except DTypeError as error:
-        raise DTypeError(f"{error}\n  built at {current_origin().location}") from None
+        raise located(DTypeError(str(error)), current_origin().location) from None
     return REGISTRY["constant"](value=array) if array.ndim else as_variable(value, array.dtype)
 
 

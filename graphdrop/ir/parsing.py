@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from graphdrop.base.errors import FormatError, unknown_name
+from graphdrop.base.errors import FormatError, reason_at, unknown_name
 from graphdrop.ir import sizes
 from graphdrop.ir.op import REGISTRY, Origin, Role
 from graphdrop.ir.printing import PLAIN_NAME
@@ -95,7 +95,7 @@ def read_program(
         try:
             reader.read(line, location)
         except (ValueError, TypeError, SyntaxError, ArithmeticError, RecursionError) as error:
-            reason = str(error).removesuffix(f"\n  built at {location}")
+            reason = reason_at(error, location)
             raise FormatError(f"{location}: {reason}\n  {line.strip()[:200]}") from error
     return reader.finish()
 

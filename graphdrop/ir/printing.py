@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphdrop.base.errors import located
 from graphdrop.ir.attributes import PLAIN, Record, has_text_form, key_of
 from graphdrop.ir.types import Array, type_of
 
@@ -70,11 +71,12 @@ def check_writable(program: Program) -> None:
     for op in program.ops:
         for key, value in op.attrs.items():
             if not (has_text_form(value) or _is_default(op, key)):
-                raise TypeError(
+                reason = (
                     f"{op.type}'s attribute {key}={format_value(value, {})} has no text form, so "
                     "the program cannot be saved or copied; give numbers, strings or arrays, or "
-                    f"lists and dicts of them\n  built at {op.location}"
+                    "lists and dicts of them"
                 )
+                raise located(TypeError(reason), op.location)
 
 
 def _is_default(op: Op, key: str) -> bool:

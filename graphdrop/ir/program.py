@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from graphdrop.base.arguments import checked_integer
+from graphdrop.base.errors import located
 from graphdrop.base.files import PathLike
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.philox import STEP_BITS
@@ -375,7 +376,7 @@ class Program(Graph):
             signature = self.signature_of(definition, inputs, attrs)
         except (ValueError, TypeError) as error:
             types = ", ".join(str(variable.type) for variable in inputs)
-            error.args = (f"{definition.name}({types}): {error}\n  built at {origin.location}",)
+            located(error, origin.location, f"{definition.name}({types})")
             raise
         if "stream" in attrs:
             self.lineage.reserve("#streams", attrs["stream"])

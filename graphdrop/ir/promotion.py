@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdrop.base.errors import located
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.sizes import Size
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, Array, DType
@@ -28,10 +29,8 @@ def result_dtype(operands: Sequence[Any], needs_floats: bool) -> DType:
         elif (kind := "i" if isinstance(value, Size) else np.asarray(value).dtype.kind) in _WEAK:
             parts.append(_WEAK[kind])
         else:
-            raise TypeError(
-                f"expected a Variable, a number or an array, got {value!r}\n"
-                f"  built at {current_origin().location}"
-            )
+            reason = f"expected a Variable, a number or an array, got {value!r}"
+            raise located(TypeError(reason), current_origin().location)
     dtype = np.result_type(*parts)
     has_variable = any(
         isinstance(value, Variable) and value.dtype.kind != "b" for value in operands

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphdrop.base.errors import located
 from graphdrop.base.memory import HOST
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
@@ -27,7 +28,7 @@ def verify(program: Program) -> None:
         try:
             _check(op, program, defined)
         except (ValueError, TypeError) as error:
-            raise VerifyError(f"{error}\n  in {op!r}\n  built at {op.location}") from error
+            raise located(VerifyError(f"{error}\n  in {op!r}"), op.location) from error
         defined.update(op.outputs)
     for output in program.outputs:
         if output not in defined:

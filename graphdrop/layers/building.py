@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from graphdrop import ops
-from graphdrop.base.errors import ShapeError, unknown_name
+from graphdrop.base.errors import ShapeError, blame_of, located, unknown_name
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim
@@ -41,8 +41,8 @@ def layer(kind: str, *inputs: object) -> Iterator[None]:
                 variable(value, kind)
             yield
         except (ValueError, TypeError) as error:
-            if (location := current_origin().location) not in str(error):
-                error.args = (f"{kind}: {error}\n  built at {location}",)
+            if (location := current_origin().location) != blame_of(error).location:
+                located(error, location, kind)
             raise
 
 
@@ -58,10 +58,8 @@ def activated(build: Callable[..., Variable], act: str | None, name: str | None)
 def variable(value: object, layer: str) -> Variable:
     """`value`, which the layer needs to be a Variable."""
     if not isinstance(value, Variable):
-        raise TypeError(
-            f"{layer} takes a Variable, got {type(value).__name__}; make one with data() or "
-            f"constant()\n  built at {current_origin().location}"
-        )
+        reason = f"takes a Variable, got {type(value).__name__}; make one with data() or constant()"
+        raise located(TypeError(f"{layer} {reason}"), current_origin().location)
     return value
 
 
@@ -69,10 +67,8 @@ def placeholders(**flags: object) -> None:
     """Flags that only keep Paddle's argument order. Anything else there was meant for another."""
     for name, value in flags.items():
         if not isinstance(value, bool):
-            raise TypeError(
-                f"got {value!r} in the place of {name}; pass it by keyword\n"
-                f"  built at {current_origin().location}"
-            )
+            reason = f"got {value!r} in the place of {name}; pass it by keyword"
+            raise located(TypeError(reason), current_origin().location)
 
 
 def fixed_size(size: Dim, what: str, x: Variable) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphdrop import ops
 from graphdrop.base.arguments import integer, number
-from graphdrop.base.errors import ShapeError
+from graphdrop.base.errors import ShapeError, located
 from graphdrop.ir.promotion import finite_in_float16
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.sizes import Dim, floor_divide, product
@@ -131,10 +131,8 @@ def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) ->
 
 def _parts(kind: str, parts: Sequence[Variable]) -> Sequence[Variable]:
     if isinstance(parts, Variable) or not parts:
-        raise TypeError(
-            f"{kind} takes a list of one or more Variables, got {parts!r}\n"
-            f"  built at {current_origin().location}"
-        )
+        reason = f"{kind} takes a list of one or more Variables, got {parts!r}"
+        raise located(TypeError(reason), current_origin().location)
     return parts
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop.base.arguments import integer
-from graphdrop.base.errors import ShapeError
+from graphdrop.base.errors import ShapeError, blame_of, located
 from graphdrop.ir.definition import as_variable, op, require_at_least
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Size
@@ -82,8 +82,8 @@ def subscript(x: Variable, index: Any) -> Variable:
         try:
             return _subscript(x, _one_item_per_axis(x, index))
         except ShapeError as error:
-            if "built at" not in str(error):
-                error.args = (f"indexing {x!r}: {error}\n  built at {current_origin().location}",)
+            if blame_of(error).location is None:
+                located(error, current_origin().location, f"indexing {x!r}")
             raise
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from graphdrop.base.bounded import BoundedCache
-from graphdrop.base.errors import DTypeError, ShapeError, unknown_name
+from graphdrop.base.errors import DTypeError, ShapeError, located, unknown_name
 from graphdrop.base.memory import Memory, plain_tensor
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
@@ -41,10 +41,7 @@ class Feeder:
                 return [feed[name] for name in self.names]
             except KeyError:
                 pass
-        named = {key.name if isinstance(key, Variable) else key: feed[key] for key in feed}
-        # An input that a pass removed is spare, not misspelt.
-        for name in named.keys() - self._lineage.input_names:
-            raise unknown_name("input", name, self._declared)
+        named = by_name(feed, self._lineage.input_names, self._declared)
         for variable in self.inputs:
             if variable.name not in named:
                 found = f"has only {list(named)}" if named else "is empty"
@@ -86,6 +83,14 @@ class Feeder:
             if not requirement.holds(sizes):
                 raise _unmet(requirement, op, sizes, sources)
         return sizes
+
+
+def by_name(feed: Mapping[Any, Any], known: Set[str], declared: Iterable[str]) -> dict[str, Any]:
+    """`feed` with names for keys. Those `known` include inputs that a pass has since removed."""
+    named = {key.name if isinstance(key, Variable) else key: feed[key] for key in feed}
+    for name in named.keys() - known:
+        raise unknown_name("input", name, declared)
+    return named
 
 
 def _described(variable: Variable) -> str:
@@ -144,6 +149,5 @@ def _unmet(
     found = f"{sizes[left]} {'and' if relation == '==' else 'is less than'} {sizes[right]}"
     where = ", ".join(sources[name] for name in sorted(symbols_in((left, right))))
     types = ", ".join(str(variable.type) for variable in op.inputs)
-    return ShapeError(
-        f"{op.type}({types}): {complaint}: {found}\n  where {where}\n  built at {op.location}"
-    )
+    reason = f"{op.type}({types}): {complaint}: {found}\n  where {where}"
+    return located(ShapeError(reason), op.location)

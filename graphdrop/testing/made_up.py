@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.base.errors import unknown_name
+from graphdrop.base.errors import located
 from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import carried
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.sizes import Dim, Requirement, Size, Sizes, substitute, symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.runtime.feeds import by_name
 from graphdrop.transforms.lowering import Lowered, lower
 
 BATCH_SIZES = (3, 1, 8)
@@ -55,10 +56,7 @@ def made_up_feeds(
 def _by_name(program: Program, feed: Mapping[Any, Any]) -> dict[str, Any]:
     if not isinstance(feed, Mapping):
         raise TypeError(f"feed must map input names to arrays, got {type(feed).__name__}")
-    named = {key.name if isinstance(key, Variable) else key: value for key, value in feed.items()}
-    for name in named.keys() - program.lineage.input_names:
-        raise unknown_name("input", name, [x.name for x in program.inputs])
-    return named
+    return by_name(feed, program.lineage.input_names, [x.name for x in program.inputs])
 
 
 class Uses:
@@ -158,10 +156,11 @@ class _SizeSearch:
                 break
             self.symbols = best
         op, (left, relation, right, _complaint) = self.requirements[unmet[0]], unmet[0]
-        raise ValueError(
+        reason = (
             f"cannot make up sizes with {left} {relation} {right}, which {op.type} needs; "
-            f"pass a feed\n  built at {op.location}"
+            "pass a feed"
         )
+        raise located(ValueError(reason), op.location)
 
     def _unmet(self, symbols: Mapping[str, int]) -> list[Requirement]:
         sizes = Sizes(symbols)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphdrop.base.arguments import integer
-from graphdrop.base.errors import ShapeError, unknown_name
+from graphdrop.base.errors import ShapeError
 from graphdrop.base.memory import HOST
 from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
@@ -19,6 +19,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.runtime.feeds import by_name
 from graphdrop.transforms.batch_axes import BatchAxes
 
 # Whole arrays, by name or in a tuple; or batches: an iterable, or a function from epoch to one.
@@ -109,9 +110,7 @@ class Batches(ABC):
                     "whole arrays go in a dict or a tuple, and any other iterable holds batches"
                 )
             arrays = dict(zip(self._names, arrays, strict=True))
-        named = {key.name if isinstance(key, Variable) else key: arrays[key] for key in arrays}
-        for name in named.keys() - self._program.lineage.input_names:
-            raise unknown_name("input", name, self._names)
+        named = by_name(arrays, self._program.lineage.input_names, self._names)
         return {name: _indexable(named[name]) for name in self._names if name in named}
 
     def _rows(self, feed: Mapping[str, Array]) -> int:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.base.errors import OutOfRangeError
+from graphdrop.base.errors import OutOfRangeError, blame_of
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
@@ -31,7 +31,8 @@ from graphdrop.transforms.lowering import Lowered, lower
 # Under these, a velocity stays below 2**81 for all of 2**40 steps, and a weight moves by less than
 # 2**100. That is under half the spacing of the largest float32, so the sum never rounds to inf.
 _MODERATE, _MODERATE_RATE = 2.0**40, 2.0**16
-_CHECK = "training check of "
+# Tells our guards from those of the program.
+_ORIGIN = Origin("fit")
 
 
 class NotFiniteError(Exception):
@@ -65,7 +66,7 @@ class Steps:
         except OutOfRangeError as error:
             if error.what is None or not _may_be_ours(error):
                 raise
-            raise NotFiniteError(f"{error.what.removeprefix(_CHECK)} is {error.value}") from None
+            raise NotFiniteError(f"the {error.what} is {error.value}") from None
 
     def _plan(self, is_exact: bool, moves_statistics: bool) -> CompiledProgram:
         program, variant = self._program, (is_exact, moves_statistics or not self.has_statistics)
@@ -110,13 +111,13 @@ def _checked(
 ) -> Lowered:
     """The step, with guards that all come before its first write."""
     screened = [] if is_exact else _screened(program)
-    checks = [_Check("the loss", loss) for loss in losses(program)]
+    checks = [_Check("loss", loss) for loss in losses(program)]
     for op in [op for op in program.ops if op.definition in UPDATES] if is_exact else screened:
         inputs = inputs_by_role(op)
-        what = f"the gradient of {inputs['param'].name!r}"
+        what = f"gradient of {inputs['param'].name!r}"
         checks.append(_Check(what, inputs["grad"], math.inf if is_exact else _MODERATE))
         if not is_exact:
-            checks.append(_Check("the rate", inputs["learning_rate"], _largest_rate(op)))
+            checks.append(_Check("rate", inputs["learning_rate"], _largest_rate(op)))
     lowered = lower(program, [*fetches, *(check.value for check in checks)])
     results, values = lowered.results[: len(fetches)], lowered.results[len(fetches) :]
     checks = [check._replace(value=value) for check, value in zip(checks, values, strict=True)]
@@ -125,8 +126,8 @@ def _checked(
     covered = {x.name for op in screened for x in op.writes}
     for target, value in (op.inputs for op in writes):
         if target.dtype.kind == "f" and target.name not in covered:
-            checks.append(_Check(f"the new value of {target.name!r}", value))
-    with Building(lowered.graph, Origin("fit")):
+            checks.append(_Check(f"new value of {target.name!r}", value))
+    with Building(lowered.graph, _ORIGIN):
         guarded = [*map(_guard_finite, checks)] if is_exact else [_guard_all(checks)]
     needed = needed_ops(lowered.graph.ops, [*results, *guarded], set(writes))
     work = [op for op in needed if not op.writes]
@@ -135,14 +136,14 @@ def _checked(
 
 def _guard_finite(check: _Check) -> Variable:
     limit = float(np.finfo(check.value.dtype).max)
-    return ops.check_range(check.value, low=-limit, high=limit, what=_CHECK + check.what)
+    return ops.check_range(check.value, low=-limit, high=limit, what=check.what)
 
 
 def _guard_all(checks: Sequence[_Check]) -> Variable:
     """One guard, since a device waits at each."""
     verdicts = (ops.reduce_all(abs(x) < limit) for _, x, limit in checks)
     passes = functools.reduce(ops.logical_and, verdicts)
-    return guard(passes, passes, what=_CHECK + "the step", low=True, high=True)
+    return guard(passes, passes, what="step", low=True, high=True)
 
 
 def _screened(program: Program) -> list[Op]:
@@ -170,4 +171,4 @@ def _range_of(role: str, x: Variable) -> tuple[float, float]:
 
 
 def _may_be_ours(error: OutOfRangeError) -> bool:
-    return error.what is None or error.what.startswith(_CHECK)
+    return error.what is None or blame_of(error).location == _ORIGIN.location

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 
 from graphdrop import ops
-from graphdrop.base.errors import DTypeError
+from graphdrop.base.errors import DTypeError, located
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.scope import Building, current_origin, target_program
@@ -150,10 +150,11 @@ class _Backward:
         found = rule(g, y, *inputs, **op.attrs)
         found = [found] if isinstance(found, Variable) else found
         if found is not None and len(found) != len(inputs):
-            raise ValueError(
+            reason = (
                 f"the gradient of {op.type} must have an entry, or None, for each of "
-                f"its {len(inputs)} inputs, got {len(found)}\n  built at {op.location}"
+                f"its {len(inputs)} inputs, got {len(found)}"
             )
+            raise located(ValueError(reason), op.location)
         return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from graphdrop.base.errors import ShapeError
+from graphdrop.base.errors import ShapeError, located
 from graphdrop.compiler.steps import Access, Instruction, Kernel, MatMul
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.devices.cuda.calling import Call
@@ -54,10 +54,11 @@ class Product:
         if 0 in (*stack, rows, columns, depth):
             return [*self._clear.calls(sizes)]
         if max(count := math.prod(stack), rows, columns, depth) > MAX_SIZE:
-            raise ShapeError(
+            reason = (
                 f"on a GPU a matrix product's sizes must be below 2**31, got {count} of "
-                f"[{rows},{depth}] @ [{depth},{columns}]\n  built at {step.origins[0].location}"
+                f"[{rows},{depth}] @ [{depth},{columns}]"
             )
+            raise located(ShapeError(reason), step.origins[0].location)
         calls, views = [], [step.a, step.b, step.out]
         for i, view in enumerate(views):
             if _layout(view, sizes) is None:

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphdrop.base.arguments import integer
+from graphdrop.base.errors import located
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op, needed_ops
@@ -88,9 +89,7 @@ def _add_nodes(
                 raise ValueError("ONNX has nothing like it")
             results = WRITERS[op.definition](builder, op, *(names[x] for x in op.inputs))
         except ValueError as error:
-            raise ValueError(
-                f"cannot export {op.type}: {error}\n  built at {op.location}"
-            ) from None
+            raise located(ValueError(f"cannot export {op.type}: {error}"), op.location) from None
         results = [results] if isinstance(results, str) else results
         names.update(zip(op.outputs, results, strict=True))
     return names

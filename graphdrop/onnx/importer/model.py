@@ -13,7 +13,7 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from graphdrop import ops
-from graphdrop.base.errors import FormatError
+from graphdrop.base.errors import FormatError, reason_at
 from graphdrop.ir.op import Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
@@ -55,7 +55,7 @@ def _blaming(location: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, ArithmeticError, LookupError) as error:
-        reason = str(error).removesuffix(f"\n  built at {location}")
+        reason = reason_at(error, location)
         raise FormatError(f"cannot load {location}: {reason}") from error
 
 

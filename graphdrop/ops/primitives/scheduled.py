@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 
 from graphdrop.base.arguments import FINITE, in_range, number
+from graphdrop.base.errors import located
 from graphdrop.ir.op import user_location
 from graphdrop.ir.primitive import Kind, primitive
 from graphdrop.ir.program import Program, Run
@@ -24,10 +25,8 @@ def scheduled_value(run: Run, *, schedule: Schedule, what: str, high: float = FI
     try:
         return in_range(what, schedule.value_at(iteration, epoch), high)
     except ValueError as error:
-        raise ValueError(
-            f"{error}, from {schedule} at iteration {iteration}, epoch {epoch}\n"
-            f"  built at {_location_of(program, schedule)}"
-        ) from None
+        reason = f"{error}, from {schedule} at iteration {iteration}, epoch {epoch}"
+        raise located(ValueError(reason), _location_of(program, schedule)) from None
 
 
 @primitive(Kind.HOST, host=scheduled_value)
