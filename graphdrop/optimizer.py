@@ -13,16 +13,16 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range
 from graphdrop.base.errors import ShapeError, unknown_name
-from graphdrop.ir.definition import as_variable
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin, target_program
-from graphdrop.ir.sizes import SHARD, symbols_in
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT64, Array
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.weights import state_prefix
-from graphdrop.ops.primitives.scalar import widened
+from graphdrop.ops.primitives.casting import widened
+from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rates import Rate, checked_rate
+from graphdrop.ops.shards import SHARD, has_shard
 from graphdrop.ops.updates import norm_limit, shrinkage
 from graphdrop.schedules import Schedule
 from graphdrop.transforms.autodiff import differentiate
@@ -255,7 +255,7 @@ def _trainable(
 ) -> list[Variable]:
     if program.is_test:
         raise ValueError(f"a test program cannot train; minimize on the original\n  at {here}")
-    if SHARD in symbols_in(tuple(x.shape for x in program.inputs)):
+    if has_shard(tuple(x.shape for x in program.inputs)):
         raise ValueError(
             f"a program with the size {SHARD!r} is one rank's part of a job; call minimize before "
             f"data_parallel\n  at {here}"

@@ -7,7 +7,9 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import safetensors
@@ -20,7 +22,7 @@ from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import check_writable, format_program
 from graphdrop.ir.program import Program
-from graphdrop.ir.state import Counters
+from graphdrop.ir.state import Counters, State
 from graphdrop.ir.types import SHORT_NAMES, Array, type_of
 from graphdrop.ir.variable import Variable
 
@@ -33,6 +35,23 @@ _NOTE = "#note:"
 _DTYPES = {dtype: name.upper() for dtype, name in SHORT_NAMES.items()} | {np.dtype(np.uint8): "U8"}
 
 
+@dataclass
+class Extras:
+    """What goes with a state to and from files, though no op reads it."""
+
+    # Arrays that a training program's file also holds, such as what `fit` resumes from.
+    notes: dict[str, Array] = field(default_factory=dict)
+    # The checksums of the files, by path, that the state was loaded from or saved to.
+    files: dict[str, list[str]] = field(default_factory=dict)
+
+
+_extras: WeakKeyDictionary[State, Extras] = WeakKeyDictionary()
+
+
+def extras(state: State) -> Extras:
+    return _extras.setdefault(state, Extras())
+
+
 def save(program: Program, path: PathLike) -> None:
     """Write the program and all it needs to resume. The old file survives any failure."""
     if not isinstance(program, Program):
@@ -41,7 +60,7 @@ def save(program: Program, path: PathLike) -> None:
         raise ValueError(f"save writes safetensors; for {path}, use graphdrop.onnx.save")
     with program.state.lock:
         metadata, tensors = _contents(program)
-        known = program.state.files.setdefault(os.path.abspath(path), [])
+        known = extras(program.state).files.setdefault(os.path.abspath(path), [])
         known.append(metadata["sha256"])  # An interruption may leave the old file or the new.
         write_atomically(path, _safetensors_parts(metadata, tensors))
         del known[:-1]
@@ -55,7 +74,7 @@ def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
     names = [variable.name for variable in program.declarations if variable.is_stored]
     tensors.update(zip(map(_key, names), state.resident(names, HOST), strict=True))
     if not program.is_test:
-        tensors.update({_NOTE + name: array for name, array in state.notes.items()})
+        tensors.update({_NOTE + name: array for name, array in extras(state).notes.items()})
     counters = {**state.counters._asdict(), "draws": program.draws}
     metadata = {
         "graphdrop_format": str(FORMAT_VERSION),
@@ -108,7 +127,7 @@ def load(path: PathLike) -> Program:
         ) from error
     checksum = metadata.get("sha256", "")
     program = _program(metadata, tensors, path)
-    program.state.files[os.path.abspath(path)] = [checksum]
+    extras(program.state).files[os.path.abspath(path)] = [checksum]
     return program
 
 
@@ -118,7 +137,7 @@ def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -
     state = {key.removeprefix(_ESCAPE): tensors[key] for key in sorted(tensors, key=len)}
     program = read_program(metadata.get("program", ""), source, state, tensors)
     notes = (key for key in tensors if key.startswith(_NOTE))
-    program.state.notes = {key.removeprefix(_NOTE): tensors[key] for key in notes}
+    extras(program.state).notes = {key.removeprefix(_NOTE): tensors[key] for key in notes}
     try:
         counters = json.loads(metadata["counters"])
         program.state.counters = Counters(*(counters[name] for name in Counters._fields))

@@ -6,12 +6,13 @@ from graphdrop.base.arguments import flag
 from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import op
 from graphdrop.ir.primitive import Kind, primitive
-from graphdrop.ir.sizes import SHARD, Dim, product, symbols_in
+from graphdrop.ir.sizes import Dim, product
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, NUMBERS, common_dtype
 from graphdrop.ops.primitives.slices import concat
 from graphdrop.ops.primitives.views import reshaped
+from graphdrop.ops.shards import has_shard
 
 FUNCTIONS = ("sum", "max", "min")
 
@@ -31,7 +32,7 @@ def _no_gradient(*_: Variable, **attrs: str) -> list[Variable]:
 @op(grad=_no_gradient)
 def all_reduce(*parts: Variable, function: str = "sum") -> list[Variable]:
     """The sum, max or min over all ranks of each of `parts`, which travel as one flat bucket."""
-    if any(SHARD in symbols_in(part.shape) for part in parts):
+    if any(has_shard(part.shape) for part in parts):
         raise ShapeError("a sharded value has another shape on each rank")
     if len(parts) == 1:
         return [exchange(*parts, function=function)]

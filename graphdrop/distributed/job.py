@@ -17,6 +17,7 @@ import signal
 import sys
 import zlib
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.state import State
 from graphdrop.ir.types import Array
 from graphdrop.ops.checks import axis_of
+from graphdrop.storage import extras
 
 T = TypeVar("T")
 
@@ -47,6 +49,8 @@ class Job:
         self.rank: int = self._world.rank
         self.size: int = self._world.size
         self._breakup: str | None = None
+        # Each state's `version` when the ranks were last known to have the same arrays.
+        self._agreed: WeakKeyDictionary[State, int] = WeakKeyDictionary()
         if self.size > 1:
             self._share_machine()
             atexit.register(self._leave)
@@ -58,7 +62,7 @@ class Job:
         """
         if self._breakup is not None:
             raise RankError(self._breakup)
-        is_changed = state is not None and state.version != state.agreed_version
+        is_changed = state is not None and state.version != self._agreed.get(state)
         own = np.array([zlib.crc32(purpose.encode()), number, is_changed], np.int64)
         answers = np.empty((self.size, len(own)), np.int64)
         self._world.Allgather(own, answers)
@@ -81,7 +85,11 @@ class Job:
                     f"the state of rank {rank} differs from rank 0's in {reprlib.repr(names)}; "
                     "assign the same values on every rank"
                 )
-        state.agreed_version = state.version
+        self.agree_on(state)
+
+    def agree_on(self, state: State) -> None:
+        """Note that all the ranks now have the same arrays."""
+        self._agreed[state] = state.version
 
     def broadcast(self, purpose: str, value: T) -> T:
         """Rank 0's `value`."""
@@ -100,11 +108,11 @@ class Job:
 
     def follow_first(self, program: Program) -> None:
         """Take rank 0's seed and state."""
-        state = program.state
-        own = (program.seed, program.draws, state.snapshot(), state.notes) if self.rank == 0 else ()
+        state, extra = program.state, extras(program.state)
+        own = (program.seed, program.draws, state.snapshot(), extra.notes) if self.rank == 0 else ()
         shared = self.broadcast(f"start on program {_fingerprint(program):08x}", own)
         if shared and self.rank != 0:
-            program.seed, program.draws, snapshot, state.notes = shared
+            program.seed, program.draws, snapshot, extra.notes = shared
             state.restore(snapshot)
 
     def all_reduce(self, array: Array, function: str, memory: Memory) -> Array:

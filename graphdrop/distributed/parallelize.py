@@ -17,7 +17,6 @@ from graphdrop.distributed.collectives import all_reduce, by_mode
 from graphdrop.distributed.sharding import (
     Partial,
     Status,
-    has_shard,
     mask_offset,
     outcome,
     per_row,
@@ -28,19 +27,10 @@ from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
-from graphdrop.ir.sizes import (
-    SHARD,
-    SHARD_START,
-    SHARD_TOTAL,
-    Dim,
-    Size,
-    product,
-    substitute,
-    symbol,
-    symbols_in,
-)
+from graphdrop.ir.sizes import Dim, Size, product, substitute, symbol, symbols_in
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.shards import SHARD, SHARD_START, SHARD_TOTAL, has_shard
 from graphdrop.optimizer import losses
 from graphdrop.rewrite import Skip, rule
 from graphdrop.transforms.batch_axes import averaged_sizes

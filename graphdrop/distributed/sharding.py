@@ -16,21 +16,12 @@ from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.primitive import Kind, Primitive, Rules, carried
 from graphdrop.ir.scope import Building
-from graphdrop.ir.sizes import (
-    SHARD,
-    SHARD_START,
-    Dim,
-    Shape,
-    maximum,
-    product,
-    substitute,
-    symbol,
-    symbols_in,
-)
+from graphdrop.ir.sizes import Dim, Shape, maximum, product, substitute, symbol
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.slices import Span, spans
+from graphdrop.ops.shards import SHARD, SHARD_START, has_shard
 
 
 @dataclass(frozen=True)
@@ -103,10 +94,6 @@ def mask_offset(
             return None
         shifts.add(count if second - first == 1 else count // (second - first))
     return symbol(SHARD_START) * maximum(shifts.pop(), 0) if len(shifts) == 1 else None
-
-
-def has_shard(value: object) -> bool:
-    return SHARD in symbols_in(value)
 
 
 def per_row(size: Dim) -> Dim:

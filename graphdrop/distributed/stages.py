@@ -18,10 +18,11 @@ from graphdrop.distributed.job import current_job
 from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import Kind, kind_of
 from graphdrop.ir.program import Run
-from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Sizes, symbols_in, with_symbols
+from graphdrop.ir.sizes import Sizes, symbols_in, with_symbols
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops import guard, keep_mask
+from graphdrop.ops.shards import SHARD, SHARD_START, SHARD_TOTAL, has_shard
 from graphdrop.transforms.lowering import Lowered
 
 
@@ -64,7 +65,7 @@ class Staged:
         self._stages = [(stage, build(stage.lowered(lowered))) for stage in _cut(lowered)]
         # Joining may change the executor's device, which must not happen between two stages.
         self._job, self._memory, self._feeds = current_job(), memory, lowered.feeds
-        self._replicated = [x for x in lowered.feeds if SHARD not in symbols_in(x.shape)]
+        self._replicated = [x for x in lowered.feeds if not has_shard(x.shape)]
         self._shared_sizes = sorted(symbols_in(tuple(x.shape for x in lowered.feeds)) - {SHARD})
         exchanged = [str(op.outputs[0].type) for op in lowered.ops if op.definition is exchange]
         self._name = f"plan {zlib.crc32(' '.join(exchanged).encode()):08x}"
@@ -84,7 +85,7 @@ class Staged:
                 function = op.attrs["function"]
                 values[op.outputs[0]] = self._job.all_reduce(own, function, self._memory)
         if not run.program.is_test:  # Every rank has made the same update.
-            state.agreed_version = state.version
+            self._job.agree_on(state)
         return results
 
     def _describe(self, values: dict[Variable, Array], sizes: Sizes, run: Run) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from graphdrop.base.files import PathLike
+from graphdrop.inspection import drawing
 from graphdrop.inspection.matching import Matching
 from graphdrop.ir.attributes import attrs_key
 from graphdrop.ir.op import Op
@@ -72,9 +73,7 @@ class Diff:
 
     def draw(self, path: PathLike) -> None:
         """Write a .svg, .png or .pdf of both programs, with the ops that differ marked."""
-        from graphdrop.inspection import drawing  # It builds on this module.
-
-        drawing.save(drawing.of_diff(self), path)
+        drawing.save(drawing.of_changes(self), path)
 
     def html(self) -> str:
         """The text, with its removed and added lines coloured."""
@@ -91,9 +90,7 @@ class Diff:
         return "\n".join(_excerpt(self.lines)) if self else "no change"
 
     def _repr_html_(self) -> str:
-        from graphdrop.inspection import drawing
-
-        return drawing.for_notebook(self) + self.html()
+        return drawing.for_notebook(drawing.of_changes(self)) + self.html()
 
 
 def _settings(op: Op) -> object:

@@ -13,13 +13,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from graphdrop.base.errors import import_extra
 from graphdrop.base.files import PathLike, write_atomically
-from graphdrop.inspection.diffing import Diff
 from graphdrop.ir.op import Op
-from graphdrop.ir.printing import format_attrs, format_value, printable
+from graphdrop.ir.printing import format_attrs, format_program, format_value, printable
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops import fill_constant
@@ -61,16 +60,40 @@ class Panel:
     looks: Mapping[Op, Look]
 
 
+class Changes(Protocol):
+    before: Program
+    after: Program
+    removed: list[Op]
+    added: list[Op]
+    changed: list[Op]
+
+
 def of_program(program: Program) -> list[Panel]:
     return [Panel("", program, {op: _RANDOM for op in program.ops if op.is_random})]
 
 
-def of_diff(diff: Diff) -> list[Panel]:
+def of_changes(diff: Changes) -> list[Panel]:
     looks = dict.fromkeys(diff.added, _ADDED) | dict.fromkeys(diff.changed, _CHANGED)
     return [
         Panel("before", diff.before, dict.fromkeys(diff.removed, _REMOVED)),
         Panel("after", diff.after, looks),
     ]
+
+
+def draw(program: Program, path: PathLike) -> None:
+    """Write a picture of the graph, as .svg, .png or .pdf. It needs the extra `draw`."""
+    save(of_program(program), path)
+
+
+def _in_a_notebook(program: Program) -> str:
+    picture, text = for_notebook(of_program(program)), format_program(program, arrays={})
+    return (
+        f"{picture}<details{'' if picture else ' open'}><summary>{html.escape(repr(program))}"
+        f"</summary><pre>{html.escape(text)}</pre></details>"
+    )
+
+
+Program.draw, Program._repr_html_ = draw, _in_a_notebook
 
 
 def save(panels: Sequence[Panel], path: PathLike) -> None:
@@ -81,9 +104,8 @@ def save(panels: Sequence[Panel], path: PathLike) -> None:
     write_atomically(path, [render(panels, format)], durable=False)
 
 
-def for_notebook(subject: Program | Diff) -> str:
+def for_notebook(panels: Sequence[Panel]) -> str:
     """An inline SVG, or nothing if there is too much to draw or nothing to draw with."""
-    panels = of_diff(subject) if isinstance(subject, Diff) else of_program(subject)
     if _longest(panels) > MAX_OPS_IN_A_NOTEBOOK or not importlib.util.find_spec("pygraphviz"):
         return ""
     svg = render(panels, "svg").decode()

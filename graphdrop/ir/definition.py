@@ -15,27 +15,17 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from graphdrop.base.bounded import BoundedCache
-from graphdrop.base.errors import DTypeError, ShapeError, located
+from graphdrop.base.errors import ShapeError, located
 from graphdrop.base.philox import STREAM_BITS
 from graphdrop.ir.attributes import attrs_key, frozen
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import REGISTRY, Origin, Signature
-from graphdrop.ir.promotion import (
-    comparable_with_float16,
-    finite_in_float16,
-    is_exact_in,
-    result_dtype,
-)
 from graphdrop.ir.scope import Building, current_origin, target_graph
-from graphdrop.ir.sizes import Dim, Requirement, Size, is_nonnegative
+from graphdrop.ir.sizes import Dim, Requirement, is_nonnegative
 from graphdrop.ir.types import (
     FLOAT16,
     FLOAT32,
-    INT32,
-    INT64,
-    DType,
     TensorType,
-    as_array,
     check_limits,
 )
 from graphdrop.ir.variable import Variable
@@ -43,6 +33,11 @@ from graphdrop.ir.variable import Variable
 # (gradient of the result, the result, *inputs, **attributes) -> a gradient or None per input.
 # In place of that list, None has the formula differentiated.
 Gradient: TypeAlias = Callable[..., Sequence[Variable | None] | Variable | None]
+
+# (a result, its name) -> the result in the dtype that the caller expects.
+Narrowing: TypeAlias = Callable[[Variable, str | None], Variable]
+# (the op, its inputs as given) -> the inputs as Variables, and a Narrowing if they were widened.
+Promotes: TypeAlias = Callable[["OpDef", list[Any]], tuple[list[Variable], Narrowing | None]]
 
 _SIGNATURES_KEPT = 1024
 
@@ -57,11 +52,9 @@ class OpDef:
     # Without one, the formula is differentiated.
     grad: Gradient | None = None
     is_primitive: bool = False
-    # The inputs that are brought to a common dtype, and whether that must be a float.
-    promotes: slice | None = None
-    needs_floats: bool = False
-    # Its result compares those inputs, or else picks among them and drops the rest.
-    compares: bool = False
+    # Without one, every input must be a Variable, and stays in its dtype.
+    promotion: Promotes | None = None
+    # It picks among its inputs and drops the rest.
     selects: bool = False
     # It only moves or converts elements, so float16 need not be widened around it.
     keeps_float16: bool = False
@@ -110,14 +103,13 @@ class OpDef:
         """Like calling, for any number of results; `name` goes to the first."""
         graph, origin = target_graph(inputs), current_origin()
         with Building(graph, origin), graph.transaction():
-            operands, was_widened = self._operands(
-                [graph.var(x) if isinstance(x, Variable) else x for x in inputs]
-            )
+            given = [graph.var(x) if isinstance(x, Variable) else x for x in inputs]
+            operands, narrowed = (self.promotion or _unpromoted)(self, given)
             attrs, names = self.complete(attrs), () if name is None else (name,)
-            if not was_widened:
+            if narrowed is None:
                 return graph.append(self, operands, attrs, origin, names)
             return tuple(
-                _narrowed(y, None if position else name)
+                narrowed(y, None if position else name)
                 for position, y in enumerate(graph.append(self, operands, attrs, origin))
             )
 
@@ -190,29 +182,6 @@ class OpDef:
             )
             raise located(TypeError(reason), current_origin().location) from error
 
-    def _operands(self, inputs: list[Any]) -> tuple[list[Variable], bool]:
-        """The inputs as Variables, and whether the results must be rounded back to float16."""
-        if self.promotes is None:
-            for value in inputs:
-                if not isinstance(value, Variable):
-                    reason = (
-                        f"{self.name} takes Variables, got {type(value).__name__}; make one with "
-                        "data() or constant()"
-                    )
-                    raise located(TypeError(reason), current_origin().location)
-            return inputs, False
-        promoted = inputs[self.promotes]
-        dtype = working = result_dtype(promoted, self.needs_floats)
-        if dtype == FLOAT16 and self.selects:
-            promoted = [finite_in_float16(x) for x in promoted]
-        elif dtype == FLOAT16 and not self.keeps_float16:
-            promoted = [comparable_with_float16(x) if self.compares else x for x in promoted]
-            working = dtype if all(is_exact_in(dtype, x) for x in promoted) else FLOAT32
-        elif dtype == INT32 and self.compares:
-            working = dtype if all(is_exact_in(dtype, x) for x in promoted) else INT64
-        inputs[self.promotes] = [as_variable(x, working) for x in promoted]
-        return [as_variable(x) for x in inputs], working != dtype and not self.compares
-
 
 @overload
 def op(formula: Callable[..., Any], /) -> OpDef: ...
@@ -227,23 +196,6 @@ def op(formula: Callable[..., Any] | None = None, /, **traits: Any) -> Any:
     ...     return x / (1 + layers.abs(x))
     """
     return OpDef(formula.__name__, formula, **traits) if formula else partial(op, **traits)
-
-
-def as_variable(value: Any, dtype: DType | None = None) -> Variable:
-    """`value` as a Variable, adding a constant or a cast to the current graph if need be."""
-    if isinstance(value, Variable):
-        return value if dtype is None else value.astype(dtype)
-    if isinstance(value, Size):
-        return REGISTRY["fill_constant"](
-            shape=(), dtype=(dtype or np.dtype("int64")).name, value=value
-        )
-    if np.ndim(value) == 0 and dtype is not None:
-        return REGISTRY["fill_constant"](shape=(), dtype=dtype.name, value=np.asarray(value).item())
-    try:
-        array = as_array(value, dtype)
-    except DTypeError as error:
-        raise located(DTypeError(str(error)), current_origin().location) from None
-    return REGISTRY["constant"](value=array) if array.ndim else as_variable(value, array.dtype)
 
 
 def require_equal(a: Dim, b: Dim, complaint: str) -> Dim:
@@ -274,9 +226,15 @@ class _Trace(Graph):
         self.requirements.append(requirement)
 
 
-def _narrowed(y: Variable, name: str | None) -> Variable:
-    dtype = FLOAT16 if y.dtype == FLOAT32 else y.dtype
-    return REGISTRY["cast"](y, dtype=dtype.name, name=name)
+def _unpromoted(definition: OpDef, inputs: list[Any]) -> tuple[list[Variable], None]:
+    for value in inputs:
+        if not isinstance(value, Variable):
+            reason = (
+                f"{definition.name} takes Variables, got {type(value).__name__}; make one with "
+                "data() or constant()"
+            )
+            raise located(TypeError(reason), current_origin().location)
+    return inputs, None
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

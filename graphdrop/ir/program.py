@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import html
 import secrets
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import NoneType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
 from graphdrop.base.arguments import checked_integer
+from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import located
 from graphdrop.base.files import PathLike
 from graphdrop.base.interruptions import NativeCall
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     import networkx
 
     from graphdrop.ir.definition import OpDef
+
+T = TypeVar("T")
+_PLANS_KEPT = 32
 
 FetchList: TypeAlias = Variable | str | Iterable[Variable | str] | None
 
@@ -55,6 +58,7 @@ class Program(Graph):
     """
 
     __slots__ = (
+        "_analyses",
         "_draws",
         "_is_test",
         "_outputs",
@@ -62,8 +66,8 @@ class Program(Graph):
         "_sizes",
         "_state",
         "_writers",
-        "cache",
         "metadata",
+        "plans",
     )
 
     def __init__(self, seed: int | None = None, is_test: bool = False) -> None:
@@ -79,9 +83,10 @@ class Program(Graph):
         self._writers: dict[str, Op] = {}
         # Notes about the model, such as an ONNX file's. Clones and passes copy them.
         self.metadata: dict[str, str] = {}
-        # What has been worked out from the program as it now stands, such as compiled plans.
-        # Nothing here may hold the program itself, which would then wait to be collected.
-        self.cache: dict[Hashable, Any] = {}
+        # Both are emptied when the program changes. Nothing in them may hold the program itself,
+        # which would then wait to be collected.
+        self.plans: BoundedCache[Hashable, Any] = BoundedCache(_PLANS_KEPT)
+        self._analyses: dict[Hashable, Any] = {}
 
     def __del__(self) -> None:
         if self._variables:
@@ -130,7 +135,7 @@ class Program(Graph):
     @outputs.setter
     def outputs(self, fetch_list: FetchList) -> None:
         self._outputs = None if fetch_list is None else self.fetches(fetch_list)
-        self.cache.clear()
+        self._forget()
 
     def parameters(self) -> list[Variable]:
         """The stored values that an optimizer will train."""
@@ -173,20 +178,9 @@ class Program(Graph):
             graph.add_edges_from((op, variable.name) for variable in op.outputs)
         return graph
 
-    def draw(self, path: PathLike) -> None:
-        """Write a picture of the graph, as .svg, .png or .pdf. It needs the extra `draw`."""
-        from graphdrop.inspection import drawing  # It builds on this module.
-
-        drawing.save(drawing.of_program(self), path)
-
-    def _repr_html_(self) -> str:
-        from graphdrop.inspection import drawing
-
-        picture, text = drawing.for_notebook(self), printing.format_program(self, arrays={})
-        return (
-            f"{picture}<details{'' if picture else ' open'}><summary>{html.escape(repr(self))}"
-            f"</summary><pre>{html.escape(text)}</pre></details>"
-        )
+    # `inspection/drawing.py` supplies these.
+    draw: ClassVar[Callable[[Program, PathLike], None]]
+    _repr_html_: ClassVar[Callable[[Program], str]]
 
     def __str__(self) -> str:
         return printing.format_program(self)
@@ -217,19 +211,23 @@ class Program(Graph):
 
     def readers(self, variable: Variable) -> list[Op]:
         """The ops that take `variable` as an input."""
-        readers: dict[Variable, list[Op]] | None = self.cache.get("readers")
-        if readers is None:
-            readers = {}
-            for op in self._ops:
-                for x in dict.fromkeys(op.inputs):
-                    readers.setdefault(x, []).append(op)
-            self.cache["readers"] = readers
-        return readers.get(variable, [])
+        return self.analysis(_readers).get(variable, [])
 
     def is_output(self, variable: Variable) -> bool:
-        if "outputs" not in self.cache:
-            self.cache["outputs"] = set(self.outputs)
-        return variable in self.cache["outputs"]
+        return variable in self.analysis(_output_set)
+
+    def analysis(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(self, *arguments)`, worked out once for the program as it now stands."""
+        key = (function, *arguments)
+        if key not in self._analyses:
+            self._analyses[key] = function(self, *arguments)
+        result: T = self._analyses[key]
+        return result
+
+    def plan(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` compiles from the program as it now stands. Only the latest are kept."""
+        found: T = self.plans.get(key) or self.plans.add(key, build())
+        return found
 
     def differentiated(self) -> set[Op]:
         """The ops that have backward ops."""
@@ -260,7 +258,7 @@ class Program(Graph):
         return np.random.default_rng([self.lineage.take("#weights"), self.seed])
 
     @contextmanager
-    def drawing(self) -> Iterator[int]:
+    def next_draw(self) -> Iterator[int]:
         """The number of the next draw, given back if the block fails before another is taken."""
         with self._state.lock:
             draw, self._draws = self._draws, self._draws + 1
@@ -409,7 +407,23 @@ class Program(Graph):
         super().enter_op(op)
         for position in op.signature.writes:
             self._writers[op.inputs[position].name] = op
-        self.cache.clear()
+        self._forget()
+
+    def _forget(self) -> None:
+        self.plans.clear()
+        self._analyses.clear()
+
+
+def _readers(program: Program) -> dict[Variable, list[Op]]:
+    readers: dict[Variable, list[Op]] = {}
+    for op in program.ops:
+        for x in dict.fromkeys(op.inputs):
+            readers.setdefault(x, []).append(op)
+    return readers
+
+
+def _output_set(program: Program) -> set[Variable]:
+    return set(program.outputs)
 
 
 def _unlink(discarded: Iterable[Op]) -> None:

@@ -22,9 +22,8 @@ Shape: TypeAlias = "tuple[Dim, ...]"
 
 MAX_EXPRESSION_LENGTH = 10_000
 
-# In a data-parallel program: this rank's rows, those of the ranks before it, and those of all.
-# An input that gives the first gives the others too.
-SHARD, SHARD_START, SHARD_TOTAL = "shard", "shard_start", "shard_total"
+# By the name of a fed size, the others that the executor works out whenever it is fed.
+IMPLIED_SIZES: dict[str, frozenset[str]] = {}
 
 
 @dataclass(frozen=True, order=True)
@@ -187,7 +186,7 @@ def symbols_in(value: object) -> frozenset[str]:
 def symbols_given_by(shapes: object) -> frozenset[str]:
     """The names of the run-time sizes that are known once inputs of these shapes are fed."""
     names = symbols_in(shapes)
-    return names | {SHARD_START, SHARD_TOTAL} if SHARD in names else names
+    return names.union(*(IMPLIED_SIZES.get(name, ()) for name in names))
 
 
 class Sizes(dict[Dim, int]):

@@ -69,8 +69,7 @@ class State(Mapping[str, Array]):
     """Arrays by name. Reading gives a read-only copy, and assignment is the only write."""
 
     __slots__ = (
-        "_counters", "_entries", "agreed_version", "files", "lock", "may_need_reminder", "notes",
-        "pin", "version",
+        "__weakref__", "_counters", "_entries", "lock", "may_need_reminder", "pin", "version"
     )  # fmt: skip
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -79,12 +78,6 @@ class State(Mapping[str, Array]):
         self._counters = Counters()
         # Until someone sets the epoch, or has been told that a schedule is waiting for it.
         self.may_need_reminder = True
-        # What `fit` needs in order to resume. No op reads it, and a checkpoint holds it.
-        self.notes: dict[str, Array] = {}
-        # The checksums of the files, by path, that this state was loaded from or saved to.
-        self.files: dict[str, list[str]] = {}
-        # The `version` at which all the ranks of a job were last known to have these arrays.
-        self.agreed_version = -1
         # Held for a whole training run, so that nobody sees half a step.
         self.lock = fork_safe_lock()
         # Changes, under the lock, before the arrays that `resident` handed out are written.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypeAlias
 
-from graphdrop.ir.op import REGISTRY, Op
+from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Shape
-from graphdrop.ir.types import DType, TensorType, as_dtype
+from graphdrop.ir.types import DType, TensorType
 
 if TYPE_CHECKING:
     from graphdrop.ir.graph import Graph
@@ -16,11 +16,8 @@ if TYPE_CHECKING:
 Kind = Literal["input", "parameter", "state", "result"]
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[[Variable, Any], Variable]:
-    def apply(self: Variable, other: Any) -> Variable:
-        return REGISTRY[op](other, self) if reflected else REGISTRY[op](self, other)
-
-    return apply
+_Unary: TypeAlias = "Callable[[Variable], Variable]"
+_Binary: TypeAlias = "Callable[[Variable, Any], Variable]"
 
 
 class Variable:
@@ -76,48 +73,41 @@ class Variable:
         """Whether this is a result that nobody named."""
         return self.kind == "result" and self._name.isdecimal()
 
-    @property
-    def T(self) -> Variable:  # noqa: N802
-        return REGISTRY["transpose"](self, perm=range(self.ndim)[::-1])
-
-    def astype(self, dtype: Any) -> Variable:
-        dtype = as_dtype(dtype)
-        return self if dtype == self.dtype else REGISTRY["cast"](self, dtype=dtype.name)
-
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", True)
-    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", True)
-    __xor__, __rxor__ = _operator("logical_xor"), _operator("logical_xor", True)
-    __lt__, __le__ = _operator("less_than"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
-    __rpow__ = _operator("power", True)
-    __hash__ = object.__hash__
-
-    def __pow__(self, exponent: Any) -> Variable:
-        if isinstance(exponent, int | float):
-            return REGISTRY["pow"](self, factor=exponent)
-        return REGISTRY["power"](self, exponent)
-
-    def __neg__(self) -> Variable:
-        return REGISTRY["negative"](self)
-
-    def __abs__(self) -> Variable:
-        return REGISTRY["abs"](self)
-
-    def __invert__(self) -> Variable:
-        return REGISTRY["logical_not"](self)
-
-    def __getitem__(self, index: Any) -> Variable:
-        from graphdrop.ops.indexing import subscript  # Ops are built on this module.
-
-        return subscript(self, index)
+    # The methods that add ops. `ops/operators.py` supplies them, since the IR knows no op.
+    T: Variable
+    astype: ClassVar[_Binary]
+    __getitem__: ClassVar[_Binary]
+    __neg__: ClassVar[_Unary]
+    __abs__: ClassVar[_Unary]
+    __invert__: ClassVar[_Unary]
+    __add__: ClassVar[_Binary]
+    __radd__: ClassVar[_Binary]
+    __sub__: ClassVar[_Binary]
+    __rsub__: ClassVar[_Binary]
+    __mul__: ClassVar[_Binary]
+    __rmul__: ClassVar[_Binary]
+    __truediv__: ClassVar[_Binary]
+    __rtruediv__: ClassVar[_Binary]
+    __floordiv__: ClassVar[_Binary]
+    __rfloordiv__: ClassVar[_Binary]
+    __mod__: ClassVar[_Binary]
+    __rmod__: ClassVar[_Binary]
+    __pow__: ClassVar[_Binary]
+    __rpow__: ClassVar[_Binary]
+    __matmul__: ClassVar[_Binary]
+    __rmatmul__: ClassVar[_Binary]
+    __and__: ClassVar[_Binary]
+    __rand__: ClassVar[_Binary]
+    __or__: ClassVar[_Binary]
+    __ror__: ClassVar[_Binary]
+    __xor__: ClassVar[_Binary]
+    __rxor__: ClassVar[_Binary]
+    __lt__: ClassVar[_Binary]
+    __le__: ClassVar[_Binary]
+    __gt__: ClassVar[_Binary]
+    __ge__: ClassVar[_Binary]
+    __eq__: ClassVar[_Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[_Binary]  # type: ignore[assignment]
 
     def __iter__(self) -> Iterator[Variable]:
         if not self.shape or not isinstance(self.shape[0], int):

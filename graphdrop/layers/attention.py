@@ -13,7 +13,7 @@ from graphdrop.layers.building import fixed_size, layer, variable
 from graphdrop.layers.dropouts import dropout
 from graphdrop.layers.networks import fc
 from graphdrop.layers.weights import Attr, as_param_attr, state_prefix
-from graphdrop.ops.primitives.scalar import widened
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.random import UPSCALE
 from graphdrop.ops.rates import Rate
 

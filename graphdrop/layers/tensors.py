@@ -9,7 +9,6 @@ from typing import Any
 from graphdrop import ops
 from graphdrop.base.arguments import integer, number
 from graphdrop.base.errors import ShapeError, located
-from graphdrop.ir.promotion import finite_in_float16
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.sizes import Dim, floor_divide, product
 from graphdrop.ir.types import FLOAT16, as_dtype
@@ -17,6 +16,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
 from graphdrop.ops.checks import axes_of, axis_of
 from graphdrop.ops.primitives.slices import Bounds
+from graphdrop.ops.promotion import finite_in_float16
 
 
 def fill_constant(

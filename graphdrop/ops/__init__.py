@@ -3,6 +3,7 @@
 Calling one adds that op to the current program. `layers` wraps them in Paddle's signatures.
 """
 
+from graphdrop.ops import operators as operators
 from graphdrop.ops.activations import erf as erf
 from graphdrop.ops.activations import expm1 as expm1
 from graphdrop.ops.activations import gelu as gelu
@@ -63,6 +64,7 @@ from graphdrop.ops.padding import pad as pad
 from graphdrop.ops.pooling import pool1d as pool1d
 from graphdrop.ops.pooling import pool2d as pool2d
 from graphdrop.ops.pooling import pool3d as pool3d
+from graphdrop.ops.primitives.casting import cast as cast
 from graphdrop.ops.primitives.draws import keep_mask as keep_mask
 from graphdrop.ops.primitives.draws import random_draws as random_draws
 from graphdrop.ops.primitives.effects import assign as assign
@@ -75,7 +77,6 @@ from graphdrop.ops.primitives.reductions import reduce_min as reduce_min
 from graphdrop.ops.primitives.reductions import reduce_sum as reduce_sum
 from graphdrop.ops.primitives.scalar import abs as abs
 from graphdrop.ops.primitives.scalar import add as add
-from graphdrop.ops.primitives.scalar import cast as cast
 from graphdrop.ops.primitives.scalar import cos as cos
 from graphdrop.ops.primitives.scalar import divide as divide
 from graphdrop.ops.primitives.scalar import equal as equal

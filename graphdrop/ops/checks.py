@@ -11,9 +11,10 @@ import numpy as np
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.ir.definition import require_at_least, require_equal
-from graphdrop.ir.sizes import SHARD, SHARD_START, SHARD_TOTAL, Dim, Shape, Size, substitute, symbol
+from graphdrop.ir.sizes import Dim, Shape, Size, substitute, symbol
 from graphdrop.ir.types import DType, check_fits
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.shards import SHARD, SHARD_START, SHARD_TOTAL
 
 # Sets of NumPy's dtype kinds.
 FLOATS, INTEGERS, BOOLS, NUMBERS, ANY = "f", "i", "b", "if", "bif"

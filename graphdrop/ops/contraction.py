@@ -15,9 +15,9 @@ from graphdrop.ops.indexing import gather
 from graphdrop.ops.linear import matmul
 from graphdrop.ops.primitives import slices
 from graphdrop.ops.primitives.reductions import reduce_sum
-from graphdrop.ops.primitives.scalar import ALL
 from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import reshaped, transpose
+from graphdrop.ops.promotion import TO_COMMON
 
 # What a run-time size is taken to be, in choosing the order.
 _ASSUMED_SIZE = 128
@@ -31,7 +31,7 @@ class _Term(NamedTuple):
     labels: str
 
 
-@op(promotes=ALL, is_homogeneous=True)
+@op(promotion=TO_COMMON, is_homogeneous=True)
 def einsum(*operands: Variable, equation: str) -> Variable:
     """`numpy.einsum`: the operands' product, summed over the labels that the result lacks."""
     common_dtype(NUMBERS, *operands)

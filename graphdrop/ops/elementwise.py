@@ -10,7 +10,6 @@ from graphdrop.ir.definition import op
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import BOOLS, NUMBERS, common_dtype
 from graphdrop.ops.primitives.scalar import (
-    ALL,
     SINGULAR,
     floor,
     fmod,
@@ -23,9 +22,10 @@ from graphdrop.ops.primitives.scalar import (
     truncate_divide,
     where,
 )
+from graphdrop.ops.promotion import TO_COMMON, TO_COMPARE, TO_FLOATS
 
 # The traits of a formula that is only meaningful on floats: integers are converted.
-ON_FLOATS: dict[str, Any] = {"promotes": ALL, "needs_floats": True}
+ON_FLOATS: dict[str, Any] = {"promotion": TO_FLOATS}
 
 
 def _scale_gradient(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list[Variable]:
@@ -44,19 +44,19 @@ def stop_gradient(x: Variable) -> Variable:
     return x
 
 
-@op(promotes=ALL, compares=True)
+@op(promotion=TO_COMPARE)
 def greater_than(x: Variable, y: Variable) -> Variable:
     """Elementwise `x > y`."""
     return less_than(y, x)
 
 
-@op(promotes=ALL, compares=True)
+@op(promotion=TO_COMPARE)
 def greater_equal(x: Variable, y: Variable) -> Variable:
     """Elementwise `x >= y`."""
     return less_equal(y, x)
 
 
-@op(promotes=ALL)
+@op(promotion=TO_COMMON)
 def logical_xor(x: Variable, y: Variable) -> Variable:
     """Elementwise exclusive or."""
     common_dtype(BOOLS, x, y)
@@ -110,14 +110,14 @@ def _remainder_is_off(rest: Variable, divisor: Variable) -> Variable:
     return (rest != 0) & ((rest < 0) ^ (divisor < 0))
 
 
-@op(promotes=ALL)
+@op(promotion=TO_COMMON)
 def remainder(x: Variable, y: Variable) -> Variable:
     """`x % y`, which has the sign of `y`."""
     rest = fmod(x, y)
     return where(_remainder_is_off(rest, y), rest + y, rest)
 
 
-@op(grad=no_gradient, promotes=ALL)
+@op(grad=no_gradient, promotion=TO_COMMON)
 def floor_divide(x: Variable, y: Variable) -> Variable:
     """`x // y`. As in NumPy, an integer over zero gives 0."""
     rest = fmod(x, y)

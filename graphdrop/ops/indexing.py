@@ -6,7 +6,7 @@ from typing import Any
 
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError, blame_of, located
-from graphdrop.ir.definition import as_variable, op, require_at_least
+from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Size
 from graphdrop.ir.types import INT64
@@ -22,6 +22,7 @@ from graphdrop.ops.primitives.effects import guard
 from graphdrop.ops.primitives.indexed import put_add, take
 from graphdrop.ops.primitives.scalar import where
 from graphdrop.ops.primitives.views import MOVES_ELEMENTS, reshaped
+from graphdrop.ops.promotion import as_variable
 
 
 @op(grad=lambda g, y, x, **attrs: [g])

@@ -11,11 +11,11 @@ from graphdrop.ops.checks import FLOATS, NUMBERS, common_dtype, same_shape
 from graphdrop.ops.elementwise import scale
 from graphdrop.ops.primitives.products import dot, product_shape, transposed
 from graphdrop.ops.primitives.reductions import reduce_sum
-from graphdrop.ops.primitives.scalar import ALL
 from graphdrop.ops.primitives.views import reshaped
+from graphdrop.ops.promotion import TO_COMMON
 
 
-@op(promotes=ALL)
+@op(promotion=TO_COMMON)
 def matmul(
     x: Variable,
     y: Variable,

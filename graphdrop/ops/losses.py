@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from graphdrop.base.arguments import flag, in_range, integer
-from graphdrop.ir.definition import as_variable, op
+from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT32, INT64
 from graphdrop.ir.variable import Variable
@@ -21,10 +21,12 @@ from graphdrop.ops.checks import (
 )
 from graphdrop.ops.elementwise import square
 from graphdrop.ops.indexing import check_range
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.reductions import reduce_sum
-from graphdrop.ops.primitives.scalar import exp, log, maximum, where, widened
+from graphdrop.ops.primitives.scalar import exp, log, maximum, where
 from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import reshaped
+from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rectifiers import softplus
 from graphdrop.ops.reductions import mean, reduce_mean
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, number
-from graphdrop.ir.definition import as_variable, op
+from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.normals import standard_normal
 from graphdrop.ops.primitives.reductions import Axes
 from graphdrop.ops.primitives.scalar import where
-from graphdrop.ops.random import Draws, dropout, same_op_on_gradient
+from graphdrop.ops.promotion import as_variable
+from graphdrop.ops.random import Draws, dropout, same_draws
 from graphdrop.ops.rates import checked_rate
 from graphdrop.ops.rectifiers import SELU_ALPHA, SELU_SCALE
 from graphdrop.schedules import Schedule
@@ -21,7 +22,7 @@ SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
 
 
 def _unshifted(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
-    return same_op_on_gradient("alpha_dropout")(g, y, x, *rate, **{**attrs, "shift": False})
+    return same_draws(alpha_dropout, g, rate, **{**attrs, "shift": False})
 
 
 @op(grad=_unshifted)
@@ -58,7 +59,11 @@ def alpha_dropout(
     return where(keep, scaled + b, dropped)
 
 
-@op(grad=same_op_on_gradient("gaussian_dropout"))
+def _gaussian_gradient(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
+    return same_draws(gaussian_dropout, g, rate, **attrs)
+
+
+@op(grad=_gaussian_gradient)
 def gaussian_dropout(
     x: Variable,
     rate: Variable | None = None,

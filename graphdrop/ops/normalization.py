@@ -6,15 +6,17 @@ from typing import Any
 
 from graphdrop.base.arguments import FINITE, flag, in_range, integer, number
 from graphdrop.base.errors import ShapeError
-from graphdrop.ir.definition import as_variable, op, require_equal
+from graphdrop.ir.definition import op, require_equal
 from graphdrop.ir.sizes import Dim, is_nonnegative, product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, axes_of, axis_of, broadcast, common_dtype, same_shape
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.effects import assign
 from graphdrop.ops.primitives.reductions import Axes, reduce_sum
-from graphdrop.ops.primitives.scalar import maximum, sqrt, where, widened
+from graphdrop.ops.primitives.scalar import maximum, sqrt, where
 from graphdrop.ops.primitives.sources import fill_constant
 from graphdrop.ops.primitives.views import moved_axis, reshaped
+from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.reductions import reduce_mean
 from graphdrop.ops.sliding import Slide, channel_axis, windowed
 

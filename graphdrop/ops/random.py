@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphdrop.base import philox
 from graphdrop.base.arguments import checked_integer, choice, flag
-from graphdrop.ir.definition import Gradient, OpDef, as_variable, op
-from graphdrop.ir.op import REGISTRY
+from graphdrop.ir.definition import OpDef, op
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT64, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, axes_of, common_dtype
 from graphdrop.ops.elementwise import scale
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.draws import keep_mask, random_draws
 from graphdrop.ops.primitives.reductions import Axes
-from graphdrop.ops.primitives.scalar import where, widened
+from graphdrop.ops.primitives.scalar import where
 from graphdrop.ops.primitives.sources import run_position, run_seed
+from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rates import checked_rate
 from graphdrop.schedules import Schedule
 
@@ -61,9 +63,13 @@ class Draws(NamedTuple):
         return generator(*rate, key, position, shape=self.shape, stream=stream, offset=self.offset)
 
 
-def same_op_on_gradient(type: str) -> Gradient:
+def same_draws(op: OpDef, g: Variable, rate: Sequence[Variable], **attrs: Any) -> list[Any]:
     """The gradient of an op that is linear in its first input: itself, with the same draws."""
-    return lambda g, y, x, *rate, **attrs: [REGISTRY[type](g, *rate, **attrs), *[None] * len(rate)]
+    return [op(g, *rate, **attrs), *[None] * len(rate)]
+
+
+def _dropout_gradient(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
+    return same_draws(dropout, g, rate, **attrs)
 
 
 @op
@@ -73,7 +79,7 @@ def uniform_draws(*, shape: Shape, stream: int | None = None, offset: Dim = 0) -
     return Draws(shape, None, stream, offset).integers()
 
 
-@op(grad=same_op_on_gradient("dropout"))
+@op(grad=_dropout_gradient)
 def dropout(
     x: Variable,
     rate: Variable | None = None,

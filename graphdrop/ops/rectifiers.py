@@ -7,7 +7,8 @@ from graphdrop.ir.definition import op
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.activations import expm1, log1p, relu, sigmoid
 from graphdrop.ops.elementwise import ON_FLOATS, clip
-from graphdrop.ops.primitives.scalar import ALL, NONLINEAR, exp, tanh, where
+from graphdrop.ops.primitives.scalar import NONLINEAR, exp, tanh, where
+from graphdrop.ops.promotion import TO_COMMON
 
 # The values that make a standard normal's mean and variance a fixed point of selu.
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -19,7 +20,7 @@ def leaky_relu(x: Variable, *, alpha: float = 0.02) -> Variable:
     return where(x > 0, x, x * number("alpha", alpha))
 
 
-@op(is_homogeneous=True, promotes=ALL)
+@op(is_homogeneous=True, promotion=TO_COMMON)
 def prelu(x: Variable, slope: Variable) -> Variable:
     """`x` where it is positive, and `slope * x` elsewhere."""
     return where(x > 0, x, x * slope)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from graphdrop.base.arguments import choice, flag, number
 from graphdrop.base.errors import ShapeError
-from graphdrop.ir.definition import as_variable, op, require_at_least
+from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.sizes import minimum as smaller
 from graphdrop.ir.types import FLOAT64, INT64
@@ -19,9 +19,11 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, FLOATS, axes_of, common_dtype, shape_of
 from graphdrop.ops.elementwise import ceil
 from graphdrop.ops.indexing import gather
-from graphdrop.ops.primitives.scalar import floor, maximum, minimum, where, widened
+from graphdrop.ops.primitives.casting import widened
+from graphdrop.ops.primitives.scalar import floor, maximum, minimum, where
 from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import reshaped
+from graphdrop.ops.promotion import as_variable
 
 MAX_TAPS = 1024
 CROPPING = "tf_crop_and_resize"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from graphdrop.ir.definition import op, require_at_least
-from graphdrop.ir.sizes import SHARD, Size, maximum
+from graphdrop.ir.sizes import Size, maximum
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.views import (
     MOVES_ELEMENTS,
     reshaped,
 )
+from graphdrop.ops.shards import has_shard
 
 
 @op(**MOVES_ELEMENTS)
@@ -17,6 +18,6 @@ def squeeze_all(x: Variable) -> Variable:
     complaint = "a Squeeze with no axes cannot remove a run-time size, so it must differ from 1"
     for size in x.shape:
         # One row on a rank is not a batch of one.
-        if isinstance(size, Size) and SHARD not in size.symbols:
+        if isinstance(size, Size) and not has_shard(size):
             require_at_least(maximum(size - 1, 1 - size), 1, complaint)
     return reshaped(x, tuple(size for size in x.shape if size != 1))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range, number
-from graphdrop.ir.definition import as_variable, op
+from graphdrop.ir.definition import op
 from graphdrop.ir.types import FLOAT16, FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, axes_of, common_dtype
 from graphdrop.ops.primitives.effects import assign
 from graphdrop.ops.primitives.reductions import Axes, reduce_sum
 from graphdrop.ops.primitives.scalar import maximum, sqrt, where
+from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rates import checked_rate
 from graphdrop.schedules import Schedule
 

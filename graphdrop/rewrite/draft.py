@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import REGISTRY, Op
+from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
+from graphdrop.ops import identity
 
 
 class Draft(Program):
@@ -36,8 +37,7 @@ class Draft(Program):
         """Have whatever reads `result`, a value of `old`, read `replacement`."""
         if replacement.name in self.old.variables or not replacement.is_temporary:
             assert result.producer is not None
-            identity, origin = REGISTRY["identity"], result.producer.origin
-            (replacement,) = self.append(identity, [replacement], {}, origin)
+            (replacement,) = self.append(identity, [replacement], {}, result.producer.origin)
             self._bridges.add(replacement.producer)
         self.rename(replacement, result)
 

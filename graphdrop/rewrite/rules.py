@@ -107,10 +107,7 @@ def analysis(function: Callable[[Program], T]) -> Callable[[Program], T]:
 
     @functools.wraps(function)
     def cached(program: Program) -> T:
-        if function not in program.cache:
-            program.cache[function] = function(program)
-        result: T = program.cache[function]
-        return result
+        return program.analysis(function)
 
     return cached
 

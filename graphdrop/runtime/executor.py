@@ -17,7 +17,6 @@ from graphdrop.ir.types import Array
 from graphdrop.runtime.feeds import Feeder
 from graphdrop.transforms.lowering import Lowered, lower
 
-_PLANS_KEPT = 32
 _FEED_TYPES = (dict, Mapping, type(None))  # The first is by far the quickest to test for.
 
 
@@ -101,13 +100,11 @@ class Executor:
         fetches = None if fetch_list is None else program.fetches(fetch_list)
         names = fetches and tuple([variable.name for variable in fetches])
         key = (self.device, self._jit, return_numpy, fetches is None, names or None)
-        runner: Runner | None = program.cache.get(key)
+        runner: Runner | None = program.plans.get(key)
         if runner is None:
             fetches = program.outputs if fetches is None else fetches
             runner = Runner(program, lower(program, fetches), self, return_numpy)
-            for oldest in list(program.cache)[: 1 - _PLANS_KEPT]:
-                program.cache.pop(oldest, None)
-            program.cache[key] = runner
+            program.plans.add(key, runner)
         return runner
 
 
@@ -145,7 +142,7 @@ class Runner:
                 results = self.executable(feeds, sizes, Run(program, step, finish))
                 finish()  # For a program that writes nothing.
         elif self._is_random:
-            with program.drawing() as draw:
+            with program.next_draw() as draw:
                 results = self._read(self.executable, feeds, sizes, Run(program, draw))
         else:
             results = self._read(self.executable, feeds, sizes, Run(program, 0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphdrop.base.files import PathLike
 from graphdrop.ir.program import Program
-from graphdrop.storage import load
+from graphdrop.storage import extras, load
 from graphdrop.training.fingerprints import fingerprints
 
 
@@ -27,8 +27,8 @@ def open_checkpoint(path: PathLike, program: Program, resume: bool) -> None:
     if differences := sorted(ours ^ theirs):
         owner = "this program" if differences[0] in ours else "the file"
         raise FileExistsError(f"{path} holds another model: only {owner} has {differences[0]}")
-    (checksums,) = saved.state.files.values()
-    is_own = any(checksums[0] in known for known in program.state.files.values())
+    (checksums,) = extras(saved.state).files.values()
+    is_own = any(checksums[0] in known for known in extras(program.state).files.values())
     own_parts, saved_parts = fingerprints(program), fingerprints(saved)
     if resume or is_own:
         del own_parts["learning rate"]
@@ -40,7 +40,7 @@ def open_checkpoint(path: PathLike, program: Program, resume: bool) -> None:
                 "program.state.update(graphdrop.load(path).state) starts it from those weights"
             )
     if resume:
-        program.seed, program.state.notes = saved.seed, saved.state.notes
+        program.seed, extras(program.state).notes = saved.seed, extras(saved.state).notes
         program.state.restore(saved.state.snapshot())
     elif (
         saved.seed != program.seed
@@ -51,7 +51,7 @@ def open_checkpoint(path: PathLike, program: Program, resume: bool) -> None:
             f"{path} holds {saved.state.iteration} steps of another run, which this one would "
             "overwrite; pass resume=True to go on from there, or choose another path"
         )
-    program.state.files |= saved.state.files
+    extras(program.state).files |= extras(saved.state).files
 
 
 def trained_names(program: Program) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphdrop.ir.state import State
+from graphdrop.storage import extras
 from graphdrop.training.batches import Position
 from graphdrop.training.evaluation import Means
 from graphdrop.training.stopping import Best
@@ -30,10 +31,11 @@ class Progress:
     @classmethod
     def of(cls, state: State) -> Progress:
         """Where `fit` left off, unless something else has moved the state's counters since."""
-        found = json.loads(state.notes[_RECORD].tobytes()) if _RECORD in state.notes else None
+        notes = extras(state).notes
+        found = json.loads(notes[_RECORD].tobytes()) if _RECORD in notes else None
         if not found or (found["epoch"], found["iteration"]) != (state.epoch, state.iteration):
             return cls(state.epoch, state.iteration)
-        kept = {k.removeprefix(_BEST): v for k, v in state.notes.items() if k.startswith(_BEST)}
+        kept = {k.removeprefix(_BEST): v for k, v in notes.items() if k.startswith(_BEST)}
         return cls(
             state.epoch,
             state.iteration,
@@ -48,5 +50,5 @@ class Progress:
         best = self.best and {k: v for k, v in vars(self.best).items() if k != "arrays"}
         record = json.dumps({**vars(self), "means": vars(self.means), "best": best})
         kept = self.best.arrays if self.best else {}
-        state.notes = {_BEST + name: array for name, array in kept.items()}
-        state.notes[_RECORD] = np.frombuffer(record.encode(), np.uint8)
+        notes = {_BEST + name: array for name, array in kept.items()}
+        extras(state).notes = {**notes, _RECORD: np.frombuffer(record.encode(), np.uint8)}

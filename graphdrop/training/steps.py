@@ -70,12 +70,12 @@ class Steps:
 
     def _plan(self, is_exact: bool, moves_statistics: bool) -> CompiledProgram:
         program, variant = self._program, (is_exact, moves_statistics or not self.has_statistics)
-        runner: Runner | None = program.cache.get((self._key, variant))
-        if runner is None:
+
+        def build() -> Runner:
             lowered = _checked(program, self._fetches, *variant)
-            runner = Runner(program, lowered, self._executor, return_numpy=True)
-            program.cache[self._key, variant] = runner
-        return CompiledProgram(program, runner)
+            return Runner(program, lowered, self._executor, return_numpy=True)
+
+        return CompiledProgram(program, program.plan((self._key, variant), build))
 
     def _is_state_moderate(self) -> bool:
         """Whether the state is as screened steps leave it, whoever has changed it since."""

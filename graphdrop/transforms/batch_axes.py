@@ -14,8 +14,9 @@ from graphdrop import ops
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.primitive import Kind, kind_of
 from graphdrop.ir.program import Program
-from graphdrop.ir.sizes import SHARD, Dim, Shape, Size, substitute, symbols_in
+from graphdrop.ir.sizes import Dim, Shape, Size, substitute, symbols_in
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.shards import SHARD
 from graphdrop.transforms.lowering import lower, unify
 
 
@@ -35,11 +36,11 @@ class BatchAxes:
     @staticmethod
     def of(program: Program, averaged: Sequence[Variable]) -> BatchAxes:
         """For a program whose losses, or else metrics, come first in `averaged`."""
-        key = (BatchAxes, *(x.name for x in averaged))
-        if key not in program.cache:
-            program.cache[key] = _Analysis(program, averaged).result()
-        found: BatchAxes = program.cache[key]
-        return found
+        return program.analysis(_batch_axes, *(x.name for x in averaged))
+
+
+def _batch_axes(program: Program, *averaged: str) -> BatchAxes:
+    return _Analysis(program, program.fetches(averaged)).result()
 
 
 def averaged_sizes(loss: Variable, equal: Mapping[str, Dim], among: Sequence[Dim]) -> list[Dim]:

@@ -78,9 +78,7 @@ def mc_predict(
     if len(fetches) != 1:
         raise ValueError(f"mc_predict samples one value, got {fetches}")
     key = (_Sampler, executor.device, executor.jit, fetches[0].name)
-    sampler = program.cache.get(key)
-    if sampler is None:
-        sampler = program.cache[key] = _Sampler(executor, program, fetches[0])
+    sampler = program.plan(key, lambda: _Sampler(executor, program, fetches[0]))
     sampler.clone.seed = program.seed
     chunks = functools.partial(sampler.chunks, feed or {}, samples, chunk_size)
     if is_data_parallel(program):  # One rank cannot start again without the others.

@@ -48,7 +48,7 @@ def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program):
     fetches, executor = [layers.relu(x) for _ in range(100)], gd.Executor()
     for y in fetches:
         executor.run(program, {"x": [1]}, [y])
-    assert len(program.cache) <= 32
+    assert len(program.plans) <= 32
     run = executor.compile(program, fetches[:1])
     # Each size that is remembered takes a kilobyte, and its table of arguments several more.
     assert growth(lambda n: run(np.ones(n)), range(6000)) < 3_000_000

@@ -14,7 +14,8 @@ from graphdrop.ir.sizes import Shape
 from graphdrop.ir.types import Array, DType, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, NUMBERS, axes_of, common_dtype
-from graphdrop.ops.primitives.scalar import add, maximum, minimum, where, widened
+from graphdrop.ops.primitives.casting import widened
+from graphdrop.ops.primitives.scalar import add, maximum, minimum, where
 from graphdrop.ops.primitives.views import broadcast_to, reshaped
 
 Axes = int | tuple[int, ...] | None

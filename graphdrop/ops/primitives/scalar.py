@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from graphdrop.ir.definition import Gradient, op
 from graphdrop.ir.primitive import Kind, Primitive, primitive
-from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, Array, DType, TensorType, as_dtype
+from graphdrop.ir.types import BOOL, Array, DType, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, BOOLS, FLOATS, INTEGERS, NUMBERS, broadcast, common_dtype
+from graphdrop.ops.promotion import TO_COMMON, TO_COMPARE, TO_FLOATS, Promotion
 
 ALL = slice(None)
 # The traits of an elementwise op with a gradient rule, unless that is linear or only selects.
@@ -45,8 +44,8 @@ def _function(
 
     result_type.__doc__ = f"Elementwise {name.replace('_', ' ')}, with NumPy's broadcasting."
     traits.setdefault("reference", lambda xp, *arrays: getattr(xp, name)(*arrays))
-    traits |= {"kind": Kind.ELEMENTWISE, "promotes": ALL, "needs_floats": kinds == FLOATS}
-    return Primitive(name, result_type, grad, **traits)
+    traits.setdefault("promotion", TO_FLOATS if kinds == FLOATS else TO_COMMON)
+    return Primitive(name, result_type, grad, kind=Kind.ELEMENTWISE, **traits)
 
 
 def _shared_between_ties(g: Variable, y: Variable, a: Variable, b: Variable) -> list[Variable]:
@@ -80,14 +79,6 @@ def _fmod(xp: Any, a: Array, b: Array) -> Array:
         return xp.fmod(a, b)
     rest = xp.remainder(a, b)  # CuPy's fmod takes integers through float64.
     return xp.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
-
-
-def _cast(xp: Any, x: Array, dtype: str) -> Array:
-    if x.dtype.kind != "f" or np.dtype(dtype).kind != "i":
-        return x.astype(dtype)
-    limits, x = np.iinfo(dtype), x.astype(np.float64)
-    inside = xp.where(xp.abs(x) < -float(limits.min), x, 0).astype(dtype)
-    return xp.where(x >= limits.max, limits.max, xp.where(x <= limits.min, limits.min, inside))
 
 
 def _from_libm(name: str, grad: Gradient, **traits: Any) -> Primitive:
@@ -136,7 +127,7 @@ tanh = _from_libm("tanh", lambda g, y, x: [g * (1 - y * y)])
 sin = _from_libm("sin", lambda g, y, x: [g * cos(x)])
 cos: Primitive = _from_libm("cos", lambda g, y, x: [-g * sin(x)])
 
-_COMPARES: dict[str, Any] = {"result": BOOL, "compares": True}
+_COMPARES: dict[str, Any] = {"result": BOOL, "promotion": TO_COMPARE}
 equal = _function("equal", 2, ANY, onnx="Equal", **_COMPARES)
 not_equal = _function("not_equal", 2, ANY, **_COMPARES)
 less_than = _function(
@@ -152,7 +143,7 @@ logical_not = _function("logical_not", 1, BOOLS, onnx="Not")
     Kind.ELEMENTWISE,
     grad=_where_gradient,
     reference=lambda xp, *arrays: xp.where(*arrays),
-    promotes=slice(1, None),
+    promotion=Promotion(first=1),
     carries=slice(1, None),
     selects=True,
 )
@@ -162,23 +153,7 @@ def where(condition: Variable, x: Variable, y: Variable) -> TensorType:
     return TensorType(common_dtype(ANY, x, y), broadcast(condition.shape, x.shape, y.shape))
 
 
-@primitive(
-    Kind.ELEMENTWISE,
-    grad=lambda g, y, x, dtype: [g.astype(x.dtype)],
-    reference=_cast,
-    keeps_float16=True,
-)
-def cast(x: Variable, *, dtype: str) -> TensorType:
-    """Convert each element. A float becomes the nearest integer toward zero, and NaN becomes 0."""
-    return TensorType(as_dtype(dtype), x.shape)
-
-
 @op(grad=no_gradient)
 def sign(x: Variable) -> Variable:
     """-1, 0 or 1 as `x` is negative, zero or positive. The gradient of `abs` needs it."""
     return where(x > 0, 1, where(x < 0, -1, x))
-
-
-def widened(x: Variable) -> Variable:
-    """`x` in float32, if it is in float16."""
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x

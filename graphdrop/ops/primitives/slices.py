@@ -16,6 +16,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, axes_of, axis_of, common_dtype, same_shape, shape_of, spliced
 from graphdrop.ops.primitives.scalar import ALL
 from graphdrop.ops.primitives.views import CARRIES_FIRST
+from graphdrop.ops.promotion import TO_COMMON
 
 Bounds = Sequence["Dim | None"]
 
@@ -141,7 +142,7 @@ def _concat_gradient(g: Variable, y: Variable, *parts: Variable, axis: int) -> l
     reference=lambda xp, *parts, axis: xp.concatenate(parts, axis),
     carries=ALL,
     is_linear=True,
-    promotes=ALL,
+    promotion=TO_COMMON,
     keeps_float16=True,
 )
 def concat(*parts: Variable, axis: int = 0) -> TensorType:

@@ -113,7 +113,7 @@ def test_no_bit_depends_on_the_order_or_number_of_blocks(emulated, program, monk
         emulated.machine.is_backward = is_backward
         monkeypatch.setattr(calling, "MAX_BLOCKS", blocks)
         program.state.restore(start)
-        program.cache.clear()
+        program.plans.clear()
         results = on_gpu(program, fetches)(RNG(0).normal(size=(70, 1028)), np.arange(70) % 9)
         outcomes.append([*results, *program.state.values()])
     np.testing.assert_equal(outcomes[1:], outcomes[:1] * 2)

@@ -8,7 +8,7 @@ from graphdrop.onnx.importer.files import dtype_of
 from graphdrop.onnx.importer.operators.node import Node, reads, supported
 from graphdrop.ops.checks import axis_of
 from graphdrop.ops.normalization import moments
-from graphdrop.ops.primitives.scalar import widened
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.views import reshaped
 
 

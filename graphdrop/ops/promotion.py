@@ -7,17 +7,65 @@ it where that would change the result: the op then runs in a wider dtype.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphdrop.base.errors import located
+from graphdrop.base.errors import DTypeError, located
+from graphdrop.ir.definition import Narrowing, OpDef
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.sizes import Size
-from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, Array, DType
+from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Array, DType, as_array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.primitives.casting import cast
+from graphdrop.ops.primitives.sources import constant, fill_constant
 
 _WEAK = {"b": False, "i": 0, "u": 0, "f": 0.0}
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """How an op brings its inputs, from the `first` on, to a common dtype."""
+
+    first: int = 0
+    needs_floats: bool = False
+    # Its result only compares them, so it has no dtype to go back to.
+    compares: bool = False
+
+    def __call__(self, op: OpDef, inputs: list[Any]) -> tuple[list[Variable], Narrowing | None]:
+        promoted = inputs[self.first :]
+        dtype = working = result_dtype(promoted, self.needs_floats)
+        if dtype == FLOAT16 and op.selects:
+            promoted = [finite_in_float16(x) for x in promoted]
+        elif dtype == FLOAT16 and not op.keeps_float16:
+            promoted = [comparable_with_float16(x) if self.compares else x for x in promoted]
+            working = dtype if all(is_exact_in(dtype, x) for x in promoted) else FLOAT32
+        elif dtype == INT32 and self.compares:
+            working = dtype if all(is_exact_in(dtype, x) for x in promoted) else INT64
+        inputs[self.first :] = [as_variable(x, working) for x in promoted]
+        was_widened = working != dtype and not self.compares
+        return [as_variable(x) for x in inputs], _narrowed if was_widened else None
+
+
+TO_COMMON = Promotion()
+TO_FLOATS = Promotion(needs_floats=True)
+TO_COMPARE = Promotion(compares=True)
+
+
+def as_variable(value: Any, dtype: DType | None = None) -> Variable:
+    """`value` as a Variable, adding a constant or a cast to the current graph if need be."""
+    if isinstance(value, Variable):
+        return value if dtype is None else value.astype(dtype)
+    if isinstance(value, Size):
+        return fill_constant(shape=(), dtype=(dtype or INT64).name, value=value)
+    if np.ndim(value) == 0 and dtype is not None:
+        return fill_constant(shape=(), dtype=dtype.name, value=np.asarray(value).item())
+    try:
+        array = as_array(value, dtype)
+    except DTypeError as error:
+        raise located(DTypeError(str(error)), current_origin().location) from None
+    return constant(value=array) if array.ndim else as_variable(value, array.dtype)
 
 
 def result_dtype(operands: Sequence[Any], needs_floats: bool) -> DType:
@@ -71,3 +119,7 @@ def finite_in_float16(operand: Any) -> Any:
 def _rounded(array: Array, dtype: DType) -> Array:
     with np.errstate(over="ignore"):
         return array.astype(dtype)
+
+
+def _narrowed(y: Variable, name: str | None) -> Variable:
+    return cast(y, dtype=(FLOAT16 if y.dtype == FLOAT32 else y.dtype).name, name=name)
