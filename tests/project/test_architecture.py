@@ -1,13 +1,21 @@
-"""Imports run one way: up the table in the manual's page on the architecture."""
+"""Dependencies run one way: up the table in the manual's page on the architecture."""
 
 import ast
+import graphlib
 import re
 
+import pytest
 from support import ROOT
 
+from graphdrop.ir.op import REGISTRY
+
 PACKAGE = ROOT / "graphdrop"
-# Methods that users expect on a Program or a Variable, which import when they are called.
-CONVENIENCES = {("ir", "inspection"), ("ir", "ops")}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in {*PACKAGE.rglob("*.py"), *(PACKAGE / "passes").glob("*.py")}
+}
+TREES = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
+PARTS = {name.split(".")[1] for name in MODULES if "." in name} - {"__main__"}
 
 
 def ranks():
@@ -16,27 +24,127 @@ def ranks():
     return {part: rank for rank, row in enumerate(rows) for part in re.findall(r"`(\w+)`", row)}
 
 
-def imports():
-    """(importer, imported, whether it happens on loading) between the package's parts."""
-    for path in {*PACKAGE.rglob("*.py"), *(PACKAGE / "passes").glob("*.py")}:
-        part, tree = (
-            path.relative_to(PACKAGE).parts[0].removesuffix(".py"),
-            ast.parse(path.read_text()),
+def nodes(tree, with_types=True):
+    """All of them, also inside functions. Unless `with_types`, not what only type checkers see."""
+    yield tree
+    for child in ast.iter_child_nodes(tree):
+        is_for_types = isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"
+        if with_types or not is_for_types:
+            yield from nodes(child, with_types)
+
+
+def imported(tree, with_types=True):
+    """The package's modules that `tree` imports, at any time, or names in a string."""
+    for node in nodes(tree, with_types):
+        match node:
+            case ast.Import(names=names):
+                found = [alias.name for alias in names]
+            case ast.ImportFrom(module=module, names=names):
+                inner = (f"{module}.{alias.name}" for alias in names)
+                found = [name if name in MODULES else module for name in inner]
+            case ast.Constant(value=str(text)):
+                found = [text]
+            case _:
+                found = []
+        yield from (name for name in found if name in MODULES and "." in name)
+
+
+def ops_by_string(tree):
+    """The ops that `tree` finds or recognises by their name, not by their definition."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Subscript(value=ast.Name(id="REGISTRY"), slice=key):
+                places = [key]
+            case ast.Compare(left=left, comparators=others) if any(
+                map(is_op_name, [left, *others])
+            ):
+                places = [left, *others]
+            case ast.Match(subject=subject, cases=cases) if is_op_name(subject):
+                places = [case.pattern for case in cases]
+            case ast.Call(func=function, args=places) if is_look_up(function, places):
+                pass
+            case _:
+                places = []
+        constants = (each for place in places for each in ast.walk(place))
+        yield from (
+            c.value for c in constants if isinstance(c, ast.Constant) and c.value in REGISTRY
         )
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import | ast.ImportFrom) and not part.startswith("__"):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for package, *inner in ((prefix + alias.name).split(".") for alias in node.names):
-                    if package == "graphdrop" and inner and not inner[0].startswith("__"):
-                        yield part, inner[0], node in tree.body
+
+
+def is_op_name(node):
+    return re.search(r"(\.type|definition\.name)$", ast.unparse(node)) is not None
+
+
+def is_look_up(function, arguments):
+    name = ast.unparse(function)
+    is_getattr = name == "getattr" and ast.unparse(arguments[0]) in ("ops", "layers")
+    return is_getattr or name in ("rule", "REGISTRY.get")
 
 
 def test_the_table_lists_every_part():
-    found = {path.stem for path in PACKAGE.iterdir() if path.suffix in ("", ".py")}
-    assert ranks().keys() == {name for name in found if not name.startswith("__")}
+    assert ranks().keys() == PARTS
 
 
 def test_no_part_imports_one_below_it():
     rank = ranks()
-    upward = {(a, b, eager) for a, b, eager in imports() if rank[b] > rank[a]}
-    assert {(a, b) for a, b, eager in upward if eager or (a, b) not in CONVENIENCES} == set()
+    upward = {
+        (name, other)
+        for name, tree in TREES.items()
+        if name.count(".") and (part := name.split(".")[1]) in PARTS
+        for other in imported(tree)
+        if rank[other.split(".")[1]] > rank[part]
+    }
+    assert upward == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {name: set(imported(tree, with_types=False)) - {name} for name, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_no_op_is_found_by_its_name():
+    found = {name: list(ops_by_string(tree)) for name, tree in TREES.items()}
+    assert {name: ops for name, ops in found.items() if ops} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def late():\n    from graphdrop.cli import reports",
+        "if TYPE_CHECKING:\n    import graphdrop.cli.reports",
+        "importlib.import_module('graphdrop.cli.reports')",
+    ],
+)
+def test_hidden_imports_are_seen(source):
+    assert list(imported(ast.parse(source))) == ["graphdrop.cli.reports"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "REGISTRY['cast'](x)",
+        "x.producer.type == 'cast'",
+        "op.definition.name in ('cast', 'no op')",
+        "match op.type:\n    case 'cast': pass",
+        "getattr(ops, 'cast')",
+        "rule('cast')",
+    ],
+)
+def test_look_ups_by_string_are_seen(source):
+    assert list(ops_by_string(ast.parse(source))) == ["cast"]
+
+
+def test_only_public_modules_lie_loose():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    loose = {path.stem for path in PACKAGE.glob("[a-z]*.py")}
+    # A pickled program names `storage`.
+    assert {name for name in loose if f"`gd.{name}" not in manual} == {"storage"}
+
+
+def test_the_tests_mirror_the_source():
+    tests = ROOT / "tests"
+    folders = {path.parent.relative_to(tests) for path in tests.rglob("*/test_*.py")}
+    assert {folder.name for folder in folders if not (PACKAGE / folder).is_dir()} == {"project"}
+    loose = {path.stem.removeprefix("test_") for path in tests.glob("test_*.py")}
+    assert loose <= {path.stem for path in PACKAGE.glob("*.py")}
+    assert PARTS - loose - {folder.parts[0] for folder in folders} <= {"initializer"}
