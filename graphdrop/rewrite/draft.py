@@ -44,31 +44,44 @@ class Draft(Program):
     def finished(self, snapshot: bool) -> Program:
         """A program without the bridges, and without what the replacements left unread."""
         ops, in_use = self._in_use()
-        declared = [value for value in self.declarations if value.name in in_use]
+        new = self._with_declarations(in_use, snapshot)
+        outputs = self.fetches(self.old.outputs)
+        stand_ins, heirs = self._crossings(ops, {output.name for output in outputs})
+        for op in ops:
+            if not (op in self._bridges and op.outputs[0].name in stand_ins):
+                new.adopt(op, inputs=[stand_ins.get(x.name, x) for x in op.inputs])
+        for name, output in heirs.items():
+            new.rename(new.var(name), output)
+        new.keep_outputs(outputs, like=self.old)
+        return new
+
+    def _with_declarations(self, names: set[str], snapshot: bool) -> Program:
+        """An empty program with those of the old and the new declarations that have `names`."""
+        declared = [value for value in self.declarations if value.name in names]
         new = self.old.blank([v for v in declared if v.name not in self.state], snapshot=snapshot)
         for value in [v for v in declared if v.name in self.state]:
             twin = new.store(value.name, self.state[value.name], value.kind, value.location)
             twin.identity = value.identity
-        outputs = self.fetches(self.old.outputs)
-        pinned = {output.name for output in outputs}
-        stand_ins: dict[str, Variable] = {}
-        renamed: dict[Variable, Variable] = {}
-        for op in ops:
-            inputs = [stand_ins.get(x.name, x) for x in op.inputs]
-            if op in self._bridges:
-                (x,), (y,) = inputs, op.outputs
-                if y.name not in pinned:
-                    stand_ins[y.name] = x
-                    continue
-                if x.is_temporary and x.name not in pinned:  # It can take the output's name.
-                    stand_ins[y.name], renamed[x] = x, y
-                    pinned.add(x.name)
-                    continue
-            new.adopt(op, inputs=inputs)
-        for temporary, output in renamed.items():
-            new.rename(new.var(temporary), output)
-        new.keep_outputs(outputs, like=self.old)
         return new
+
+    def _crossings(
+        self, ops: list[Op], outputs: set[str]
+    ) -> tuple[dict[str, Variable], dict[str, Variable]]:
+        """What is read in place of each bridge that can go, and which temporaries become outputs.
+
+        A bridge `y = identity(x)` goes, and its readers read `x`. But an output keeps its name.
+        So if `y` is one, `x` inherits the name, or else, if `x` needs its own, the bridge stays.
+        """
+        stand_ins: dict[str, Variable] = {}
+        heirs: dict[str, Variable] = {}
+        for bridge in filter(self._bridges.__contains__, ops):
+            (x,), (y,) = bridge.inputs, bridge.outputs
+            x = stand_ins.get(x.name, x)
+            if y.name not in outputs:
+                stand_ins[y.name] = x
+            elif x.is_temporary and x.name not in outputs and x.name not in heirs:
+                stand_ins[y.name], heirs[x.name] = x, y
+        return stand_ins, heirs
 
     def _in_use(self) -> tuple[list[Op], set[str]]:
         """The ops and names behind what `old` had a use for, or no reader of."""
