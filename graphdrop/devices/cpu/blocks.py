@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphdrop.base.memory import CACHE_LINE
-from graphdrop.devices.cpu.calling import Routine
+from graphdrop.devices.cpu.calling import Integers, Record, Routine
 from graphdrop.devices.cpu.emit import UINT64, Cell, Pointer, Value
-from graphdrop.devices.cpu.panels import strip_vectors
+from graphdrop.devices.cpu.panels import PackArguments, strip_vectors
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.types import INT64, DType
 
@@ -29,6 +29,27 @@ _STRIP_ROWS = BLOCK_DEPTH + 1
 class Tile(NamedTuple):
     rows: int
     vectors: int
+
+
+class BlockArguments(Record):
+    """Of both routines. Offsets come as tables; see `panels`."""
+
+    a: Pointer
+    b: Pointer
+    out: Pointer
+    a_rows: Integers
+    a_depth: Integers
+    b_depth: Integers  # It goes on for `depth_after` more entries, into the next block.
+    b_columns: Integers
+    rows: Value
+    depth: Value
+    depth_after: Value
+    columns: Value
+    out_stride: Value
+    a_packer: Value
+    b_packer: Value
+    b_is_by_rows: Value
+    terms_summed: Value  # How many `out` holds already.
 
 
 @functools.cache
@@ -70,8 +91,18 @@ def sparse_source(target: Target, dtype: DType, vectors: int) -> str:
     nonzero = code.scratch(UINT64, (BLOCK_ROWS + lanes) * BLOCK_DEPTH // _CHUNK)
     with code.loop(0, block.depth, _CHUNK) as k:
         length, packed = (block.depth - k).at_most(_CHUNK), factors + k * height
-        part = block.a, block.a_rows, block.rows, block.a_depth + k, length
-        code.invoke(block.a_packer, packed, _CHUNK, strip, *part)
+        code.invoke(
+            block.a_packer,
+            PackArguments,
+            out=packed,
+            row_stride=_CHUNK,
+            strip_stride=strip,
+            matrix=block.a,
+            rows=block.a_rows,
+            height=block.rows,
+            columns=block.a_depth + k,
+            width=length,
+        )
         with code.loop(0, block.rows) as row:
             (bits,) = (packed + row * _CHUNK).load(_CHUNK).differs(0).words()
             (nonzero + (k // _CHUNK * height + row)).store(bits)
@@ -98,23 +129,15 @@ def sparse_source(target: Target, dtype: DType, vectors: int) -> str:
     return block.finished()
 
 
-class _Block:
-    """The parameters of both routines. Offsets come as tables; see `panels`."""
+class _Block(BlockArguments):
+    """What both routines do with their arguments."""
 
     def __init__(self, target: Target, dtype: DType, panel_vectors: int) -> None:
         self.code = code = Routine()
         self.dtype, self.lanes = dtype, target.lanes(dtype)
         self.strip, self.panel = strip_vectors(target) * self.lanes, panel_vectors * self.lanes
-        self.a, self.b, self.out = (code.next_pointer(dtype) for _ in range(3))
-        self.a_rows, self.a_depth, self.b_depth, self.b_columns = (
-            code.next_pointer(INT64) for _ in range(4)
-        )
-        # `b_depth` goes on for `depth_after` more entries, into the next block.
-        self.rows, self.depth, self.depth_after, self.columns, self.out_stride = (
-            code.next_integer() for _ in range(5)
-        )
-        self.a_packer, self.b_packer = code.next_integer(), code.next_integer()
-        self.b_is_by_rows, self.resumes = (code.next_integer().differs(0) for _ in range(2))
+        super().__init__(code, dtype)
+        self.resumes = self.terms_summed.differs(0)
 
     def finished(self) -> str:
         self.code.give_back(self.rows)
@@ -126,8 +149,18 @@ class _Block:
         packed = code.scratch(self.dtype, (BLOCK_ROWS + strip) * _STRIP_ROWS)
         rows, depth = code.scratch(INT64, BLOCK_ROWS), code.scratch(INT64, BLOCK_DEPTH)
         with code.when(packs):
-            turned = self.a_depth, self.depth, self.a_rows, self.rows
-            code.invoke(self.a_packer, packed, strip, strip * _STRIP_ROWS, self.a, *turned)
+            code.invoke(
+                self.a_packer,
+                PackArguments,
+                out=packed,
+                row_stride=strip,
+                strip_stride=strip * _STRIP_ROWS,
+                matrix=self.a,
+                rows=self.a_depth,
+                height=self.depth,
+                columns=self.a_rows,
+                width=self.rows,
+            )
             with code.loop(0, self.depth) as k:
                 (depth + k).store(k * strip)
             with code.loop(0, self.rows) as row:
@@ -143,10 +176,18 @@ class _Block:
         self, panel: Pointer, strip_rows: int, k: Value | int, length: Value, first: Value
     ) -> Value:
         """Pack `length` rows of the panel at column `first`, and say if they are finite."""
-        rows, width = self.b_depth + k, (self.columns - first).at_most(self.panel)
-        strides = self.strip, self.strip * strip_rows
-        part = self.b, rows, length, self.b_columns + first, width
-        return self.code.invoke(self.b_packer, panel, *strides, *part).differs(0)
+        return self.code.invoke(
+            self.b_packer,
+            PackArguments,
+            out=panel,
+            row_stride=self.strip,
+            strip_stride=self.strip * strip_rows,
+            matrix=self.b,
+            rows=self.b_depth + k,
+            height=length,
+            columns=self.b_columns + first,
+            width=(self.columns - first).at_most(self.panel),
+        ).differs(0)
 
     def next_b(self, first: Value, turns: Value) -> _Prefetcher:
         """For the panel that follows the one at column `first`."""
@@ -157,7 +198,7 @@ class _Block:
             is_last.select(self.depth_after, self.depth),
         )
         columns = self.b_columns + first, (self.columns - first).at_most(self.panel)
-        return _Prefetcher(self.b, rows, columns, self.b_is_by_rows, turns)
+        return _Prefetcher(self.b, rows, columns, self.b_is_by_rows.differs(0), turns)
 
 
 class _Prefetcher:

@@ -9,7 +9,7 @@ since a thread's stack may be small.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias, get_args, get_type_hints
 
 from graphdrop.base.memory import CACHE_LINE
 from graphdrop.compiler.views import Buffer
@@ -22,6 +22,7 @@ WORK_PER_TASK = 12_000
 SCRATCH_BYTES = 8 << 20
 
 Argument: TypeAlias = Buffer | int | str
+Integers: TypeAlias = Annotated[Pointer, INT64]
 
 
 class Call(NamedTuple):
@@ -31,6 +32,38 @@ class Call(NamedTuple):
     arguments: Sequence[Argument]
     items: int
     work_per_item: int
+
+
+class Record:
+    """Arguments, which a subclass declares once for the caller and the generated code.
+
+    A field is annotated with what the code sees: a `Value` for an integer, a `Pointer` to the
+    function's elements, or `Annotated[Pointer, dtype]`. A kernel also takes a list of `n`
+    integers, as `Annotated[Pointer, n]`.
+    """
+
+    _fields: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls._fields = get_type_hints(cls, include_extras=True)
+        del cls._fields["_fields"]
+
+    def __init__(self, code: KernelFunction | Routine, dtype: DType) -> None:
+        for name, hint in self._fields.items():
+            kind, detail = get_args(hint) or (hint, dtype)
+            setattr(self, name, code.next_integer() if kind is Value else code.next_pointer(detail))
+
+    @classmethod
+    def pack(cls, **values: Any) -> list[Any]:
+        """A value for each field, in the order in which the code takes them."""
+        assert len(values) == len(cls._fields)
+        packed = []
+        for name in cls._fields:
+            if type(value := values[name]) is list:
+                packed += value
+            else:
+                packed.append(value)
+        return packed
 
 
 class _WithScratch(Function):
@@ -48,10 +81,12 @@ class _WithScratch(Function):
         self._used += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         return start
 
-    def invoke(self, routine: Value, *arguments: Pointer | Value | int) -> Value:
+    def invoke(
+        self, routine: Value, record: type[Record], **fields: Pointer | Value | int
+    ) -> Value:
         """Call the `Routine` at an address. It gets the scratch memory that is left."""
         rest = self.assign("getelementptr i8, ptr %scratch, i64 SCRATCH_USED")
-        listed = ", ".join(f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments)
+        listed = ", ".join(f"i64 {a}" if type(a) is int else str(a) for a in record.pack(**fields))
         function = self.pointer(routine, INT64).name
         return self.emit(f"call i64 {function}(ptr {rest}, {listed})", INT64)
 
@@ -77,6 +112,9 @@ class KernelFunction(_WithScratch):
         return self.pointer(
             (Pointer(self, "%addresses", INT64) + self.next_integer()).load(), dtype
         )
+
+    def next_pointer(self, detail: DType | int) -> Pointer:
+        return self.next_array(detail) if isinstance(detail, int) else self.next_buffer(detail)
 
 
 class Routine(_WithScratch):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from typing import Annotated
 
 from graphdrop.base import philox
 from graphdrop.compiler.steps import Mask
 from graphdrop.compiler.views import BIT_GROUP
-from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
+from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
 from graphdrop.devices.cpu.emit import UINT16, UINT32, UINT64, Pointer, Value
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Sizes
@@ -18,10 +19,27 @@ from graphdrop.ir.types import FLOAT64
 _BLOCKS_PER_ITEM = BIT_GROUP // philox.DRAWS_PER_BLOCK
 
 
+class _Arguments(Record):
+    rate: Annotated[Pointer, FLOAT64]
+    key: Annotated[Pointer, UINT64]
+    positions: Annotated[Pointer, UINT64]
+    out: Pointer
+    stream: Value
+    first_block: Value
+    items_per_run: Value
+
+
 def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
     items = sizes[step.out.size] // BIT_GROUP
-    arguments: list[Argument] = [*step.reads, step.out, step.stream, sizes[step.first_block]]
-    arguments.append(items // sizes[step.runs] if items else 1)  # The kernel divides by it.
+    arguments = _Arguments.pack(
+        rate=step.rate or step.key,  # Without a rate any buffer will do, since it is not read.
+        key=step.key,
+        positions=step.position,
+        out=step.out,
+        stream=step.stream,
+        first_block=sizes[step.first_block],
+        items_per_run=items // sizes[step.runs] if items else 1,  # The kernel divides by it.
+    )
     work = 12_800 // target.vector_bytes
     return Call(mask_source(target, has_rate=step.rate is not None), arguments, items, work)
 
@@ -31,12 +49,10 @@ def mask_source(target: Target, has_rate: bool) -> str:
     code, lanes = KernelFunction(), target.lanes(UINT64)
     # Enough independent blocks to hide the multiplier's latency, and no more than fit.
     count = 4 * lanes
-    # The block that each lane holds, so that no result has to leave its 16 bytes of a vector.
-    held = [i - i % lanes + i % lanes // 2 + i % 2 * lanes // 2 for i in range(count)]
-    rate = code.next_buffer(FLOAT64).load() if has_rate else None
-    key, positions = code.next_buffer(UINT64).load(), code.next_buffer(UINT64)
-    out = code.next_buffer(UINT64 if has_rate else UINT32)
-    stream, first_block, items_per_run = code.next_integers(3)
+    held = _blocks_held(count, lanes)
+    args = _Arguments(code, UINT64 if has_rate else UINT32)
+    rate, key = args.rate.load() if has_rate else None, args.key.load()
+    out, items_per_run = args.out, args.items_per_run
     threshold = rate and philox.split_threshold(philox.threshold(rate).converted("fptosi", UINT64))
 
     def pieces(blocks: Value) -> Value:
@@ -49,9 +65,9 @@ def mask_source(target: Target, has_rate: bool) -> str:
         return pieces(blocks | philox.TIE).resized(UINT32)
 
     with code.loop(code.begin // items_per_run, (code.end - 1) // items_per_run + 1) as run:
-        position, first = (positions + run).load() + stream, run * items_per_run
+        position, first = (args.positions + run).load() + args.stream, run * items_per_run
         items = code.begin.at_least(first), code.end.at_most(first + items_per_run)
-        shift = first_block - first * _BLOCKS_PER_ITEM
+        shift = args.first_block - first * _BLOCKS_PER_ITEM
         with code.loop(items[0] * _BLOCKS_PER_ITEM, items[1] * _BLOCKS_PER_ITEM, count) as block:
             blocks = code.vector(held, UINT64) + (block + shift)
             upper = pieces(blocks)
@@ -61,6 +77,19 @@ def mask_source(target: Target, has_rate: bool) -> str:
                 draws = ((upper ^ 0x8000).resized(UINT32) << 16) | lower()
                 (out + block * philox.DRAWS_PER_BLOCK).store(draws)
     return str(code)
+
+
+def _blocks_held(count: int, lanes: int) -> list[int]:
+    """The block that each lane computes, so that no result has to leave its 16 bytes of a vector.
+
+    Philox gives the blocks' low halves in one vector and their high halves in another, and they
+    are stored in pairs. Four lanes hold the blocks 0, 2, 1, 3, and two unpacks then sort them:
+
+        low   L0 L2 | L1 L3        first    L0 H0 | L1 H1
+        high  H0 H2 | H1 H3        second   L2 H2 | L3 H3
+    """
+    in_vector = [lane // 2 + lane % 2 * lanes // 2 for lane in range(lanes)]
+    return [first + block for first in range(0, count, lanes) for block in in_vector]
 
 
 def _store_bits(

@@ -11,15 +11,29 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Annotated, TypeAlias
 
 from graphdrop.compiler.steps import MatMul
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.devices.cpu import blocks, panels
-from graphdrop.devices.cpu.blocks import BLOCK_DEPTH, BLOCK_ROWS, PANEL_VECTORS, Tile
-from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
+from graphdrop.devices.cpu.blocks import (
+    BLOCK_DEPTH,
+    BLOCK_ROWS,
+    PANEL_VECTORS,
+    BlockArguments,
+    Tile,
+)
+from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.matvec import MOST_ROWS, matvec_call
-from graphdrop.devices.cpu.panels import AXES_PER_SPAN, TABLE_SLACK, Span, order_of
+from graphdrop.devices.cpu.panels import (
+    AXES_PER_SPAN,
+    TABLE_SLACK,
+    OffsetArguments,
+    Span,
+    order_of,
+    pack_source,
+)
 from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Sizes
@@ -34,6 +48,41 @@ _SAMPLED, _MOST_NONZERO = 64, {PANEL_VECTORS: 38, PANEL_VECTORS // 2: 16}
 _DEPTH_READ_IN_PLACE = 64
 # Bringing in a block's operands takes as long as this many more rows and columns would.
 _PACKING_COST = 12
+# The size and the stride of each axis of a `Span`.
+_SpanWords: TypeAlias = Annotated[Pointer, 2 * AXES_PER_SPAN]
+
+
+class _Arguments(Record):
+    """The matrices are stacked along an outer and an inner axis. A routine is an address."""
+
+    a: Pointer
+    a_offset: Value
+    a_outer_stride: Value
+    a_inner_stride: Value
+    a_rows: _SpanWords
+    a_depth: _SpanWords
+    b: Pointer
+    b_offset: Value
+    b_outer_stride: Value
+    b_inner_stride: Value
+    b_depth: _SpanWords
+    b_columns: _SpanWords
+    out: Pointer
+    inner: Value
+    rows: Value
+    columns: Value
+    depth: Value
+    row_unit: Value
+    row_blocks: Value
+    block_columns: Value
+    offsets: Value
+    b_packer: Value
+    b_is_by_rows: Value
+    dense: Value
+    dense_a_packer: Value  # 0 has `a` read in place.
+    sparse: Value
+    sparse_a_packer: Value
+    most_nonzero: Value  # -1 if there is no sparse routine.
 
 
 def matmul_call(
@@ -41,48 +90,86 @@ def matmul_call(
 ) -> Call:
     """`finite_flag` gives the address of a word that is 1 while a buffer is known to be finite."""
     dtype, (outer, inner, rows, columns) = step.out.buffer.dtype, sizes.of(step.out.shape)
-    (a, a_rows, a_depth), (b, b_depth, b_columns) = _operand(step.a, sizes), _operand(step.b, sizes)
+    a_outer, a_inner, a_rows, a_depth = _axes(step.a, sizes)
+    b_outer, b_inner, b_depth, b_columns = _axes(step.b, sizes)
     lanes, depth, count = target.lanes(dtype), sizes[step.depth], outer * inner
     b_order = order_of(b_depth, b_columns, lanes)
-    spans = a_rows, a_depth, b_depth, b_columns
-    is_plain = count == 1 and all(size == 1 for span in spans for size, _ in span[:-1])
-    if 0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1) and is_plain and b_order == "rows":
-        operands = [*a[:2], a_rows[-1][1], a_depth[-1][1], *b[:2], b_depth[-1][1], step.out.buffer]
-        operands.append(finite_flag(step.b.buffer))
-        return matvec_call(target, dtype, threads, operands, (rows, depth, columns))
+    if (
+        0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1)
+        and count == 1
+        and b_order == "rows"
+        and all(n == 1 for span in (a_rows, a_depth, b_depth, b_columns) for n, _ in span[:-1])
+    ):
+        return matvec_call(
+            target,
+            dtype,
+            threads,
+            a=step.a.buffer,
+            a_offset=sizes[step.a.offset],
+            a_row_stride=a_rows[-1][1],
+            a_column_stride=a_depth[-1][1],
+            b=step.b.buffer,
+            b_offset=sizes[step.b.offset],
+            b_row_stride=b_depth[-1][1],
+            b_finite_flag=finite_flag(step.b.buffer),
+            out=step.out.buffer,
+            rows=rows,
+            depth=depth,
+            columns=columns,
+        )
     strip, a_order = panels.strip_vectors(target), order_of(a_rows, a_depth, lanes)
     tile = Tile(6, strip) if columns > strip // 2 * lanes else Tile(8, 1)
     # Vectors that run down the rows of `a` must not cross from one of its runs into the next.
     has_runs = a_order == "columns" and a_rows[-1][0] != rows
     unit = math.lcm(tile.rows, lanes) if has_runs else tile.rows
     down, width = _blocking(count, rows, columns, unit, PANEL_VECTORS * lanes, threads)
-    packer = functools.partial(panels.pack_source, target, dtype)
     is_turned = a_order == "columns" and depth > _DEPTH_READ_IN_PLACE and columns > strip * lanes
-    dense: Sequence[Argument] = [
-        blocks.dense_source(target, dtype, tile),
-        packer("rows") if is_turned else 0,
-    ]
-    sparse: Sequence[Argument] = [0, 0, -1]
-    vectors = max((v for v in _MOST_NONZERO if v * lanes <= columns), default=0)
-    if vectors and depth >= 16 and rows * depth * columns >= _TERMS_WORTH_SKIPPING:
-        sparse = [
-            blocks.sparse_source(target, dtype, vectors),
-            packer(a_order),
-            _MOST_NONZERO[vectors],
-        ]
-    arguments = [*a, *b, step.out.buffer, inner, rows, columns, depth, unit, down, width]
-    arguments += [panels.offsets_source(), packer(b_order), b_order != "columns", *dense, *sparse]
-    arguments += [number for span in spans for axis in span for number in axis]
+    vectors = PANEL_VECTORS if PANEL_VECTORS * lanes <= columns else PANEL_VECTORS // 2
+    skips = vectors * lanes <= columns and depth >= 16
+    skips = skips and rows * depth * columns >= _TERMS_WORTH_SKIPPING
+    arguments = _Arguments.pack(
+        a=step.a.buffer,
+        a_offset=sizes[step.a.offset],
+        a_outer_stride=a_outer,
+        a_inner_stride=a_inner,
+        a_rows=_words(a_rows),
+        a_depth=_words(a_depth),
+        b=step.b.buffer,
+        b_offset=sizes[step.b.offset],
+        b_outer_stride=b_outer,
+        b_inner_stride=b_inner,
+        b_depth=_words(b_depth),
+        b_columns=_words(b_columns),
+        out=step.out.buffer,
+        inner=inner,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        row_unit=unit,
+        row_blocks=down,
+        block_columns=width,
+        offsets=panels.offsets_source(),
+        b_packer=pack_source(target, dtype, b_order),
+        b_is_by_rows=b_order != "columns",
+        dense=blocks.dense_source(target, dtype, tile),
+        dense_a_packer=pack_source(target, dtype, "rows") if is_turned else 0,
+        sparse=blocks.sparse_source(target, dtype, vectors) if skips else 0,
+        sparse_a_packer=pack_source(target, dtype, a_order) if skips else 0,
+        most_nonzero=_MOST_NONZERO[vectors] if skips else -1,
+    )
     items = count * down * -(-columns // width) if rows else 0
     work = (rows // down + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
     return Call(_driver_source(dtype, lanes), arguments, items, work + 1)
 
 
-def _operand(view: View, sizes: Sizes) -> tuple[list[Argument], Span, Span]:
-    """Where each matrix of the stack starts, and the axes of its rows and of its columns."""
+def _axes(view: View, sizes: Sizes) -> tuple[int, int, Span, Span]:
+    """The two strides of the stack, and the axes of its matrices' rows and columns."""
     axes = list(zip(sizes.of(view.shape), sizes.of(view.strides), strict=True))
-    start: list[Argument] = [view.buffer, sizes[view.offset], axes[0][1], axes[1][1]]
-    return start, axes[2 : 2 + AXES_PER_SPAN], axes[2 + AXES_PER_SPAN :]
+    return axes[0][1], axes[1][1], axes[2 : 2 + AXES_PER_SPAN], axes[2 + AXES_PER_SPAN :]
+
+
+def _words(span: Span) -> list[int]:
+    return list(sum(span, ()))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,21 +198,17 @@ def _blocking(
 @functools.cache
 def _driver_source(dtype: DType, lanes: int) -> str:
     code = KernelFunction()
-    a, a_outer, a_inner = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
-    b, b_outer, b_inner = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
-    out = code.next_buffer(dtype)
-    inner, rows, columns, depth, unit, down, block_columns = code.next_integers(7)
-    offsets, b_packer, b_is_by_rows = code.next_integers(3)
-    # Each is a routine, and the packer that it wants for `a`.
-    dense, sparse, most_nonzero = code.next_integers(2), code.next_integers(2), code.next_integer()
-    spans = [code.next_array(2 * AXES_PER_SPAN) for _ in range(4)]
-    lengths = BLOCK_ROWS, BLOCK_DEPTH, 2 * BLOCK_DEPTH, _BLOCK_COLUMNS
-    tables = [code.scratch(INT64, length + TABLE_SLACK) for length in lengths]
-
+    args = _Arguments(code, dtype)
+    rows, columns, depth, unit = args.rows, args.columns, args.depth, args.row_unit
+    down, block_columns = args.row_blocks, args.block_columns
+    a_rows, a_depth, b_depth, b_columns = (
+        code.scratch(INT64, length + TABLE_SLACK)
+        for length in (BLOCK_ROWS, BLOCK_DEPTH, 2 * BLOCK_DEPTH, _BLOCK_COLUMNS)
+    )
     totals = Totals(code.scratch(FLOAT64, BLOCK_ROWS * _BLOCK_COLUMNS), depth, lanes)
 
-    def fill(which: int, first: Value, count: Value) -> None:
-        code.invoke(offsets, tables[which], spans[which], first, count)
+    def fill(table: Pointer, span: Pointer, first: Value, count: Value) -> None:
+        code.invoke(args.offsets, OffsetArguments, table=table, span=span, first=first, count=count)
 
     units, across = (rows + unit - 1) // unit, (columns + block_columns - 1) // block_columns
     with code.loop(code.begin, code.end) as item:
@@ -133,26 +216,42 @@ def _driver_source(dtype: DType, lanes: int) -> str:
         block, matrix = rest % down, rest // down
         row, end = (each * units // down * unit for each in (block, block + 1))
         height, width = end.at_most(rows) - row, (columns - column).at_most(block_columns)
-        i, j = matrix // inner, matrix % inner
-        starts = [a + (i * a_outer + j * a_inner), b + (i * b_outer + j * b_inner)]
-        starts.append(out + ((matrix * rows + row) * columns + column))
-        fill(0, row, height)
-        fill(3, column, width)
+        i, j = matrix // args.inner, matrix % args.inner
+        a = args.a + args.a_offset + (i * args.a_outer_stride + j * args.a_inner_stride)
+        b = args.b + args.b_offset + (i * args.b_outer_stride + j * args.b_inner_stride)
+        out = args.out + ((matrix * rows + row) * columns + column)
+        fill(a_rows, args.a_rows, row, height)
+        fill(b_columns, args.b_columns, column, width)
         # At least once, so that a product over nothing is written as zeros.
         with code.loop(0, depth.at_least(1), BLOCK_DEPTH) as k:
             length = (depth - k).at_most(BLOCK_DEPTH)
             after = (depth - k - length).at_most(BLOCK_DEPTH)
-            fill(1, k, length)
-            fill(2, k, length + after)
-            skips = Cell(most_nonzero >= 0)
+            fill(a_depth, args.a_depth, k, length)
+            fill(b_depth, args.b_depth, k, length + after)
+            skips = Cell(args.most_nonzero >= 0)
             with code.when(skips.value):
-                skips.value = _sample(starts[0], tables[:2], (height, length)) <= most_nonzero
-            routine, a_packer = map(skips.value.select, sparse, dense)
-            shape = height, length, after, width, columns
+                skips.value = _sample(a, (a_rows, a_depth), (height, length)) <= args.most_nonzero
             code.invoke(
-                routine, *starts, *tables, *shape, a_packer, b_packer, b_is_by_rows, k % SEGMENT
+                skips.value.select(args.sparse, args.dense),
+                BlockArguments,
+                a=a,
+                b=b,
+                out=out,
+                a_rows=a_rows,
+                a_depth=a_depth,
+                b_depth=b_depth,
+                b_columns=b_columns,
+                rows=height,
+                depth=length,
+                depth_after=after,
+                columns=width,
+                out_stride=columns,
+                a_packer=skips.value.select(args.sparse_a_packer, args.dense_a_packer),
+                b_packer=args.b_packer,
+                b_is_by_rows=args.b_is_by_rows,
+                terms_summed=k % SEGMENT,
             )
-            totals.collect(starts[2], (height, width), columns, k + length)
+            totals.collect(out, (height, width), columns, k + length)
     return str(code)
 
 

@@ -6,10 +6,10 @@ If there is one row and the matrix is known to be finite, the parts that meet a 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from typing import Any
 
-from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
-from graphdrop.devices.cpu.emit import Cell, Value
+from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
+from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.types import FLOAT64, INT64, DType
@@ -20,26 +20,43 @@ _TERMS_AT_ONCE = 8
 _WORK_WORTH_SHARING = 1 << 13
 
 
-def matvec_call(
-    target: Target, dtype: DType, threads: int, operands: Sequence[Argument], shape: Sequence[int]
-) -> Call:
-    """`operands`: each input's buffer, offset and strides, the result, and if `b` is finite."""
-    (rows, depth, columns), lanes = shape, target.lanes(dtype)
+class _Arguments(Record):
+    a: Pointer
+    a_offset: Value
+    a_row_stride: Value
+    a_column_stride: Value
+    b: Pointer
+    b_offset: Value
+    b_row_stride: Value
+    b_finite_flag: Value  # The address of a word.
+    out: Pointer
+    rows: Value
+    depth: Value
+    columns: Value
+    item_width: Value
+
+
+def matvec_call(target: Target, dtype: DType, threads: int, **fields: Any) -> Call:
+    """`fields` are all of `_Arguments` but the width of an item."""
+    rows, depth, columns = fields["rows"], fields["depth"], fields["columns"]
+    lanes = target.lanes(dtype)
     vectors = max(-(-columns // lanes), 1)
     parts = threads if rows * depth * vectors >= _WORK_WORTH_SHARING else 1
     parts *= -(-vectors // (parts * (_SUMS // rows // lanes)))
     width = -(-vectors // parts) * lanes
     work = (rows + 2) * (depth + 1) * width // lanes
-    return Call(_source(target, dtype), [*operands, *shape, width], -(-columns // width), work)
+    arguments = _Arguments.pack(**fields, item_width=width)
+    return Call(_source(target, dtype), arguments, -(-columns // width), work)
 
 
 @functools.cache
 def _source(target: Target, dtype: DType) -> str:
     code, lanes = KernelFunction(), target.lanes(dtype)
-    a, a_row, a_column = code.next_buffer(dtype) + code.next_integer(), *code.next_integers(2)
-    b, b_row = code.next_buffer(dtype) + code.next_integer(), code.next_integer()
-    out, is_finite = code.next_buffer(dtype), code.pointer(code.next_integer(), INT64).load()
-    rows, depth, columns, item_width = code.next_integers(4)
+    args = _Arguments(code, dtype)
+    a, b, out = args.a + args.a_offset, args.b + args.b_offset, args.out
+    a_row, a_column, b_row = args.a_row_stride, args.a_column_stride, args.b_row_stride
+    rows, depth, columns, item_width = args.rows, args.depth, args.columns, args.item_width
+    is_finite = code.pointer(args.b_finite_flag, INT64).load()
     reads_all = is_finite.equals(0) | (rows > 1)
     sums, places = code.scratch(dtype, _SUMS), code.scratch(INT64, SEGMENT)
     totals = Totals(code.scratch(FLOAT64, _SUMS), depth, lanes)

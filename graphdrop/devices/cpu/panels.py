@@ -13,7 +13,7 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from graphdrop.devices.cpu.calling import Routine
+from graphdrop.devices.cpu.calling import Integers, Record, Routine
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.types import INT64, DType
@@ -44,12 +44,19 @@ def order_of(rows: Span, columns: Span, lanes: int) -> Order:
     return "columns" if has_runs(rows) else "neither"
 
 
+class OffsetArguments(Record):
+    table: Integers
+    span: Integers
+    first: Value
+    count: Value
+
+
 @functools.cache
 def offsets_source() -> str:
-    """`(table, span, first, count)` lists the offsets of `count` positions from `first` on."""
+    """Lists in `table` the offsets of `count` positions of `span`, from `first` on."""
     code = Routine()
-    table, span = code.next_pointer(INT64), code.next_pointer(INT64)
-    first, count = code.next_integer(), code.next_integer()
+    args = OffsetArguments(code, INT64)
+    table, span, first, count = args.table, args.span, args.first, args.count
     _, outer, middle_size, middle, inner_size, inner = ((span + i).load() for i in range(6))
     ramp, done = code.vector(range(TABLE_SLACK), INT64) * inner, Cell(code.value(0, INT64))
     with code.repeat(lambda: done.value < count):
@@ -64,9 +71,20 @@ def offsets_source() -> str:
     return str(code)
 
 
+class PackArguments(Record):
+    out: Pointer
+    row_stride: Value
+    strip_stride: Value
+    matrix: Pointer
+    rows: Integers
+    height: Value
+    columns: Integers
+    width: Value
+
+
 @functools.cache
 def pack_source(target: Target, dtype: DType, order: Order) -> str:
-    """`(out, row_stride, strip_stride, matrix, rows, height, columns, width)` copies a matrix.
+    """Copies `matrix` to `out`.
 
     It is cut into strips of columns. The last is filled up with zeros or repeats, and there must
     be room for a whole number of vectors of rows. Gives 1 if all the elements are finite.
@@ -74,16 +92,12 @@ def pack_source(target: Target, dtype: DType, order: Order) -> str:
     return _Packer(target, dtype).render(order)
 
 
-class _Packer:
+class _Packer(PackArguments):
     def __init__(self, target: Target, dtype: DType) -> None:
         self.code = code = Routine()
         self.lanes = target.lanes(dtype)
         self.strip = strip_vectors(target) * self.lanes
-        self.out = code.next_pointer(dtype)
-        self.row_stride, self.strip_stride = code.next_integer(), code.next_integer()
-        self.matrix = code.next_pointer(dtype)
-        self.rows, self.height = code.next_pointer(INT64), code.next_integer()
-        self.columns, self.width = code.next_pointer(INT64), code.next_integer()
+        super().__init__(code, dtype)
         self.padded_width = (self.width + self.strip - 1) & -self.strip
         # x - x has no bits set, unless x is infinite or NaN.
         self.faults = Cell(code.value(0, INT64, target.lanes(INT64)))
