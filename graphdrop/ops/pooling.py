@@ -115,4 +115,4 @@ def _window_counts(x: Variable, paths: Sequence[Slide], counted: Sequence[Slide]
     return _each_window(reduce_sum, padded(ones, extra, 1), uncounted)
 
 
-pool1d, pool2d, pool3d = _pooling(1), _pooling(2), _pooling(3)
+POOLINGS = pool1d, pool2d, pool3d = _pooling(1), _pooling(2), _pooling(3)

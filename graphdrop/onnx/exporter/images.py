@@ -13,8 +13,8 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.named_ops import channels_first, on_float32
 from graphdrop.onnx.exporter.primitives import writes
-from graphdrop.onnx.importer.operators.windows import POOLINGS
 from graphdrop.ops.convolution import CONVOLUTIONS
+from graphdrop.ops.pooling import POOLINGS
 from graphdrop.ops.resizing import CROPPING, ResizedAxis, regions, resized_axes
 from graphdrop.ops.sliding import Slide, margins, slides, spatial_axes
 from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS, cropped_slides

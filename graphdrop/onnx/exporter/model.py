@@ -19,8 +19,8 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they add to WRITERS)
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
-from graphdrop.onnx.importer.files import MAX_FILE_BYTES
 from graphdrop.onnx.metadata import add_metadata
+from graphdrop.onnx.standard import MAX_FILE_BYTES
 from graphdrop.transforms.lowering import lower
 
 OLDEST_OPSET = 13

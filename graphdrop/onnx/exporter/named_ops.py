@@ -13,14 +13,13 @@ from typing import Any
 import onnx
 
 from graphdrop import ops
-from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import Condition, writes
-from graphdrop.onnx.importer.operators.arithmetic import SAME_OP
+from graphdrop.onnx.standard import ATTRIBUTES, SAME_OP
 from graphdrop.ops.checks import axis_of
 from graphdrop.ops.contraction import parsed_equation
 from graphdrop.ops.normalization import uses_running_statistics
@@ -38,37 +37,25 @@ def on_float32(kind: str, also: Condition | None = None) -> Condition:
     return applies
 
 
-def _renamed(definition: OpDef, kind: str, **names: str) -> None:
-    """Give an op the form `kind`, whose attributes `names` are its own. The rest are defaults."""
+def _write_as(kind: str) -> None:
+    """For the op that is `kind`, if the attributes which ONNX lacks have their defaults."""
+    definition, known = SAME_OP[kind], ATTRIBUTES.get(kind, {})
 
     def has_defaults(opset: int, *inputs: Variable, **attrs: Any) -> bool:
-        rest = attrs.keys() - names.values()
+        rest = attrs.keys() - {own for own, _ in known.values()}
         return all(attrs[key] == definition.defaults[key] for key in rest)
 
     @writes(definition, when=on_float32(kind, has_defaults))
     def _(b: Builder, op: Op, x: str) -> str:
-        typed: Callable[[Any], Any] = int if "axis" in names else float
-        return b.node(kind, x, **{name: typed(op.attrs[own]) for name, own in names.items()})
+        attrs = {name: type(default)(op.attrs[own]) for name, (own, default) in known.items()}
+        return b.node(kind, x, **attrs)
 
 
 for _kind in (
-    "Ceil",
-    "Erf",
-    "HardSwish",
-    "IsNaN",
-    "Mish",
-    "Relu",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
+    *("Ceil", "Elu", "Erf", "HardSigmoid", "HardSwish", "IsNaN", "LeakyRelu", "LogSoftmax"),
+    *("Mish", "Relu", "Selu", "Sigmoid", "Softmax", "Softplus", "Softsign"),
 ):
-    _renamed(SAME_OP[_kind], _kind)
-_renamed(ops.elu, "Elu", alpha="alpha")
-_renamed(ops.hard_sigmoid, "HardSigmoid", alpha="slope", beta="offset")
-_renamed(ops.leaky_relu, "LeakyRelu", alpha="alpha")
-_renamed(ops.log_softmax, "LogSoftmax", axis="axis")
-_renamed(ops.selu, "Selu", alpha="alpha", gamma="scale")
-_renamed(ops.softmax, "Softmax", axis="axis")
+    _write_as(_kind)
 
 
 def _keeps_shape(opset: int, x: Variable, slope: Variable) -> bool:

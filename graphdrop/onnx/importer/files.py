@@ -13,8 +13,8 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from graphdrop.base.errors import FormatError
 from graphdrop.ir.types import SHORT_NAMES, Array, DType
+from graphdrop.onnx.standard import MAX_FILE_BYTES
 
-MAX_FILE_BYTES = 2**31 - 1  # What protobuf can hold.
 MAX_WEIGHT_ELEMENTS = 1 << 32
 # What a model may take beyond its size on disk, by using the same data for several tensors.
 MAX_REPEATED_BYTES = 1 << 28

@@ -29,6 +29,7 @@ from graphdrop.onnx.importer.operators.node import Node, as_typed
 from graphdrop.onnx.importer.operators.random import stream_of
 from graphdrop.onnx.importer.weights import Tensors
 from graphdrop.onnx.metadata import metadata_of
+from graphdrop.onnx.standard import ATTRIBUTES
 
 MAX_AXES = 32
 # What exporters call a size that they know nothing about, and so is not the same everywhere.
@@ -165,7 +166,7 @@ def _attributes(node: NodeProto) -> dict[str, Any]:
 
 @functools.cache
 def _understood(kind: str) -> list[str]:
-    return inspect.getfullargspec(READERS[kind]).kwonlyargs
+    return [*inspect.getfullargspec(READERS[kind]).kwonlyargs, *ATTRIBUTES.get(kind, ())]
 
 
 def _attribute(attribute: AttributeProto) -> Any:

@@ -5,39 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.primitive import primitives
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.files import dtype_of
 from graphdrop.onnx.importer.operators.node import Node, reads, supported
-from graphdrop.onnx.importer.operators.reductions import widened
+from graphdrop.onnx.standard import ATTRIBUTES, SAME_OP
 from graphdrop.ops.checks import ANY, common_dtype
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.views import reshaped
-
-# The operators that have no attributes and are exactly one op. Export draws on it too.
-# A reader further down takes the place of an entry.
-SAME_OP: dict[str, OpDef] = {
-    **{each.onnx: each for each in primitives() if each.onnx},
-    "Ceil": ops.ceil,
-    "Erf": ops.erf,
-    "Greater": ops.greater_than,
-    "GreaterOrEqual": ops.greater_equal,
-    "Expm1": ops.expm1,
-    "HardSwish": ops.hard_swish,
-    "IsNaN": ops.isnan,
-    "Log1p": ops.log1p,
-    "Mish": ops.mish,
-    "PRelu": ops.prelu,
-    "Relu": ops.relu,
-    "Sigmoid": ops.sigmoid,
-    "Sign": ops.sign,
-    "Softplus": ops.softplus,
-    "Softsign": ops.softsign,
-    "Xor": ops.logical_xor,
-}
 
 
 def _round(x: Variable) -> Variable:
@@ -63,9 +42,11 @@ _FORMULAS: dict[str, Callable[..., Variable]] = {
 
 
 @reads(*SAME_OP)
-def _same_op(node: Node, *inputs: Variable) -> Variable:
+def _same_op(node: Node, *inputs: Variable, **given: Any) -> Variable:
     common_dtype(ANY, *inputs)
-    return SAME_OP[node.kind](*inputs)
+    known = ATTRIBUTES.get(node.kind, {})
+    attrs = {own: given.get(name, default) for name, (own, default) in known.items()}
+    return SAME_OP[node.kind](*inputs, **attrs)
 
 
 @reads(*_FORMULAS)
@@ -151,24 +132,9 @@ def _cast_like(
     return x.astype(like.dtype)
 
 
-@reads("Softmax", "LogSoftmax")
-def _softmax(node: Node, x: Variable, *, axis: int = -1) -> Variable:
-    return (ops.softmax if node.kind == "Softmax" else ops.log_softmax)(x, axis=axis)
-
-
 @reads("Gelu")
 def _gelu(node: Node, x: Variable, *, approximate: str = "none") -> Variable:
     return ops.gelu(x, approximate=supported("approximate", approximate, "none", "tanh") == "tanh")
-
-
-@reads("LeakyRelu")
-def _leaky_relu(node: Node, x: Variable, *, alpha: float = 0.01) -> Variable:
-    return ops.leaky_relu(x, alpha=alpha)
-
-
-@reads("Elu")
-def _elu(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
-    return ops.elu(x, alpha=alpha)
 
 
 @reads("Celu")
@@ -177,23 +143,6 @@ def _celu(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
     return ops.where(wide > 0, wide, alpha * ops.expm1(ops.minimum(wide, 0) / alpha)).astype(
         x.dtype
     )
-
-
-@reads("Selu")
-def _selu(
-    node: Node, x: Variable, *, alpha: float = 1.6732632, gamma: float = 1.050701
-) -> Variable:
-    return ops.selu(x, scale=gamma, alpha=alpha)
-
-
-@reads("HardSigmoid")
-def _hard_sigmoid(node: Node, x: Variable, *, alpha: float = 0.2, beta: float = 0.5) -> Variable:
-    return ops.hard_sigmoid(x, slope=alpha, offset=beta)
-
-
-@reads("Swish")
-def _swish(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
-    return ops.swish(x, beta=alpha)
 
 
 @reads("ThresholdedRelu")

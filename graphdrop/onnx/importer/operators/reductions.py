@@ -8,10 +8,10 @@ from typing import Any
 
 from graphdrop import ops
 from graphdrop.ir.sizes import product
-from graphdrop.ir.types import FLOAT16, FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads
 from graphdrop.ops.checks import axes_of, axis_of
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.reductions import reduced_shape
 from graphdrop.ops.primitives.views import reshaped
 
@@ -54,11 +54,6 @@ _COMPOSED: dict[str, Callable[..., Variable]] = {
     "ReduceLogSum": lambda x, **over: ops.log(ops.reduce_sum(x, **over)),
     "ReduceLogSumExp": _log_sum_exp,
 }
-
-
-def widened(x: Variable) -> Variable:
-    """`x` in the type that an operator of several ops computes in, so as to round only once."""
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
 
 
 @reads(*_SINGLE, *_COMPOSED)

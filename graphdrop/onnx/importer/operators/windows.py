@@ -13,11 +13,11 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, reads, supported
 from graphdrop.ops.checks import same_shape
 from graphdrop.ops.convolution import CONVOLUTIONS
+from graphdrop.ops.pooling import POOLINGS
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.sliding import Slide, per_axis, slides, windowed
 from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 
-POOLINGS = (ops.pool1d, ops.pool2d, ops.pool3d)
 _AUTO_PADS = {"NOTSET": None, "VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
 _PAST_ANY_INDEX = 1 << 62
 
