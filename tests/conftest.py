@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -18,6 +19,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-gpu", action="store_true", help="run the tests marked gpu on the emulator"
     )
+
+
+def pytest_collection_finish():
+    """The modules and the tests last for good, so no full garbage collection need walk them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

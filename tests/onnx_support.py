@@ -7,6 +7,8 @@ from onnx import helper, numpy_helper, parser
 
 import graphdrop as gd
 
+NODES = gd.Executor(jit=False)
+
 
 def model_of(text, opset=18, **initializers):
     """`text` is a graph in ONNX's own text form, without its name."""
@@ -53,3 +55,25 @@ def assert_agree(actual, expected, tolerance=1e-5):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
         largest = float(np.abs(wanted.astype("float64")).max(initial=0))
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * largest)
+
+
+def ints(*values):
+    return np.array(values, "int64")
+
+
+def floats(*values):
+    return np.array(values, "float32")
+
+
+def assert_runs_alike(model, folder, *feeds, executor=NODES):
+    """As loaded, as optimized, and as written back, it computes what ONNX Runtime does."""
+    program, original = loaded(model, folder), session(model)
+    optimized = gd.optimize_for_inference(program)
+    gd.onnx.save(optimized, folder / "saved.onnx")
+    saved = session(folder / "saved.onnx")
+    for feed in feeds:
+        expected = original.run(None, feed)
+        assert_agree(executor.run(program, feed), expected)
+        assert_agree(executor.run(optimized, feed), expected)
+        assert_agree(saved.run(None, {x.name: feed[x.name] for x in saved.get_inputs()}), expected)
+    return program

@@ -4,9 +4,19 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_support import assert_agree, loaded, model_of, normal, operators, session
+from onnx_support import (
+    NODES,
+    assert_agree,
+    assert_runs_alike,
+    floats,
+    ints,
+    loaded,
+    model_of,
+    normal,
+    operators,
+    session,
+)
 from support import onnx_runner, op_types
-from test_onnx_import import NODES, assert_runs_alike, floats, ints
 
 import graphdrop as gd
 from graphdrop import layers

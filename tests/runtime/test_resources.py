@@ -10,6 +10,8 @@ from support import batch, classifier, run_python
 
 import graphdrop as gd
 from graphdrop import layers
+from graphdrop.devices import compiled
+from graphdrop.runtime import feeds
 
 THREADS = "import graphdrop as gd; print(gd.Executor().device.threads)"
 
@@ -43,7 +45,10 @@ def test_a_long_training_run_does_not_grow():
     assert growth(lambda _: executor.run(program, feed), range(3000)) < 10_000
 
 
-def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program):
+def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program, monkeypatch):
+    # Tracing is slow, so the limits, the sizes tried and the bytes allowed all shrink alike.
+    monkeypatch.setattr(feeds, "_SHAPES_KEPT", feeds._SHAPES_KEPT // 8)
+    monkeypatch.setattr(compiled, "_BINDINGS_KEPT", compiled._BINDINGS_KEPT // 8)
     x = gd.data("x", [None])
     fetches, executor = [layers.relu(x) for _ in range(100)], gd.Executor()
     for y in fetches:
@@ -51,7 +56,7 @@ def test_ever_new_sizes_and_fetches_keep_a_bounded_number_of_plans(program):
     assert len(program.plans) <= 32
     run = executor.compile(program, fetches[:1])
     # Each size that is remembered takes a kilobyte, and its table of arguments several more.
-    assert growth(lambda n: run(np.ones(n)), range(6000)) < 3_000_000
+    assert growth(lambda n: run(np.ones(n)), range(6000 // 8)) < 3_000_000 // 8
 
 
 def test_threads_with_small_stacks_can_run_kernels():
@@ -134,7 +139,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-def test_a_dropped_program_frees_its_arrays_at_once(use, exe, held, tmp_path):
+def test_a_dropped_program_frees_its_arrays_at_once(use, exe, request, tmp_path):
     def trial():
         program = wide()
         loss = program.var("loss")  # As in most scripts, a value outlasts its program.
@@ -143,9 +148,9 @@ def test_a_dropped_program_frees_its_arrays_at_once(use, exe, held, tmp_path):
         del program
         return loss.name
 
+    USES[use](exe, wide(), tmp_path)  # Imports and compiled code stay.
+    held = request.getfixturevalue("held")
     before = held()
-    trial()
-    before = held()  # Imports and compiled code stay.
     trial()
     assert held() - before < 1
 

@@ -4,35 +4,22 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx_support import assert_agree, loaded, model_of, normal, operators, session
+from onnx_support import (
+    NODES,
+    assert_agree,
+    assert_runs_alike,
+    floats,
+    ints,
+    loaded,
+    model_of,
+    normal,
+    operators,
+    session,
+)
 from support import op_types
 
 import graphdrop as gd
 from graphdrop import layers
-
-NODES = gd.Executor(jit=False)
-
-
-def ints(*values):
-    return np.array(values, "int64")
-
-
-def floats(*values):
-    return np.array(values, "float32")
-
-
-def assert_runs_alike(model, folder, *feeds, executor=NODES):
-    """As loaded, as optimized, and as written back, it computes what ONNX Runtime does."""
-    program, original = loaded(model, folder), session(model)
-    optimized = gd.optimize_for_inference(program)
-    gd.onnx.save(optimized, folder / "saved.onnx")
-    saved = session(folder / "saved.onnx")
-    for feed in feeds:
-        expected = original.run(None, feed)
-        assert_agree(executor.run(program, feed), expected)
-        assert_agree(executor.run(optimized, feed), expected)
-        assert_agree(saved.run(None, {x.name: feed[x.name] for x in saved.get_inputs()}), expected)
-    return program
 
 
 def test_the_interface_and_metadata_survive_passes_and_files(tmp_path):
