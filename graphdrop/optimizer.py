@@ -13,6 +13,7 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range
 from graphdrop.base.errors import ShapeError, unknown_name
+from graphdrop.ir.formula import leaves
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin, target_program
@@ -288,7 +289,7 @@ def _gradient_pairs(
 
 
 def _warn_of_frozen_masks(program: Program, loss: Variable) -> None:
-    for op in needed_ops(program.ops, [loss]):
+    for op in leaves(needed_ops(program.ops, [loss])):
         if op.is_random and op.attrs.get("seed") is not None:
             warnings.warn(
                 f"the {op.type} built at {op.location} has its own seed, so it drops the same "

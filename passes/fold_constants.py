@@ -138,7 +138,7 @@ def _window_length(op: Op) -> int:
 def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
     """The results of `op` alone, by the reference executor."""
     alone = Program(seed=0, is_test=True)
-    inputs = [alone.declare(f"x{i}", x.type, "input", x.location) for i, x in enumerate(op.inputs)]
+    inputs = alone.stand_ins([x.type for x in op.inputs])
     results = alone.append(op.definition, inputs, op.attrs, op.origin)
     primitives = lower(alone, results).ops
     if any(primitive.definition.host for primitive in primitives):

@@ -17,12 +17,21 @@ from graphdrop.rewrite import Skip, rule
 from graphdrop.schedules import Schedule
 
 
-@rule(*FAMILY, ops.scheduled, preserves_values=True, reads_weights=True)
+def _scheduled(op: Op) -> list[str]:
+    return [key for key, value in op.attrs.items() if isinstance(value, Schedule)]
+
+
+@rule(
+    *FAMILY,
+    ops.scheduled,
+    preserves_values=True,
+    reads_weights=True,
+    inside=lambda op, program: program.is_test and bool(_scheduled(op)),
+)
 def freeze_schedules(op: Op) -> Variable | Skip:
     """Turn a test program's scheduled rates into numbers."""
     program = target_program()
-    keys = [key for key, value in op.attrs.items() if isinstance(value, Schedule)]
-    if not keys:
+    if not (keys := _scheduled(op)):
         return Skip("it has no schedule")
     if not program.is_test:
         return Skip("a training program's rate still changes")

@@ -16,6 +16,7 @@ from graphdrop.passes.prune import prune
 from graphdrop.passes.remove_identities import remove_identities
 from graphdrop.passes.simplify_dropout import simplify_dropout
 from graphdrop.rewrite.pipeline import Pipeline, Trace
+from graphdrop.rewrite.rules import opened
 
 # What follows the switch to test mode.
 SIMPLIFICATIONS = Pipeline(
@@ -64,7 +65,7 @@ def _pipeline(fetch_list: FetchList, keep_dropout: bool) -> Pipeline:
     def clone_for_test(program: Program) -> Program:
         outputs = program.fetches(fetch_list)
         test = program.clone(for_test=True, keep_dropout=keep_dropout)
-        test = single_process(test) if is_data_parallel(test) else test
+        test = opened(single_process(test) if is_data_parallel(test) else test)
         ops = test.needed_ops(outputs := test.fetches(outputs))
         model = test.extract(ops, test.needed_declarations(ops, outputs), outputs, snapshot=True)
         model.outputs = outputs

@@ -14,7 +14,7 @@ from graphdrop.ops.rates import checked_rate
 from graphdrop.rewrite import Skip, rule
 
 
-@rule(*FAMILY, preserves_values=True)
+@rule(*FAMILY, preserves_values=True, inside=lambda op, program: bool(op.is_test))
 def simplify_dropout(op: Op) -> Variable | Skip:
     """Remove each test-mode dropout, or rewrite it as a scale."""
     if not op.is_test:

@@ -116,7 +116,7 @@ def optimize(
             f"--fetch NAME. " + (f"Likely values: {likely}" if likely else "`show` lists the names")
         )
     trace = passes.trace_inference(program, fetch, keep_dropout)
-    live = sum(op.is_test is False for op in reports.dropouts(program))
+    live = sum(op.is_test is False for _, op in reports.dropouts(program))
     if keep_dropout:
         _warn_if_no_dropout(trace.after, model)
     elif live and not _is_checkpoint(program, model):

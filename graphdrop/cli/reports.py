@@ -10,6 +10,7 @@ import numpy as np
 
 from graphdrop import ops
 from graphdrop.inspection.diffing import Diff
+from graphdrop.ir.formula import leaves
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.printing import format_attrs, format_name, format_value
 from graphdrop.ir.program import Program
@@ -40,7 +41,7 @@ def summarize(program: Program) -> str:
         "ops": [f"{len(program.ops):,}" + (f": {counts}" if counts else "")],
         "parameters": [_stock(program, "parameter")],
         "other state": [_stock(program, "state")],
-        "dropouts": [_dropout_line(op) for op in dropouts(program)],
+        "dropouts": [_dropout_line(*pair) for pair in dropouts(program)],
     }
     return "\n".join(
         f"{'' if number else heading:<13}{line}"
@@ -59,15 +60,19 @@ def describe(program: Program) -> dict[str, Any]:
         "parameter_count": sum(map(_elements, program.parameters())),
         "state": [{**_value(v), "kind": v.kind} for v in program.declarations if v.is_stored],
         "op_counts": op_counts(program),
-        "dropouts": [{**_op(op), "is_live": op.is_random} for op in dropouts(program)],
+        "dropouts": [_dropout(*pair) for pair in dropouts(program)],
         "ops": [_op(op) for op in program.ops],
     }
 
 
-def dropouts(program: Program) -> list[Op]:
-    """The dropouts in either mode, their relatives, and any other op that is random."""
+def dropouts(program: Program) -> list[tuple[Op, Op]]:
+    """The dropouts in either mode, their relatives, and any other op that is random.
+
+    Each comes after the program's op that holds it in its formula, or else after itself.
+    """
     forward = [op for op in program.ops if op.role == "forward" and op.outputs]
-    return [op for op in forward if op.is_random or op.definition in FAMILY]
+    pairs = ((holder, op) for holder in forward for op in leaves([holder]))
+    return [(holder, op) for holder, op in pairs if op.is_random or op.definition in FAMILY]
 
 
 def outputs_a_loss(program: Program) -> bool:
@@ -151,11 +156,21 @@ def _mode(program: Program) -> str:
     return "training" if trains else "inference"
 
 
-def _dropout_line(op: Op) -> str:
+def _dropout(holder: Op, op: Op) -> dict[str, Any]:
+    """The values inside a formula have no names, so those of the op that holds it are given."""
+    own = {key: value for key, value in _op(op).items() if key in ("type", "attrs")}
+    inside = {} if holder is op else {"inside": holder.type}
+    return {**_op(holder), **own, **inside, "is_live": op.is_random}
+
+
+def _dropout_line(holder: Op, op: Op) -> str:
     attrs = [text for text in format_attrs(op, {}) if not text.startswith(("is_test=", "stream="))]
     fed = [f"rate from {format_name(rate.name)}" for rate in op.inputs[1:]]
+    kind = op.type
+    if holder is not op:
+        kind, fed = f"{op.type} in {holder.type}", ["fed rate"] * len(fed)
     mode = "live" if op.is_random else "test mode"
-    return f"{format_name(op.outputs[0].name)}: {', '.join([op.type, mode, *fed, *attrs])}"
+    return f"{format_name(holder.outputs[0].name)}: {', '.join([kind, mode, *fed, *attrs])}"
 
 
 def _stock(program: Program, kind: str) -> str:

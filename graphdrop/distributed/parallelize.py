@@ -23,7 +23,8 @@ from graphdrop.distributed.sharding import (
     rows_in_order,
 )
 from graphdrop.ir.attributes import attrs_key
-from graphdrop.ir.graph import Graph
+from graphdrop.ir.formula import Formula
+from graphdrop.ir.implicit import in_test_clone, own_mode
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
@@ -218,30 +219,31 @@ class _Parallelizer:
             raise _MixesRowsError
 
     def _add_formula(self, op: Op, attrs: dict[str, Any]) -> None:
-        scratch, inputs = self._scratch(op)
+        scratch = self._scratch(op)
         with Building(scratch):
-            results = op.definition.expand(inputs, attrs)
-            if op.is_test is False and (
+            results = op.definition.expand(inputs := scratch.inputs, attrs)
+            if own_mode(attrs) is False and (
                 op not in self.training or op.outputs[0].name in self.tested
             ):
-                tested = scratch.append(op.definition, inputs, attrs | {"is_test": True}, op.origin)
+                attrs = in_test_clone(op.definition, self._types(op), attrs, keep_dropout=False)
+                tested = scratch.append(op.definition, inputs, attrs, op.origin)
                 results = tuple(
                     by_mode(*pair, is_test=False) for pair in zip(results, tested, strict=True)
                 )
         self._add_scratch(op, scratch, results)
 
     def _add_instead(self, op: Op, attrs: dict[str, Any]) -> None:
-        scratch, inputs = self._scratch(op)
-        self._add_scratch(op, scratch, scratch.append(op.definition, inputs, attrs, op.origin))
+        scratch = self._scratch(op)
+        results = scratch.append(op.definition, scratch.inputs, attrs, op.origin)
+        self._add_scratch(op, scratch, results)
 
-    def _scratch(self, op: Op) -> tuple[Graph, list[Variable]]:
+    def _scratch(self, op: Op) -> Formula:
         """A graph in which to build a replacement, with stand-ins for the op's inputs."""
-        scratch = Graph()
-        inputs = [scratch.declare(f"#{i}", t, "input", "") for i, t in enumerate(self._types(op))]
-        self.values.update(zip(inputs, (self.values[x] for x in op.inputs), strict=True))
-        return scratch, inputs
+        scratch = Formula(self._types(op))
+        self.values.update(zip(scratch.inputs, (self.values[x] for x in op.inputs), strict=True))
+        return scratch
 
-    def _add_scratch(self, op: Op, scratch: Graph, results: Sequence[Variable]) -> None:
+    def _add_scratch(self, op: Op, scratch: Formula, results: Sequence[Variable]) -> None:
         for step in needed_ops(scratch.ops, results, {step for step in scratch.ops if step.writes}):
             if step.definition is by_mode:  # Its status must not depend on which input it picks.
                 self._settle(step.inputs)

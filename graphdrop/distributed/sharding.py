@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
+from graphdrop.ir.formula import takes_stream
 from graphdrop.ir.graph import Graph
+from graphdrop.ir.implicit import in_test_clone, is_composite
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.primitive import Kind, Primitive, Rules, carried
 from graphdrop.ir.scope import Building
@@ -22,6 +24,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.slices import Span, spans
 from graphdrop.ops.shards import SHARD, SHARD_START, has_shard
+from graphdrop.transforms.lowering import Expansion
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,7 @@ def outcome(
     """The status of each result, or None if ranks cannot simply run the op as it stands."""
     if not any(statuses) and not has_shard(tuple(attrs.values())):
         return [None] * len(definition.infer(types, attrs).results)
-    graph = _Primitives()
-    inputs, results = graph.trace(definition, types, attrs)
+    graph, inputs, results = _primitives(definition, types, attrs)
     known = dict(zip(inputs, statuses, strict=True))
     try:
         for op in graph.ops:
@@ -80,19 +82,23 @@ def mask_offset(
 
     None if no one offset would do. The op's mode is ignored, since a clone can make it live.
     """
-    attrs = {**attrs, "is_test": False} if "is_test" in attrs else attrs
+    attrs = in_test_clone(definition, types, attrs, keep_dropout=True)
     if not definition.infer(types, attrs).is_random:
         return 0
-    graph, shifts = _Primitives(), set[Dim]()
-    graph.trace(
-        definition, types, {**attrs, "offset": symbol(_OFFSET)} if "offset" in attrs else attrs
-    )
+    # A user's `offset` can only be a mask's if the op hands on a stream of its own too.
+    if is_composite(attrs) or (definition.is_custom and not takes_stream(definition, types, attrs)):
+        return None
+    moved, shifts = {"offset": symbol(_OFFSET)} if "offset" in attrs else {}, set[Dim]()
+    try:
+        graph, _, _ = _primitives(definition, types, attrs | moved)
+    except (TypeError, ValueError):  # Its `offset` is something else after all.
+        return None
     for draw in (op.attrs for op in graph.ops if op.is_random):
         count = per_row(product(draw["shape"])) if has_shard(draw["shape"]) else 0
         first, second = (substitute(draw["offset"], {_OFFSET: i}) for i in (0, 1))
         if count != 0 and first == second:
             return None
-        shifts.add(count if second - first == 1 else count // (second - first))
+        shifts.add(count if count == 0 or second - first == 1 else count // (second - first))
     return symbol(SHARD_START) * maximum(shifts.pop(), 0) if len(shifts) == 1 else None
 
 
@@ -107,27 +113,14 @@ def rows_in_order(shape: Shape) -> Status:
     return next((Sharded(per_row(size)) for size in shape if has_shard(size)), None)
 
 
-class _Primitives(Graph):
-    """A scratch graph that replaces each formula by its primitives."""
-
-    def trace(
-        self, definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
-    ) -> tuple[list[Variable], tuple[Variable, ...]]:
-        inputs = [self.declare(f"#{i}", type, "input", "") for i, type in enumerate(types)]
-        with Building(self, origin := Origin("a formula")):
-            return inputs, self.append(definition, inputs, attrs, origin)
-
-    def append(
-        self,
-        definition: OpDef,
-        inputs: Sequence[Variable],
-        attrs: Mapping[str, Any],
-        origin: Origin,
-        names: Sequence[str] = (),
-    ) -> tuple[Variable, ...]:
-        if definition.is_primitive:
-            return super().append(definition, inputs, attrs, origin)
-        return definition.expand(inputs, attrs)
+def _primitives(
+    definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
+) -> tuple[Graph, list[Variable], tuple[Variable, ...]]:
+    """A graph of the op's primitives, with its inputs and results."""
+    graph = Expansion(widens_primitives=False)
+    inputs = graph.stand_ins(types)
+    with Building(graph, origin := Origin("a formula")):
+        return graph, inputs, graph.append(definition, inputs, attrs, origin)
 
 
 def _status(op: Op, inputs: list[Status]) -> Status:

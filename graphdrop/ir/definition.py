@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, cast, overload
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import ShapeError, located
 from graphdrop.base.philox import STREAM_BITS
 from graphdrop.ir.attributes import attrs_key, frozen
-from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import REGISTRY, Origin, Signature
+from graphdrop.ir.formula import Formula, as_tuple, closed
+from graphdrop.ir.implicit import IMPLICIT, is_composite
+from graphdrop.ir.op import REGISTRY, Signature
+from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Requirement, is_nonnegative
 from graphdrop.ir.types import (
@@ -31,6 +33,7 @@ from graphdrop.ir.types import (
 from graphdrop.ir.variable import Variable
 
 # (gradient of the result, the result, *inputs, **attributes) -> a gradient or None per input.
+# An op with several results gets a tuple for each of the first two.
 # In place of that list, None has the formula differentiated.
 Gradient: TypeAlias = Callable[..., Sequence[Variable | None] | Variable | None]
 
@@ -74,6 +77,10 @@ class OpDef:
     # For a scalar that the host works out before each run: (run, **attributes) -> number.
     host: Callable[..., int | float] | None = None
     defaults: dict[str, Any] = field(init=False)
+    # It is a user's formula, which may call any layer.
+    is_custom: bool = field(init=False)
+    # It may leave a mode, streams or weights to the program.
+    is_open: bool = field(init=False)
     _signatures: BoundedCache[Hashable, Signature] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -81,17 +88,22 @@ class OpDef:
         self.defaults = {
             p.name: self._frozen(p.name, p.default) for p in parameters if p.kind is p.KEYWORD_ONLY
         }
+        if reserved := IMPLICIT.intersection(self.defaults):
+            raise ValueError(f"{self.name} cannot call an attribute {min(reserved)!r}: it is taken")
+        self.is_custom = not self.is_primitive and not _is_ours(self.function)
+        self.is_open = self.is_custom or "is_test" in self.defaults or "stream" in self.defaults
         self.__doc__ = self.function.__doc__
         self._signatures = BoundedCache(_SIGNATURES_KEPT)
         taken = REGISTRY.get(self.name)
         # Users may define their own op again, as a notebook cell run twice does.
-        if taken and taken.function.__module__.partition(".")[0] == "graphdrop":
+        if taken and _is_ours(taken.function):
             raise ValueError(f"graphdrop already has an op named {self.name!r}")
         REGISTRY[self.name] = self
 
     def __call__(self, *inputs: Any, name: str | None = None, **attrs: Any) -> Variable:
-        (result,) = self.apply(*inputs, name=name, **attrs)
-        return result
+        """Its result or, if it has several, a tuple of them. Typed code uses `apply` for those."""
+        results = self.apply(*inputs, name=name, **attrs)
+        return results[0] if len(results) == 1 else cast(Variable, results)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -117,30 +129,43 @@ class OpDef:
         """Every attribute, in the definition's order and in immutable form."""
         complete = self.defaults | {key: self._frozen(key, value) for key, value in attrs.items()}
         for key, value in complete.items():
-            if key not in self.defaults or value is inspect.Parameter.empty:
+            is_known = key in self.defaults or (self.is_custom and key in IMPLICIT)
+            if not is_known or value is inspect.Parameter.empty:
                 raise TypeError(
                     f"{self.name} takes the attributes {list(self.defaults)}, got {list(attrs)}"
                 )
         return complete
 
+    def closed(
+        self, program: Program, inputs: Sequence[Variable], attrs: Mapping[str, Any]
+    ) -> tuple[list[Variable], dict[str, Any]]:
+        """The op's inputs and attributes, with all that it leaves open taken from `program`."""
+        return closed(program, self, inputs, attrs)
+
     def infer(self, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Signature:
         """The op's signature for these inputs; raises if they or the attributes are wrong."""
-        if any(isinstance(value, np.ndarray) for value in attrs.values()):
+        if not self.is_custom and any(isinstance(value, np.ndarray) for value in attrs.values()):
             return self._trace(types, attrs)  # Not worth keeping a large constant alive for.
         # Each dropout has a stream of its own, and any valid one gives the same signature.
         is_valid = type(stream := attrs.get("stream")) is int and 0 <= stream < 1 << STREAM_BITS
-        is_stream = is_valid and (self.is_random or self.defaults["stream"] is None)
+        is_stream = is_valid and not self.is_custom
         key = (tuple(types), attrs_key({**attrs, "stream": 0} if is_stream else attrs))
         return self._signatures.get(key) or self._signatures.add(key, self._trace(types, attrs))
 
     def expand(self, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> tuple[Variable, ...]:
         """Build the op's formula, one level deep, in the current graph."""
-        if self.widens(inputs):
+        if self.widens(inputs, attrs):
             return self.widened(self.expand, inputs, attrs)
-        return _as_tuple(self.function(*inputs, **attrs))
+        if not self.is_custom:
+            return as_tuple(self.function(*inputs, **attrs))
+        # Its layers must see the same graph each time, whatever this one makes of their ops.
+        formula = Formula([x.type for x in inputs], attrs)
+        return formula.trace(self.function, attrs, current_origin()).inline(inputs)
 
-    def widens(self, inputs: Sequence[Variable]) -> bool:
-        return not self.keeps_float16 and any(x.dtype == FLOAT16 for x in inputs)
+    def widens(self, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
+        """A composite op does not: its layers round as they would outside it."""
+        has_float16 = not self.keeps_float16 and any(x.dtype == FLOAT16 for x in inputs)
+        return has_float16 and not is_composite(attrs)
 
     def widened(
         self,
@@ -154,10 +179,8 @@ class OpDef:
         return tuple(y.astype(type.dtype) for y, type in zip(results, declared, strict=True))
 
     def _trace(self, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Signature:
-        trace = _Trace()
-        inputs = [trace.declare(f"#{i}", type, "input", "") for i, type in enumerate(types)]
-        with Building(trace, Origin("a formula")):
-            results = _as_tuple(self.function(*inputs, **attrs))
+        trace = Formula(types, attrs).trace(self.function, attrs)
+        inputs, results = trace.inputs, trace.results
         for type in results if self.is_primitive else ():
             check_limits(type)
         ops = trace.ops
@@ -168,6 +191,8 @@ class OpDef:
             tuple(dict.fromkeys(trace.requirements + inherited)),
             self.is_random or any(op.is_random for op in ops),
             tuple(position for position, x in enumerate(inputs) if x in written),
+            trace.needs,
+            trace.sets_streams,
         )
 
     def _frozen(self, key: str, value: Any) -> Any:
@@ -215,15 +240,8 @@ def require_at_least(size: Dim, bound: Dim, complaint: str) -> None:
         target_graph().require(Requirement(size, ">=", bound, complaint))
 
 
-class _Trace(Graph):
-    """A scratch graph in which a definition runs to reveal its signature."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.requirements: list[Requirement] = []
-
-    def require(self, requirement: Requirement) -> None:
-        self.requirements.append(requirement)
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return function.__module__.partition(".")[0] == "graphdrop"
 
 
 def _unpromoted(definition: OpDef, inputs: list[Any]) -> tuple[list[Variable], None]:

@@ -88,6 +88,13 @@ class Graph:
         self.enter_value(variable)
         return variable
 
+    def stand_ins(self, types: Sequence[TensorType]) -> list[Variable]:
+        """New inputs, on which to build an op away from its program."""
+        return [
+            self.declare(self.lineage.fresh("#", self._variables), type, "input", "")
+            for type in types
+        ]
+
     def enter_value(self, variable: Variable) -> None:
         self._variables[variable.name] = variable
 

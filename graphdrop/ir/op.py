@@ -9,6 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from graphdrop.ir import printing
+from graphdrop.ir.implicit import MODE, TRAIN, Needs, is_composite, own_mode
 from graphdrop.ir.sizes import Requirement, symbols_in
 from graphdrop.ir.types import TensorType
 
@@ -37,6 +38,9 @@ class Signature(NamedTuple):
     requirements: tuple[Requirement, ...]
     is_random: bool
     writes: tuple[int, ...]
+    needs: Needs = Needs()
+    # Its formula gives some op a stream by hand.
+    sets_streams: bool = False
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
@@ -66,7 +70,14 @@ class Op:
     @property
     def is_test(self) -> bool | None:
         """The op's mode, or None if it acts the same in both."""
-        return self.attrs.get("is_test")
+        if (is_test := own_mode(self.attrs)) is None and MODE in self.attrs:
+            return self.attrs[MODE] != TRAIN and not self.is_random
+        return is_test
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether its formula calls layers that take their mode, streams or weights from it."""
+        return is_composite(self.attrs)
 
     @property
     def is_random(self) -> bool:

@@ -80,7 +80,8 @@ def check_writable(program: Program) -> None:
 
 
 def _is_default(op: Op, key: str) -> bool:
-    return key_of(op.attrs[key]) == key_of(op.definition.defaults[key])
+    defaults = op.definition.defaults
+    return key in defaults and key_of(op.attrs[key]) == key_of(defaults[key])
 
 
 def format_name(name: str, names: Mapping[str, str] | None = None) -> str:

@@ -19,8 +19,9 @@ from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.philox import STEP_BITS
 from graphdrop.ir import printing
 from graphdrop.ir.graph import Graph
+from graphdrop.ir.implicit import TEST, TRAIN, in_test_clone
 from graphdrop.ir.lifetime import Remains
-from graphdrop.ir.op import Op, Origin, Signature, needed_ops
+from graphdrop.ir.op import Op, Origin, Role, Signature, needed_ops
 from graphdrop.ir.sizes import symbols_given_by, symbols_in
 from graphdrop.ir.state import State
 from graphdrop.ir.types import Array, check_limits, type_of
@@ -160,8 +161,8 @@ class Program(Graph):
             if op.is_test is None:
                 clone.adopt(op)
             else:
-                is_live = keep_dropout and _is_random_in_training(op)
-                clone.adopt(op, attrs={**op.attrs, "is_test": not is_live})
+                types = [x.type for x in op.inputs]
+                clone.adopt(op, attrs=in_test_clone(op.definition, types, op.attrs, keep_dropout))
         clone.keep_outputs(outputs, like=self)
         return clone
 
@@ -364,27 +365,34 @@ class Program(Graph):
         origin: Origin,
         names: Sequence[str] = (),
     ) -> tuple[Variable, ...]:
-        attrs = dict(attrs)
-        # These two are the program's to decide, unless the op was given its own.
-        if attrs.get("is_test", False) is None:
-            attrs["is_test"] = self._is_test
-        if attrs.get("stream", 0) is None:
-            attrs["stream"] = self.lineage.take("#streams")
         try:
-            signature = self.signature_of(definition, inputs, attrs)
+            if definition.is_open:
+                inputs, attrs = definition.closed(self, inputs, attrs)
+            signature = self.signature_of(definition, inputs, attrs, origin.role)
         except (ValueError, TypeError) as error:
             types = ", ".join(str(variable.type) for variable in inputs)
             located(error, origin.location, f"{definition.name}({types})")
             raise
-        if "stream" in attrs:
-            self.lineage.reserve("#streams", attrs["stream"])
-        return self._record(definition, inputs, attrs, origin, signature, names).outputs
+        return self._record(definition, inputs, dict(attrs), origin, signature, names).outputs
+
+    def take_mode(self) -> str:
+        return TEST if self._is_test else TRAIN
+
+    def take_streams(self, count: int) -> int:
+        """The first of `count` streams that no op of this program or its clones has."""
+        first = self.lineage.take("#streams")
+        self.reserve_stream(first + count - 1)
+        return first
+
+    def reserve_stream(self, stream: int) -> None:
+        self.lineage.reserve("#streams", stream)
 
     def signature_of(
         self,
         definition: OpDef,
         inputs: Sequence[Variable],
         attrs: Mapping[str, Any],
+        role: Role,
         itself: Op | None = None,
     ) -> Signature:
         """An op's signature, if it fits this program. Give `itself` if it is already in it."""
@@ -393,6 +401,8 @@ class Program(Graph):
             raise ValueError("this op trusts its inputs, so only another op's lowering may use it")
         if unknown := symbols_in(tuple(attrs.values())).difference(self._sizes):
             raise ValueError(f"no input of this program has the size {min(unknown)!r}")
+        if signature.writes and role == "backward":  # It repeats a forward op, which does write.
+            return signature._replace(writes=())
         for target in (inputs[position] for position in signature.writes):
             if not target.is_stored:
                 raise ValueError(f"only stored values can be updated, and {target!r} is not one")
@@ -431,8 +441,3 @@ def _unlink(discarded: Iterable[Op]) -> None:
     for op in discarded:
         for result in op.outputs:
             result.producer = None
-
-
-def _is_random_in_training(op: Op) -> bool:
-    types = [variable.type for variable in op.inputs]
-    return op.definition.infer(types, {**op.attrs, "is_test": False}).is_random

@@ -71,7 +71,9 @@ def target_program(inputs: Iterable[object] = ()) -> Program:
     """`target_graph`, for those who need state or a seed."""
     graph = target_graph(inputs)
     if not isinstance(graph, Program):
-        raise TypeError("an op's formula cannot declare inputs or parameters; pass them in")
+        raise TypeError(
+            "an op's formula has no program, so it cannot declare inputs or take gradients"
+        )
     return graph
 
 

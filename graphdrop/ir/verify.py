@@ -43,7 +43,7 @@ def _check(op: Op, program: Program, defined: set[Variable]) -> None:
     for variable in op.inputs:
         if variable not in defined:
             raise ValueError(f"{variable!r} is read before it is computed")
-    signature = program.signature_of(op.definition, op.inputs, op.attrs, itself=op)
+    signature = program.signature_of(op.definition, op.inputs, op.attrs, op.role, itself=op)
     for result, type in zip(op.outputs, signature.results, strict=True):
         if result in defined:
             raise ValueError(f"{result!r} is computed twice")

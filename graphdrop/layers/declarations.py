@@ -8,9 +8,10 @@ from typing import Any
 from graphdrop import ops
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import DTypeError, ShapeError
+from graphdrop.ir.formula import stored
 from graphdrop.ir.scope import current_origin, target_program
 from graphdrop.ir.sizes import Dim, Size, symbol
-from graphdrop.ir.types import TensorType, as_array, as_dtype
+from graphdrop.ir.types import TensorType, as_array, as_dtype, type_of
 from graphdrop.ir.variable import Variable
 
 
@@ -50,7 +51,8 @@ def parameter(name: str, value: Any, trainable: bool = True) -> Variable:
     if trainable and array.dtype.kind != "f":
         raise DTypeError(f"parameter {name!r} must hold floats to train, got {array.dtype}")
     kind: Any = "parameter" if trainable else "state"
-    return target_program().store(name, array, kind, current_origin().location)
+    here = current_origin().location
+    return stored(type_of(array), lambda: target_program().store(name, array, kind, here))
 
 
 def constant(value: Any, dtype: Any = None, name: str | None = None) -> Variable:

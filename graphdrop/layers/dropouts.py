@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 from graphdrop import ops
 from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.ir.definition import OpDef
+from graphdrop.ir.formula import formula_of
+from graphdrop.ir.scope import Building
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
 from graphdrop.ops.noise import SELU_FLOOR
@@ -142,6 +144,13 @@ def dropout_mask(dropped: Variable, name: str | None = None) -> Variable:
     """
     with layer("dropout_mask", dropped):
         op = dropped.producer
+        if op is not None and op.is_composite:
+            formula = formula_of(op)
+            position = next(i for i, y in enumerate(op.outputs) if y is dropped)
+            with Building(formula):
+                mask = dropout_mask(formula.results[position])
+            (mask,) = formula.inline(op.inputs, [mask])
+            return mask if name is None else ops.identity(mask, name=name)
         if op is None or op.definition not in (ops.dropout, ops.alpha_dropout):
             source = f"the result of {op.type}" if op else f"a declared {dropped.kind}"
             raise ValueError(

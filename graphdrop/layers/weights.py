@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from graphdrop.base.arguments import flag, integer
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.initializer import Constant, Fans, Initializer, NumpyArrayInitializer, Xavier
-from graphdrop.ir.scope import target_program
+from graphdrop.ir.formula import declaring_program, stored
+from graphdrop.ir.scope import target_graph, target_program
 from graphdrop.ir.types import DType, TensorType, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
@@ -78,15 +80,19 @@ def weight(
     attr: Attr, name: str, shape: tuple[int, ...], dtype: DType, initializer: Initializer
 ) -> Variable:
     """The weight that `attr` asks for; `name` and `initializer` are the layer's defaults."""
-    program, expected = target_program(), TensorType(dtype, shape)
+    expected = TensorType(dtype, shape)
     if isinstance(attr, Variable):
-        return _shared(program.var(attr), expected, None)
-    attr = as_param_attr(attr)
+        return _shared(target_graph().var(attr), expected, None)
+    return stored(expected, partial(_declared, as_param_attr(attr), name, expected, initializer))
+
+
+def _declared(attr: ParamAttr, name: str, expected: TensorType, default: Initializer) -> Variable:
+    program, shape = target_program(), cast(tuple[int, ...], expected.shape)
     if attr.name and attr.name in program.variables and program.var(attr.name).is_stored:
         return _shared(program.var(attr.name), expected, attr.trainable)
-    value = (attr.initializer or initializer)(shape, _fans(shape))
+    value = (attr.initializer or default)(shape, _fans(shape))
     name = name if attr.name is None else attr.name
-    return parameter(name, np.asarray(value, dtype), attr.trainable is not False)
+    return parameter(name, np.asarray(value, expected.dtype), attr.trainable is not False)
 
 
 def optional_bias(attr: Attr, prefix: str, size: int, dtype: DType) -> list[Variable]:
@@ -96,7 +102,8 @@ def optional_bias(attr: Attr, prefix: str, size: int, dtype: DType) -> list[Vari
 
 def state_prefix(kind: str, name: str | None) -> str:
     """What a layer's state is named after: `name`, or the first of fc_0, fc_1, ... not in use."""
-    program = target_program()
+    if (program := declaring_program()) is None:
+        return name or kind
     while name is None:
         prefix = program.fresh_name(f"{kind}_")
         # A parsed program has such names, but not the counters that made them.

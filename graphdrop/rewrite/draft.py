@@ -92,7 +92,7 @@ class Draft(Program):
         names.update(y.name for op in updates for y in op.outputs)
         ops = []
         for op in reversed(self._ops):
-            if any(y.name in names for y in op.outputs) or op in updates or not op.outputs:
+            if any(y.name in names for y in op.outputs) or op.signature.writes or not op.outputs:
                 ops.append(op)
                 names.update([x.name for x in op.inputs])
         return ops[::-1], names

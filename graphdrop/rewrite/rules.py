@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 from graphdrop.base.errors import unknown_name
 from graphdrop.ir.definition import OpDef
+from graphdrop.ir.formula import formula_of, leaves
 from graphdrop.ir.op import REGISTRY, Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
@@ -45,23 +46,30 @@ class Skipped(NamedTuple):
 
 
 RuleFunction: TypeAlias = Callable[[Op], Variable | Sequence[Variable] | Skip | None]
+Inside: TypeAlias = Callable[[Op, Program], bool]
 
 _skipped: ContextVar[list[Skipped] | None] = ContextVar("skipped", default=None)
 
 
 @overload
 def rule(
-    *kinds: OpDef | str, preserves_values: bool = False, reads_weights: bool = False
+    *kinds: OpDef | str,
+    preserves_values: bool = False,
+    reads_weights: bool = False,
+    inside: Inside | None = None,
 ) -> Callable[[RuleFunction], Rule]: ...
 @overload
 def rule(function: RuleFunction, /) -> Rule: ...
-def rule(*kinds: Any, preserves_values: bool = False, reads_weights: bool = False) -> Any:
+def rule(
+    *kinds: Any, preserves_values: bool = False, reads_weights: bool = False, inside: Any = None
+) -> Any:
     """Make a pass of a function that builds the replacement for one op of `kinds`.
 
     A kind is an op such as `ops.relu`, its layer or its name. With none, the rule sees every op.
     Unless it `preserves_values`, it is refused on an op that has been differentiated, whose
     gradient would go stale. One that `reads_weights` may declare parameters computed from them,
-    and its pass returns a snapshot of the state.
+    and its pass returns a snapshot of the state. A user's op whose formula holds an op of `kinds`
+    for which `inside(op, program)` is true is inlined first, unless it has a gradient of its own.
 
     >>> from graphdrop import layers, parse
     >>> @rule("relu")
@@ -79,7 +87,9 @@ def rule(*kinds: Any, preserves_values: bool = False, reads_weights: bool = Fals
         if type not in REGISTRY:
             raise unknown_name("type of op", type, REGISTRY)
         types.add(type)
-    return lambda function: Rule(function, frozenset(types), preserves_values, reads_weights)
+    return lambda function: Rule(
+        function, frozenset(types), preserves_values, reads_weights, inside
+    )
 
 
 def _type_of(kind: Any) -> str | None:
@@ -132,6 +142,7 @@ class Rule:
         types: frozenset[str],
         preserves_values: bool,
         reads_weights: bool,
+        inside: Inside | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
         self.name = function.__name__
@@ -139,6 +150,7 @@ class Rule:
         self.types = types
         self.preserves_values = preserves_values
         self.reads_weights = reads_weights
+        self.inside = inside
 
     def __call__(self, program: Program) -> Program:
         """The rewritten program. `program` and its state are left as they were."""
@@ -158,6 +170,8 @@ class Rule:
         """The rewritten program, which is `program` itself if nothing changes."""
         if not isinstance(program, Program):
             raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
+        if self.inside:
+            program = opened(program, functools.partial(self._opens, program))
         stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
         while True:
             draft, rewrites = self._sweep(program)
@@ -170,6 +184,11 @@ class Rule:
                     f"{self.name} never settles: it keeps rewriting its own results; "
                     "return Skip for an op that is already as it should be"
                 )
+
+    def _opens(self, program: Program, op: Op) -> bool:
+        assert self.inside is not None
+        held = (leaf for leaf in leaves([op]) if not self.types or leaf.type in self.types)
+        return op.definition.grad is None and any(self.inside(leaf, program) for leaf in held)
 
     def _sweep(self, old: Program) -> tuple[Draft, int]:
         """Visit each op once. The rule looks at the old program, and builds in the draft."""
@@ -217,6 +236,23 @@ class Rule:
             if differs or (old.dtype, old.ndim) != (new.dtype, new.ndim):
                 raise ValueError(about(f"replaced {old.type} with {new.type}"))
         return values
+
+
+def opened(program: Program, is_chosen: Callable[[Op], bool] = lambda op: True) -> Program:
+    """`program` with the chosen composite ops inlined, to any depth. Itself, if it has none."""
+    chosen = {op for op in program.ops if op.is_composite and is_chosen(op)}
+    if not chosen:
+        return program
+    draft = Draft(program)
+    for op in program.ops:
+        if op not in chosen:
+            draft.keep(op)
+            continue
+        with Building(draft, op.origin):
+            results = formula_of(op).inline(op.inputs, deep=is_chosen)
+        for result, replacement in zip(op.outputs, results, strict=True):
+            draft.replace(result, replacement)
+    return draft.finished(snapshot=False)
 
 
 _differentiated = analysis(Program.differentiated)

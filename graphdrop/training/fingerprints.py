@@ -20,6 +20,7 @@ from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import FLOAT16
 from graphdrop.ir.variable import Variable
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
+from graphdrop.rewrite.rules import opened
 from graphdrop.transforms.lowering import lower
 
 _TRANSPARENT = (ops.identity, ops.reshape, ops.broadcast_to, ops.guard)
@@ -29,7 +30,7 @@ _ZERO = hash(("number", "0.0"))
 
 def fingerprints(program: Program) -> dict[str, Hashable]:
     """A hash of each part, under its name in an error. They compare only within one process."""
-    program = single_process(program)
+    program = opened(single_process(program))
     minimized = losses(program)
     # A data-parallel program has the formulas of some ops in their place. So compare primitives,
     # and those of batch norm's test form, which it keeps whole.

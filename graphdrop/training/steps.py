@@ -25,6 +25,7 @@ from graphdrop.ir.types import FLOAT16, Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.effects import guard
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
+from graphdrop.rewrite.rules import opened
 from graphdrop.runtime.executor import CompiledProgram, Executor, Runner
 from graphdrop.transforms.lowering import Lowered, lower
 
@@ -96,6 +97,7 @@ class Steps:
 
 def running_statistics(program: Program) -> set[str]:
     """Batch norm's means and variances that a step moves. Its test form names them on any rank."""
+    program = opened(program)
     read = (x for op in program.ops if op.definition is ops.batch_norm for x in op.inputs[3:])
     return {x.name for x in read if program.writer(x)}
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 
 from graphdrop import ops
-from graphdrop.base.errors import DTypeError, located
+from graphdrop.base.errors import DTypeError
+from graphdrop.ir.formula import Formula
 from graphdrop.ir.graph import Graph
+from graphdrop.ir.implicit import explicit
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.variable import Variable
@@ -117,45 +119,93 @@ class _Backward:
     def _of(
         self, op: Op, origin: Origin, is_discardable: bool, varying: Container[Variable]
     ) -> Iterable[tuple[Variable, Variable | None]]:
-        if (found := self._by_rule(op)) is not None:
-            axes = op.definition.coupled_axes
-            if axes and (is_discardable or op.definition.is_singular):
-                g, dim = self.totals[op.outputs[0]], axes(**op.attrs)
-                found = [
-                    None if dx is None or x not in varying else ops.finite_if_unused(dx, g, dim=dim)
-                    for x, dx in zip(op.inputs, found, strict=True)
-                ]
-            return zip(op.inputs, found, strict=True)
-        # Build the formula again and differentiate that. The compiler merges the two builds.
+        if (found := self._by_rule(op)) is None:
+            return self._by_formula(op, op.inputs, op.inputs, origin, is_discardable)
+        axes, arguments = op.definition.coupled_axes, op.inputs[: len(found)]
+        if axes and len(op.outputs) == 1 and (is_discardable or op.definition.is_singular):
+            g, dim = self.totals[op.outputs[0]], axes(**explicit(op.attrs))
+            found = [
+                None if dx is None or x not in varying else ops.finite_if_unused(dx, g, dim=dim)
+                for x, dx in zip(arguments, found, strict=True)
+            ]
+        pairs = list(zip(arguments, found, strict=True))
+        # The rule knows nothing of the weights that the formula's layers made.
+        if weights := op.inputs[len(found) :]:
+            # One that is an argument too has had that share of its gradient.
+            apart = [ops.identity(x) if x in set(weights) else x for x in arguments]
+            pairs += self._by_formula(op, [*apart, *weights], weights, origin, is_discardable)
+        return pairs
+
+    def _by_formula(
+        self,
+        op: Op,
+        inputs: Sequence[Variable],
+        wanted: Sequence[Variable],
+        origin: Origin,
+        is_discardable: bool,
+    ) -> Iterable[tuple[Variable, Variable | None]]:
+        """Build the formula again and differentiate that. The compiler merges the two builds."""
         with self.graph.recording() as formula:
-            results = op.definition.expand(op.inputs, op.attrs)
+            results = op.definition.expand(inputs, op.attrs)
         inner = _Backward(self.graph, self.suspects)
         for result, y in zip(results, op.outputs, strict=True):
             if y in self.totals:
                 inner.add(result, self.totals[y])
-        inputs = list(dict.fromkeys(op.inputs))
-        return zip(inputs, inner.through(formula, inputs, origin, is_discardable), strict=True)
+        wanted = list(dict.fromkeys(wanted))
+        return zip(wanted, inner.through(formula, wanted, origin, is_discardable), strict=True)
 
     def _by_rule(self, op: Op) -> Sequence[Variable | None] | None:
-        if (rule := op.definition.grad) is None:
+        """The gradient for each input but a composite op's weights, if the op has its own."""
+        if op.definition.grad is None:
             return None
-        (y,), inputs = op.outputs, op.inputs
-        g = self.totals[y]
-        if op.definition is ops.dot and y in self.suspects:
+        inputs, gs = op.inputs, [self._reaching(y) for y in op.outputs]
+        if op.is_composite:
+            return self._by_closed_rule(op, gs)
+        if op.definition is ops.dot and op.outputs[0] in self.suspects:
             # A product sums over rows, so a discarded row's NaN has to go before it, not after.
             inputs = tuple(
-                ops.finite_if_unused(x, g, dim=axis) if x in self.suspects else x
+                ops.finite_if_unused(x, gs[0], dim=axis) if x in self.suspects else x
                 for x, axis in zip(inputs, (-1, -2), strict=True)
             )
-        found = rule(g, y, *inputs, **op.attrs)
-        found = [found] if isinstance(found, Variable) else found
-        if found is not None and len(found) != len(inputs):
-            reason = (
-                f"the gradient of {op.type} must have an entry, or None, for each of "
-                f"its {len(inputs)} inputs, got {len(found)}"
+        return _ruled(op, gs, op.outputs, inputs)
+
+    def _by_closed_rule(
+        self, op: Op, gs: Sequence[Variable | None]
+    ) -> Sequence[Variable | None] | None:
+        """The layers that the rule calls get the formula's mode, streams and weights, in order."""
+        scratch = Formula([x.type for x in op.inputs], op.attrs, target_program())
+        stand_ins = {g: scratch.stand_ins([g.type])[0] for g in gs if g is not None}
+        with Building(scratch):
+            ys = scratch.append(op.definition, scratch.inputs, op.attrs, op.origin)
+            found = _ruled(
+                op, [None if g is None else stand_ins[g] for g in gs], ys, scratch.arguments
             )
-            raise located(ValueError(reason), op.location)
-        return found
+        if found is None:
+            return None
+        known = [*zip(ys, op.outputs, strict=True), *((new, g) for g, new in stand_ins.items())]
+        built = iter(scratch.inline(op.inputs, [dx for dx in found if dx is not None], known))
+        return [None if dx is None else next(built) for dx in found]
+
+    def _reaching(self, y: Variable) -> Variable | None:
+        """A result's gradient: zeros if it is unused, and None if it is no float."""
+        if y in self.totals:
+            return self.totals[y]
+        return _filled(y, 0) if y.dtype.kind == "f" else None
+
+
+def _ruled(
+    op: Op, gs: Sequence[Variable | None], ys: Sequence[Variable], inputs: Sequence[Variable]
+) -> Sequence[Variable | None] | None:
+    assert op.definition.grad is not None
+    g, y = (gs[0], ys[0]) if len(ys) == 1 else (tuple(gs), tuple(ys))
+    found = op.definition.grad(g, y, *inputs, **explicit(op.attrs))
+    found = [found] if isinstance(found, Variable) else found
+    if found is not None and len(found) != len(inputs):
+        raise ValueError(
+            f"the gradient of {op.type} must have an entry, or None, for each of "
+            f"its {len(inputs)} inputs, got {len(found)}\n  built at {op.location}"
+        )
+    return found
 
 
 def _discardable(

@@ -43,7 +43,7 @@ def lower(
     named = program.needed_ops(fetches) if update else needed_ops(program.ops, fetches)
     requirements = [(need, op) for op in named for need in op.signature.requirements]
     equal = unify(need for need, _ in requirements)
-    graph, values = _Expansion(keep), {}
+    graph, values = Expansion(keep), {}
     for old in program.needed_declarations(named, fetches):
         type = TensorType(old.dtype, substitute(old.shape, equal))
         values[old] = graph.declare(old.name, type, old.kind, old.location)
@@ -54,7 +54,8 @@ def lower(
         values.update(zip(op.outputs, outputs, strict=True))
     graph.built.clear()  # Its keys hold copies of the constants.
     results = [values[fetch] for fetch in fetches]
-    assigns = [op for op in graph.ops if op.writes and update]
+    # A gradient that repeats a forward op does not repeat its write.
+    assigns = [op for op in graph.ops if op.writes and update and op.role != "backward"]
     needed = needed_ops(graph.ops, results, set(assigns))
     work = [op for op in needed if op.definition is not ops.assign] + assigns
     read = {*results, *(x for op in work for x in op.inputs)}
@@ -67,12 +68,12 @@ def lower(
     return Lowered(work, feeds, [v for v in declared if v.is_stored], results, requirements, graph)
 
 
-class _Expansion(Graph):
+class Expansion(Graph):
     """A graph that replaces each formula by its primitives as it is added."""
 
-    def __init__(self, keep: Keep | None) -> None:
+    def __init__(self, keep: Keep | None = None, widens_primitives: bool = True) -> None:
         super().__init__()
-        self._keep = keep
+        self._keep, self._widens_primitives = keep, widens_primitives
         self.built: dict[Hashable, tuple[Variable, ...]] = {}
 
     def append(
@@ -89,7 +90,8 @@ class _Expansion(Graph):
         # backward pass comes to read the forward pass's bits.
         key = (definition, tuple([x.name for x in inputs]), attrs_key(attrs))
         if key not in self.built:
-            if definition.widens(inputs):
+            may_widen = self._widens_primitives or not definition.is_primitive
+            if may_widen and definition.widens(inputs, attrs):
                 results = definition.widened(
                     lambda wide, attrs: self.append(definition, wide, attrs, origin), inputs, attrs
                 )

@@ -75,7 +75,22 @@ def penalized(dtype):
     return labelled(4)
 
 
-MODELS = {model.__name__: model for model in (cnn, noisy, transformer, extremes, penalized)}
+@gd.op
+def shifted_block(x, *, offset):
+    h = layers.dropout(layers.batch_norm(layers.fc(x, 4), epsilon=0.1), 0.3) + offset
+    return layers.tanh(h @ layers.drop_connect(layers.create_parameter([4, 4], x.dtype), 0.2))
+
+
+def composed(dtype):
+    """Its layers are inside a user's op, whose `offset` is no mask's."""
+    h = shifted_block(gd.data("x", [None, 4], dtype), offset=0.5)
+    classified(shifted_block(h, offset=1), SGD(0.05))
+    return labelled(4)
+
+
+MODELS = {
+    model.__name__: model for model in (cnn, noisy, transformer, extremes, penalized, composed)
+}
 
 
 def built(name, dtype="float32", seed=1):

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from graphdrop.ir import sizes
+from graphdrop.ir.formula import leaves
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.types import INT64, DType
@@ -24,7 +25,7 @@ class Builder:
         self.opset = opset
         self.program = program
         self.dropout_streams = {
-            op.attrs["stream"] for op in program.ops if op.definition is dropout
+            op.attrs["stream"] for op in leaves(program.ops) if op.definition is dropout
         }
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []

@@ -20,7 +20,7 @@ from graphdrop.base.memory import HOST
 from graphdrop.devices.interpreter import apply_primitive
 from graphdrop.ir import sizes
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.graph import Graph
+from graphdrop.ir.formula import Formula
 from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import carried
 from graphdrop.ir.scope import Building
@@ -136,11 +136,10 @@ class Evaluator:
         has_sizes = any(array.dtype == object for array in inputs)
         if op.definition.is_primitive or (has_sizes and op.definition in self._on_sizes):
             return [self._apply(op, inputs, has_sizes)]
-        graph = Graph()
-        stand_ins = [graph.declare(f"#{i}", x.type, "input", "") for i, x in enumerate(op.inputs)]
-        self._values.update(zip(stand_ins, inputs, strict=True))
-        with Building(graph, op.origin):
-            return [self(result) for result in op.definition.expand(stand_ins, op.attrs)]
+        formula = Formula([x.type for x in op.inputs])
+        self._values.update(zip(formula.inputs, inputs, strict=True))
+        with Building(formula, op.origin):
+            return [self(result) for result in op.definition.expand(formula.inputs, op.attrs)]
 
     def _apply(self, op: Op, inputs: list[Array], has_sizes: bool) -> Array:
         (y,), attrs = op.outputs, dict(op.attrs)

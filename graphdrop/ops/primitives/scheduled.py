@@ -6,6 +6,7 @@ import warnings
 
 from graphdrop.base.arguments import FINITE, in_range, number
 from graphdrop.base.errors import located
+from graphdrop.ir.formula import leaves
 from graphdrop.ir.op import user_location
 from graphdrop.ir.primitive import Kind, primitive
 from graphdrop.ir.program import Program, Run
@@ -50,5 +51,5 @@ def _remind_of_epoch(program: Program, schedule: Schedule) -> None:
 
 
 def _location_of(program: Program, schedule: Schedule) -> str:
-    users = (op for op in program.ops if any(value is schedule for value in op.attrs.values()))
+    users = (op for op in leaves(program.ops) if any(v is schedule for v in op.attrs.values()))
     return next((op.location for op in users), "an unknown line")
