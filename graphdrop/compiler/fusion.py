@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphdrop.compiler.nodes import Domain, Node, Work
-from graphdrop.compiler.steps import Guard, Mask, MatMul
+from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer, View
 
 # Past these, a kernel runs out of registers and takes long to compile.
@@ -66,9 +66,9 @@ class _Use(NamedTuple):
     view: View | None
 
 
-def fuse(work: Sequence[Work]) -> list[Group | MatMul | Mask | Guard]:
+def fuse(work: Sequence[Work]) -> list[Group | Step]:
     """`work` in a valid order, with its nodes in groups."""
-    fused: list[Group | MatMul | Mask | Guard] = []
+    fused: list[Group | Step] = []
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
     for item in reversed(work):
         if not isinstance(item, Node):
@@ -86,7 +86,7 @@ def fuse(work: Sequence[Work]) -> list[Group | MatMul | Mask | Guard]:
     return fused[::-1]
 
 
-def _place(node: Node, uses: list[_Use], fused: list[Group | MatMul | Mask | Guard]) -> int:
+def _place(node: Node, uses: list[_Use], fused: list[Group | Step]) -> int:
     """Add `node` to a group, a new one if need be, and return the group's position."""
     for position in _candidates(node, uses, len(fused)):
         group = fused[position]

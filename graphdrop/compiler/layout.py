@@ -11,7 +11,7 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.philox import DRAWS_PER_BLOCK, STEP_BITS
 from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
-from graphdrop.compiler.steps import Guard, Mask, MatMul
+from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque
 from graphdrop.compiler.views import BIT_GROUP, Buffer, Storage, View, laid_out, memory_order
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.primitive import Kind, Primitive, Rules, reaches_devices
@@ -49,8 +49,11 @@ class Layout:
     def add(self, op: Op) -> None:
         self._origin = op.origin
         inputs = [self.views[x] for x in op.inputs]
-        view = RULES[op.definition](self, op, *inputs, **op.attrs)
-        self.views.update(dict.fromkeys(op.outputs, view))
+        if op.definition.is_primitive:
+            view = RULES[op.definition](self, op, *inputs, **op.attrs)
+            self.views.update(dict.fromkeys(op.outputs, view))
+        else:
+            self.views.update(zip(op.outputs, self._opaque(op, inputs), strict=True))
 
     def add_result(self, variable: Variable) -> View:
         """A view of `variable` whose buffer can be handed to the user."""
@@ -178,6 +181,12 @@ class Layout:
         return out
 
     # Steps that do not fuse.
+
+    def _opaque(self, op: Op, inputs: Sequence[View]) -> tuple[View, ...]:
+        read = (self._in_memory(x) if x.shape else View.of(self._scalar(x), ()) for x in inputs)
+        outputs = tuple(_temporary(y.dtype, y.shape) for y in op.outputs)
+        self.work.append(Opaque(op.definition, op.attrs, tuple(read), outputs, (self._origin,)))
+        return outputs
 
     @RULES.of(ops.guard)
     def _guard(self, op: Op, x: View, is_valid: View, **_: Any) -> View:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from graphdrop.compiler.steps import Guard, Mask, MatMul
+from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque
 from graphdrop.compiler.views import Buffer, View, aligned
 from graphdrop.ir.op import Origin
 from graphdrop.ir.primitive import Kind, Primitive
@@ -74,7 +74,7 @@ class Node:
         return same_strides and all(own in (1, seen) for seen, own in sizes)
 
 
-Work: TypeAlias = Node | MatMul | Mask | Guard
+Work: TypeAlias = Node | MatMul | Mask | Guard | Opaque
 
 
 def trimmed(shape: Shape) -> Shape:

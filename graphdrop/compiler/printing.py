@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphdrop.compiler.plan import Plan
-from graphdrop.compiler.steps import WRITES, Access, Kernel, Mask, MatMul, Step
+from graphdrop.compiler.steps import WRITES, Access, Kernel, Mask, MatMul, Opaque, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.ir.printing import format_name
 from graphdrop.ir.sizes import Sizes, product
@@ -23,6 +23,9 @@ def summary(step: Step, sizes: Sizes) -> str:
         return f"matmul {count}[{rows},{depth}] @ [{depth},{columns}]"
     if isinstance(step, Mask):
         return f"{'mask' if step.rate else 'draws'} [{sizes[step.out.size]}]"
+    if isinstance(step, Opaque):
+        shapes = (",".join(map(str, sizes.of(x.shape))) for x in step.inputs if x.shape)
+        return f"{step.definition.name} [{'] ['.join(shapes)}]"
     return type(step).__name__.lower()
 
 

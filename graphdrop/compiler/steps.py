@@ -1,13 +1,14 @@
-"""The four kinds of step that a plan is made of, which is all that a device must implement."""
+"""The kinds of step that a plan is made of, which is all that a device must implement."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from graphdrop.compiler.views import Buffer, View
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Origin
 from graphdrop.ir.primitive import Kind, Primitive
 from graphdrop.ir.sizes import Dim, Shape, product
@@ -231,4 +232,27 @@ class Guard:
         return []
 
 
-Step = Kernel | MatMul | Mask | Guard
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """An op that the device takes whole. Only a device that lists it in `takes_whole` meets one.
+
+    The inputs are in memory, at any strides. Each output is all of a row-major buffer that shares
+    no memory with an input. `attrs` may hold run-time sizes.
+    """
+
+    definition: OpDef
+    attrs: Mapping[str, Any]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    origins: tuple[Origin, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(view.buffer for view in self.inputs))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in self.outputs]
+
+
+Step = Kernel | MatMul | Mask | Guard | Opaque

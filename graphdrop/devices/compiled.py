@@ -28,7 +28,7 @@ from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.state import Pin, State
 from graphdrop.ir.types import Array
 from graphdrop.ops.primitives.effects import guard
-from graphdrop.transforms.lowering import Lowered
+from graphdrop.transforms.lowering import Lowered, as_primitives
 
 # Where each of `plan.buffers` is. Feeds and results move from one run to the next.
 Addresses: TypeAlias = "ctypes.Array[ctypes.c_int64]"
@@ -75,7 +75,7 @@ class CompiledPlan(ABC):
     def __init__(self, lowered: Lowered, memory: Memory, axes_per_span: int = 1) -> None:
         self.plan = make_plan(lowered, axes_per_span)
         self.places = {buffer: place for place, buffer in enumerate(self.plan.buffers)}
-        self._lowered = lowered
+        self._lowered, self.declined = lowered, lowered.declined
         self._memory = memory
         self._state, self._hosts, self._derived, constants = (
             [buffer for buffer in self.places if buffer.kind == kind]
@@ -248,9 +248,10 @@ class CompiledPlan(ABC):
 
     def _explain_failure(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> NoReturn:
         """Kernels only report that a check failed. The reference says which, and on what."""
-        guards = [op for op in self._lowered.ops if op.definition is guard]
-        ops = needed_ops(self._lowered.ops, (), set(guards))
-        Interpreter(self._lowered, self._memory).evaluate(ops, (), feeds, sizes, run)
+        lowered = as_primitives(self._lowered)
+        guards = [op for op in lowered.ops if op.definition is guard]
+        ops = needed_ops(lowered.ops, (), set(guards))
+        Interpreter(lowered, self._memory).evaluate(ops, (), feeds, sizes, run)
         places = ", ".join(f"the {op.attrs['what']} at {op.location}" for op in guards)
         raise OutOfRangeError(f"a computed value is just out of range, among: {places}")
 

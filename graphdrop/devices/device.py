@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Protocol
 
 from graphdrop.base.memory import Memory
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import Array
@@ -21,6 +22,10 @@ class Device(Hashable, Protocol):
 
     @property
     def memory(self) -> Memory: ...
+
+    @property
+    def takes_whole(self) -> Collection[OpDef]:
+        """The formulas that it has kernels of its own for. Each reaches it as an `Opaque` step."""
 
     def compile(self, lowered: Lowered) -> Executable: ...
 

@@ -13,6 +13,8 @@ from graphdrop.ops.activations import masked_softmax as masked_softmax
 from graphdrop.ops.activations import relu as relu
 from graphdrop.ops.activations import sigmoid as sigmoid
 from graphdrop.ops.activations import softmax as softmax
+from graphdrop.ops.attention import attention as attention
+from graphdrop.ops.attention import attention_gradient as attention_gradient
 from graphdrop.ops.contraction import einsum as einsum
 from graphdrop.ops.convolution import conv1d as conv1d
 from graphdrop.ops.convolution import conv2d as conv2d
@@ -117,6 +119,7 @@ from graphdrop.ops.primitives.views import reshape as reshape
 from graphdrop.ops.primitives.views import transpose as transpose
 from graphdrop.ops.primitives.views import windows as windows
 from graphdrop.ops.random import dropout as dropout
+from graphdrop.ops.random import keyed_dropout as keyed_dropout
 from graphdrop.ops.random import uniform_draws as uniform_draws
 from graphdrop.ops.rectifiers import elu as elu
 from graphdrop.ops.rectifiers import hard_sigmoid as hard_sigmoid

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from graphdrop.base import philox
@@ -54,12 +55,15 @@ class Draws(NamedTuple):
     def integers(self) -> Variable:
         return self._through(random_draws)
 
-    def _through(self, generator: OpDef, *rate: Variable) -> Variable:
+    def counter(self) -> tuple[Variable, Variable, int]:
+        """Philox's key, and the position and the stream that make up its counter."""
         if self.seed is None:
-            key, position, stream = run_seed(), run_position(), self.stream
-        else:
-            key = as_variable(philox.signed(self.seed), INT64)
-            position, stream = as_variable(philox.signed(philox.FROZEN), INT64), 0
+            return run_seed(), run_position(), self.stream
+        key, position = (as_variable(philox.signed(x), INT64) for x in (self.seed, philox.FROZEN))
+        return key, position, 0
+
+    def _through(self, generator: OpDef, *rate: Variable) -> Variable:
+        key, position, stream = self.counter()
         return generator(*rate, key, position, shape=self.shape, stream=stream, offset=self.offset)
 
 
@@ -93,12 +97,47 @@ def dropout(
     offset: Dim = 0,
 ) -> Variable:
     """Zero each element with a probability given as `dropout_prob` or as the input `rate`."""
-    choice("dropout_implementation", dropout_implementation, IMPLEMENTATIONS)
     draws, p = Draws.of(x, seed, axis, stream, offset), checked_rate(rate, dropout_prob)
+    return _dropped(x, p, draws.mask, is_test, dropout_implementation)
+
+
+def _keyed_gradient(g: Variable, y: Variable, x: Variable, *rest: Variable, **attrs: Any) -> Any:
+    return same_draws(keyed_dropout, g, rest, **attrs)
+
+
+@op(grad=_keyed_gradient)
+def keyed_dropout(
+    x: Variable,
+    rate: Variable,
+    key: Variable,
+    position: Variable,
+    *,
+    is_test: bool = False,
+    dropout_implementation: str = DOWNGRADE,
+    stream: int = 0,
+    offset: Dim = 0,
+) -> Variable:
+    """`dropout` with its `Draws.counter` as inputs, as an op that a device takes whole needs."""
+    if any((each.dtype, each.shape) != (INT64, ()) for each in (key, position)):
+        raise TypeError(f"expected two int64 scalars, got {key!r} and {position!r}")
+    shape, _, stream, offset = Draws.of(x, None, None, stream, offset)
+    mask = partial(keep_mask, shape=shape, stream=stream, offset=offset)
+    p = checked_rate(rate, None)
+    return _dropped(x, p, lambda p: mask(p, key, position), is_test, dropout_implementation)
+
+
+def _dropped(
+    x: Variable,
+    p: float | Variable,
+    mask: Callable[[float | Variable], Variable],
+    is_test: bool | None,
+    implementation: str,
+) -> Variable:
+    choice("dropout_implementation", implementation, IMPLEMENTATIONS)
     if flag("is_test", is_test):
-        return x if dropout_implementation == UPSCALE else downscaled(x, p)
-    keep = draws.mask(p)
-    if dropout_implementation == DOWNGRADE:
+        return x if implementation == UPSCALE else downscaled(x, p)
+    keep = mask(p)
+    if implementation == DOWNGRADE:
         return where(keep, x, 0)
     if isinstance(p, Variable):  # At p = 1 the factor is infinite, and nothing is kept.
         return where(keep, x * (1 / (1 - p)).astype(x.dtype), 0)

@@ -14,6 +14,7 @@ from graphdrop.distributed.stages import Staged, needs_other_ranks
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.scope import default_main_program
 from graphdrop.ir.types import Array
+from graphdrop.ir.variable import Variable
 from graphdrop.runtime.feeds import Feeder
 from graphdrop.transforms.lowering import Lowered, lower
 
@@ -61,6 +62,10 @@ class Executor:
     def jit(self) -> bool:
         return self._jit
 
+    def lower(self, program: Program, fetches: Sequence[Variable]) -> Lowered:
+        """A run's primitives, and the ops that the device takes whole."""
+        return lower(program, fetches, whole=self.device.takes_whole if self._jit else ())
+
     def build(self, lowered: Lowered) -> Executable:
         """What runs a lowered program here. It is for tools that transform the primitives."""
         if needs_other_ranks(lowered):
@@ -103,7 +108,7 @@ class Executor:
         runner: Runner | None = program.plans.get(key)
         if runner is None:
             fetches = program.outputs if fetches is None else fetches
-            runner = Runner(program, lower(program, fetches), self, return_numpy)
+            runner = Runner(program, self.lower(program, fetches), self, return_numpy)
             program.plans.add(key, runner)
         return runner
 

@@ -111,7 +111,7 @@ def explain(
         body = planned.executable.source(step, sizes) if code else "\n".join(printer.lines(step))
         parts += [f"{number}: {summary(step, sizes)} for {', '.join(ops)}"]
         parts += [textwrap.indent(body, "    ")] if body else []
-    return "\n".join(parts)
+    return "\n".join(parts + [f"not taken whole: {why}" for why in planned.executable.declined])
 
 
 class _Planned:

@@ -27,7 +27,7 @@ from graphdrop.ops.primitives.effects import guard
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
 from graphdrop.rewrite.rules import opened
 from graphdrop.runtime.executor import CompiledProgram, Executor, Runner
-from graphdrop.transforms.lowering import Lowered, lower
+from graphdrop.transforms.lowering import Lowered
 
 # Under these, a velocity stays below 2**81 for all of 2**40 steps, and a weight moves by less than
 # 2**100. That is under half the spacing of the largest float32, so the sum never rounds to inf.
@@ -73,7 +73,7 @@ class Steps:
         program, variant = self._program, (is_exact, moves_statistics or not self.has_statistics)
 
         def build() -> Runner:
-            lowered = _checked(program, self._fetches, *variant)
+            lowered = _checked(self._executor, program, self._fetches, *variant)
             return Runner(program, lowered, self._executor, return_numpy=True)
 
         return CompiledProgram(program, program.plan((self._key, variant), build))
@@ -109,7 +109,11 @@ class _Check(NamedTuple):
 
 
 def _checked(
-    program: Program, fetches: Sequence[Variable], is_exact: bool, moves_statistics: bool
+    executor: Executor,
+    program: Program,
+    fetches: Sequence[Variable],
+    is_exact: bool,
+    moves_statistics: bool,
 ) -> Lowered:
     """The step, with guards that all come before its first write."""
     screened = [] if is_exact else _screened(program)
@@ -120,7 +124,7 @@ def _checked(
         checks.append(_Check(what, inputs["grad"], math.inf if is_exact else _MODERATE))
         if not is_exact:
             checks.append(_Check("rate", inputs["learning_rate"], _largest_rate(op)))
-    lowered = lower(program, [*fetches, *(check.value for check in checks)])
+    lowered = executor.lower(program, [*fetches, *(check.value for check in checks)])
     results, values = lowered.results[: len(fetches)], lowered.results[len(fetches) :]
     checks = [check._replace(value=value) for check, value in zip(checks, values, strict=True)]
     frozen = set() if moves_statistics else running_statistics(program)

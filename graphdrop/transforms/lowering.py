@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from graphdrop import ops
@@ -16,9 +16,14 @@ from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, Requirement, Size, substitute, symbols_in
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
+from graphdrop.transforms.attention import find_attention
+from graphdrop.transforms.outlining import Finder, Outline, outline
 
 # Says which formulas to leave whole, for a consumer that has its own form of them.
 Keep = Callable[[OpDef, Sequence[Variable], Mapping[str, Any]], bool]
+
+# For the ops that programs spell out, what finds them there.
+_FINDERS: dict[OpDef, Finder] = {ops.attention: find_attention}
 
 
 @dataclass(frozen=True)
@@ -33,24 +38,43 @@ class Lowered:
     requirements: list[tuple[Requirement, Op]]
     # Its ops last only as long as the graph that they are part of.
     graph: Graph
+    # The patterns that could not be taken whole, each with the reason.
+    declined: Sequence[str] = ()
 
 
 def lower(
-    program: Program, fetches: Sequence[Variable], keep: Keep | None = None, update: bool = True
+    program: Program,
+    fetches: Sequence[Variable],
+    keep: Keep | None = None,
+    update: bool = True,
+    whole: Collection[OpDef] = (),
 ) -> Lowered:
-    """The primitives that compute `fetches` and, in training, the state's `update`."""
+    """The primitives that compute `fetches` and, in training, the state's `update`.
+
+    The `whole` ops, which a device takes as they are, stay so and replace their patterns.
+    """
     update = update and not program.is_test
     named = program.needed_ops(fetches) if update else needed_ops(program.ops, fetches)
     requirements = [(need, op) for op in named for need in op.signature.requirements]
     equal = unify(need for need, _ in requirements)
-    graph, values = Expansion(keep), {}
+    finders = [(each, find) for each, find in _FINDERS.items() if each in whole]
+    outlined = outline(program.ops, named, fetches, finders) if finders else Outline({}, [])
+    graph = Expansion(lambda each, *use: each in whole or bool(keep and keep(each, *use)))
+    values: dict[Variable, Variable] = {}
+
+    def new(old: Any) -> Any:
+        return values[old] if isinstance(old, Variable) else substitute(old, equal)
+
     for old in program.needed_declarations(named, fetches):
         type = TensorType(old.dtype, substitute(old.shape, equal))
         values[old] = graph.declare(old.name, type, old.kind, old.location)
     for op in named:
         attrs = {key: substitute(value, equal) for key, value in op.attrs.items()}
         with Building(graph, op.origin):
-            outputs = graph.append(op.definition, [values[x] for x in op.inputs], attrs, op.origin)
+            if op in outlined.replacements:
+                outputs: Sequence[Variable] = [outlined.replacements[op](new)]
+            else:
+                outputs = graph.append(op.definition, [*map(new, op.inputs)], attrs, op.origin)
         values.update(zip(op.outputs, outputs, strict=True))
     graph.built.clear()  # Its keys hold copies of the constants.
     results = [values[fetch] for fetch in fetches]
@@ -60,12 +84,28 @@ def lower(
     work = [op for op in needed if op.definition is not ops.assign] + assigns
     read = {*results, *(x for op in work for x in op.inputs)}
     declared = [
-        new
-        for old, new in values.items()
-        if old.kind != "result" and (new in read or symbols_in(old.shape))
+        twin
+        for old, twin in values.items()
+        if old.kind != "result" and (twin in read or symbols_in(old.shape))
     ]
     feeds = [variable for variable in declared if variable.kind == "input"]
-    return Lowered(work, feeds, [v for v in declared if v.is_stored], results, requirements, graph)
+    state = [variable for variable in declared if variable.is_stored]
+    return Lowered(work, feeds, state, results, requirements, graph, outlined.declined)
+
+
+def as_primitives(lowered: Lowered) -> Lowered:
+    """The same run, with the ops that were left whole expanded too."""
+    graph, given = Expansion(), lowered.feeds + lowered.state
+    values = {x: graph.declare(x.name, x.type, x.kind, x.location) for x in given}
+    for op in lowered.ops:
+        with Building(graph, op.origin):
+            inputs = [values[x] for x in op.inputs]
+            outputs = graph.append(op.definition, inputs, op.attrs, op.origin)
+        values.update(zip(op.outputs, outputs, strict=True))
+    feeds, state, results = (
+        [values[x] for x in old] for old in (lowered.feeds, lowered.state, lowered.results)
+    )
+    return replace(lowered, ops=graph.ops, feeds=feeds, state=state, results=results, graph=graph)
 
 
 class Expansion(Graph):

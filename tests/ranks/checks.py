@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import threadpoolctl
+from attention_device import Rows
 from mpi4py import MPI
 
 import graphdrop as gd
@@ -54,6 +55,22 @@ def follow(name, executor, dtype, tolerance):
             assert_close(executor.run(ours, feeds[0]), NODES.run(theirs, feeds[1]), tolerance)
         assert_same_on_all_ranks(program)
     assert_close(program.state.values(), alone.state.values(), tolerance)
+
+
+def attention_taken_whole_follows_one_process():
+    with gd.program_guard(gd.Program(seed=1)) as alone:
+        y = layers.multi_head_attention(gd.data("x", [None, 3, 4]), None, None, 2, 0.4)
+        alone.outputs = loss = layers.mean(y * y)
+        gd.optimizer.SGD(0.5).minimize(loss)
+    program, whole = distributed.data_parallel(alone), gd.Executor(Rows())
+    types = [op.type for op in whole.lower(program, program.outputs).ops]
+    assert {"attention", "attention_gradient"} <= set(types)
+    for rows in SHARDS:
+        total, own = own_rows(rows)
+        x, before = np.random.default_rng(total).normal(size=(total, 3, 4)), alone.state.snapshot()
+        expected = [*NODES.run(alone, {"x": x}), *alone.state.values()]
+        alone.state.restore(before)
+        assert_close([*whole.run(program, {"x": x[own]}), *program.state.values()], expected, 1e-5)
 
 
 def masks_are_the_rows_that_one_process_draws():
@@ -214,6 +231,7 @@ CHECKS = {
         for check in (
             masks_are_the_rows_that_one_process_draws,
             masks_differ_where_the_batch_is_not_first,
+            attention_taken_whole_follows_one_process,
             ranks_start_from_rank_0,
             a_nan_on_one_rank_reaches_every_maximum,
             fit_shards_its_data,

@@ -23,6 +23,7 @@ from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.placement import default_threads
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import Array
 from graphdrop.transforms.lowering import Lowered
@@ -41,6 +42,7 @@ class Cpu:
     target: Target
     threads: int
     memory: ClassVar[Memory] = HOST
+    takes_whole: ClassVar[tuple[OpDef, ...]] = ()
 
     @staticmethod
     def of_this_machine(threads: int | None = None) -> Cpu:
@@ -66,12 +68,13 @@ class CpuPlan(CompiledPlan):
         self._fused = {kernel: shared[pattern] for kernel, pattern in patterns.items()}
         self._code: dict[str, jit.Code] = {}
 
-    def call(self, step: Kernel | MatMul | Mask, sizes: Sizes) -> Call:
+    def call(self, step: Step, sizes: Sizes) -> Call:
         if isinstance(step, MatMul):
             device = self._device
             return matmul_call(step, device.target, device.threads, sizes, self._finite_flag)
         if isinstance(step, Mask):
             return mask_call(step, self._device.target, sizes)
+        assert isinstance(step, Kernel)
         return self._fused[step].call(step.buffers, sizes)
 
     def source(self, step: Step, sizes: Sizes) -> str:

@@ -35,6 +35,8 @@ _FACTORS = {dtype: np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
 class Gpu:
+    takes_whole = ()
+
     def __init__(self, cupy: ModuleType, index: int) -> None:
         self.cuda = cupy.cuda
         self.memory = GpuMemory(cupy, index)
@@ -85,6 +87,7 @@ class GpuPlan(CompiledPlan):
             elif isinstance(step, MatMul):
                 calls += self._products[step].calls(sizes)
             else:
+                assert isinstance(step, Mask | Guard)
                 calls.append(mask_call(step, sizes) if isinstance(step, Mask) else step)
         return [call for call in calls if not isinstance(call, Call) or call.threads]
 

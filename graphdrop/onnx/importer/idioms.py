@@ -15,10 +15,10 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node
-from graphdrop.onnx.importer.patterns import TOLERANCES, Matcher, Pattern
 from graphdrop.ops import add, cast, divide, multiply, reduce_mean, where
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
+from graphdrop.transforms.patterns import TOLERANCES, Matcher, Pattern
 
 # Given what its pattern found, an idiom builds the replacement, or gives None to decline.
 Idiom: TypeAlias = Callable[..., Variable | None]
@@ -28,7 +28,7 @@ _IDIOMS: list[tuple[Pattern, Idiom]] = []
 
 def recognised(node: Node, value: Variable) -> Variable:
     """`value`, or the same computed by a named op."""
-    matcher = Matcher(node, value)
+    matcher = Matcher(node.scalar, value)
     for pattern, build in _IDIOMS:
         for found in matcher.matches(pattern, value, {}):
             replacement = build(**found)

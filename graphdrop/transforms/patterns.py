@@ -1,9 +1,9 @@
-"""Matches a value against a tree of ops, as a file's nodes are read."""
+"""Matches a value against a tree of ops."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from graphdrop import ops
@@ -11,7 +11,6 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.importer.operators.node import Node
 from graphdrop.ops import multiply
 
 # A number matches that constant. A name matches anything, but the same wherever it appears.
@@ -26,11 +25,20 @@ TOLERANCES = {FLOAT16: 5e-4, FLOAT32: 1e-6, FLOAT64: 1e-15}
 
 
 class Matcher:
-    def __init__(self, node: Node, root: Variable) -> None:
-        self.node = node
+    """`number` gives a constant's number or None, and `source` skips ops that do not matter."""
+
+    def __init__(
+        self,
+        number: Callable[[Variable], Any],
+        root: Variable,
+        source: Callable[[Variable], Variable] = lambda value: value,
+    ) -> None:
+        self.number, self.source = number, source
         self.tolerance = TOLERANCES.get(root.dtype, 0)
 
     def matches(self, pattern: Pattern, value: Any, found: Found) -> Iterator[Found]:
+        if isinstance(pattern, tuple) and isinstance(value, Variable):
+            value = self.source(value)
         if isinstance(pattern, list):
             for option in pattern:
                 yield from self.matches(option, value, found)
@@ -73,5 +81,5 @@ class Matcher:
             yield operands[::-1]
 
     def _number_or(self, value: Variable) -> Any:
-        number = self.node.scalar(value) if value.dtype.kind == "f" else None
+        number = self.number(value) if value.dtype.kind == "f" else None
         return value if number is None else number
