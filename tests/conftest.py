@@ -5,6 +5,7 @@ import sys
 import tempfile
 
 import pytest
+import threadpoolctl
 from executors import ON_CPU, ON_GPU
 
 import graphdrop as gd
@@ -22,8 +23,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish():
-    """The modules and the tests last for good, so no full garbage collection need walk them."""
-    gc.freeze()
+    gc.freeze()  # The modules and the tests last for good, so no collection need walk them.
+    # Workers already fill the cores, where BLAS's threads would only spin, waiting for each other.
+    threadpoolctl.threadpool_limits(1, "blas")
 
 
 @pytest.fixture(autouse=True)

@@ -102,12 +102,12 @@ def held():
     gc.enable()
 
 
-def wide(dtype="float32", optimizer=gd.optimizer.Adam):
-    """Two weights of a million elements, and a constant of as many."""
+def wide(dtype="float32", optimizer=gd.optimizer.Adam, width=1024):
+    """By default, two weights of a million elements, and a constant of as many."""
     with gd.program_guard(gd.Program(seed=1)) as program:
-        h = layers.fc(gd.data("x", [None, 1024], dtype), 1024, act="relu", name="hidden")
-        h = layers.dropout(h @ gd.constant(np.eye(1024), dtype), 0.5)
-        y = layers.fc(h, 1024, name="y")
+        h = layers.fc(gd.data("x", [None, 1024], dtype), width, act="relu", name="hidden")
+        h = layers.dropout(h @ gd.constant(np.eye(width), dtype), 0.5)
+        y = layers.fc(h, width, name="y")
         loss = layers.mean(y * y, name="loss")
         if optimizer:
             optimizer().minimize(loss)
@@ -156,7 +156,7 @@ def test_a_dropped_program_frees_its_arrays_at_once(use, exe, request, tmp_path)
 
 
 def test_a_value_keeps_its_whole_program(exe):
-    loss, twin = wide().var("loss"), wide()
+    loss, twin = wide(width=16).var("loss"), wide(width=16)
     op = loss.producer
     assert loss.program.var("loss") is loss
     assert op in loss.program.ops
@@ -167,7 +167,7 @@ def test_a_value_keeps_its_whole_program(exe):
 
 
 def test_an_op_or_a_compiled_callable_keeps_its_program(exe):
-    op, step = wide().ops[0], exe.compile(wide())
+    op, step = wide(width=16).ops[0], exe.compile(wide(width=16))
     assert op.outputs[0].producer is op
     assert step(**ROWS)[0] > step(**ROWS)[0]
 
