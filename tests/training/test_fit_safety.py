@@ -14,7 +14,6 @@ from graphdrop import layers
 from graphdrop.base.memory import HOST
 from graphdrop.distributed.parallelize import split_batch
 from graphdrop.optimizer import SGD, Adam, AdamW, Momentum
-from graphdrop.training import steps
 from graphdrop.training.fingerprints import fingerprints
 
 NODES, DATA = gd.Executor(jit=False), batch(24)
@@ -117,7 +116,7 @@ def test_a_later_fit_plans_nothing_and_follows_the_seed(monkeypatch):
         gd.fit(NODES, each, DATA)
         each.seed = 7
     NODES.run(expected, DATA)
-    monkeypatch.setattr(steps, "lower", None)
+    monkeypatch.setattr(gd.Executor, "lower", None)
     gd.fit(NODES, program, DATA, epochs=2, shuffle=False)
     np.testing.assert_array_equal(program.state["out.w"], expected.state["out.w"])
 
