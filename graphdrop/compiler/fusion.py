@@ -14,6 +14,7 @@ from typing import NamedTuple
 from graphdrop.compiler.nodes import Domain, Node, Work
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer, View
+from graphdrop.ops import cumsum
 
 # Past these, a kernel runs out of registers and takes long to compile.
 MAX_NODES = 192
@@ -33,7 +34,9 @@ class Group:
     def fits(self, node: Node) -> bool:
         """Whether `node` can take part in this loop nest at its own size."""
         own, new = self.domain, node.domain
-        if self.nodes[0].function == "accumulate" and new.serial:
+        if self.nodes[0].is_ordered and new.serial:
+            return False
+        if self.nodes[0].function is cumsum and node.is_costly:  # A scan may run without vectors.
             return False
         if new.serial:
             return new == own or (new.shape == own.shape and not own.serial)
@@ -102,7 +105,7 @@ def _place(node: Node, uses: list[_Use], fused: list[Group | Step]) -> int:
 
 
 def _candidates(node: Node, uses: list[_Use], count: int) -> Iterator[int]:
-    if node.function == "accumulate":
+    if node.is_ordered:
         return
     earliest = max((use.position for use in uses), default=-1)
     there = [use.view for use in uses if use.position == earliest]

@@ -10,7 +10,8 @@ from graphdrop.compiler.steps import Access, Instruction, Kernel, Opcode
 from graphdrop.compiler.views import Buffer, View, aligned, memory_order
 from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Shape, ceil_divide
-from graphdrop.ops import cast
+from graphdrop.ir.types import DType
+from graphdrop.ops import add, cast, cumsum
 
 
 def build_kernel(group: Group) -> Kernel:
@@ -54,8 +55,10 @@ class _Body:
         if node.table:
             access = self._access(node.table, node.step)
             arguments = (self._add(Instruction("load", dtype, arguments, access)),)
-        elif node.function == "accumulate" and node.arguments[0].buffer.dtype != dtype:
-            arguments = (self._add(Instruction(cast, dtype, arguments[:1])), *arguments[1:])
+        elif node.function == "accumulate":
+            arguments = (self._cast(arguments[0], dtype), *arguments[1:])
+        elif node.function is cumsum:
+            arguments = (self._cast(self._running_sum(*arguments), dtype),)
         elif isinstance(node.function, Primitive):
             arguments = (self._add(Instruction(node.function, dtype, arguments)),)
         self._arguments[node] = arguments
@@ -69,7 +72,20 @@ class _Body:
         else:
             access = self._access(node.target, None if node.table else node.step)
         function: Opcode = "accumulate" if node.function == "accumulate" else "store"
-        self._add(Instruction(function, node.buffer.dtype, self._arguments[node], access))
+        self._add(
+            Instruction(function, node.buffer.dtype, self._arguments[node], access, node.combiner)
+        )
+
+    def _running_sum(self, term: int, start: int) -> int:
+        dtype = self.instructions[start].dtype
+        total = self._cast(term, dtype)
+        if self.domain.serial:
+            total = self._add(Instruction(cumsum, dtype, (total,)))
+        return self._add(Instruction(add, dtype, (total, start)))
+
+    def _cast(self, value: int, dtype: DType) -> int:
+        is_same = self.instructions[value].dtype == dtype
+        return value if is_same else self._add(Instruction(cast, dtype, (value,)))
 
     def _read(self, view: View) -> int:
         buffer = view.buffer

@@ -11,21 +11,34 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.philox import DRAWS_PER_BLOCK, STEP_BITS
 from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
-from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque
-from graphdrop.compiler.views import BIT_GROUP, Buffer, Storage, View, laid_out, memory_order
+from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque, TopK
+from graphdrop.compiler.views import (
+    BIT_GROUP,
+    TYPICAL_SIZE,
+    Buffer,
+    Storage,
+    View,
+    laid_out,
+    memory_order,
+    typical,
+)
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.primitive import Kind, Primitive, Rules, reaches_devices
-from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, product
+from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, minimum, product
 from graphdrop.ir.types import FLOAT32, FLOAT64, INT64, DType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
-from graphdrop.ops.primitives.reductions import reduced_shape
+from graphdrop.ops.primitives.indexed import COMBINERS
+from graphdrop.ops.primitives.reductions import identity_of, reduced_shape
 from graphdrop.ops.primitives.slices import Span, spans
 
 # A reduction along the first axis runs in chunks, in parallel, and then over their results.
 # The chunks depend on the shape alone, so the thread count never changes a result.
 CHUNK_ELEMENTS = 4096
 CHUNK_ROWS = 32
+SCAN_CHUNK = 1024
+# In a smaller or narrower table, finding the rows that get a term costs more than it saves.
+_SPARSE_ELEMENTS, _SPARSE_WIDTH = 1 << 20, 8
 
 # (layout, op, *views of its inputs, **attributes) -> the view of its result.
 RULES: Rules[Callable[..., View]] = Rules("the layout", covers=reaches_devices)
@@ -153,32 +166,110 @@ class Layout:
             self._accumulate(target, [axis, y.ndim], x)
         return out
 
+    # Reads and writes at indices.
+
     @RULES.of(ops.take)
     def _take(self, op: Op, x: View, index: View, axis: int) -> View:
-        (y,) = op.outputs
-        x = self._in_memory(x)
-        out = _temporary(y.dtype, y.shape)
-        table, index = _indexed(x, index, axis)
-        node = Node(ops.take, (index,), out, Domain.over(y.shape), self._origin, table=table)
+        after = len(x.shape) - axis - 1
+        spread = index.with_axes([(1, 0)] * axis + index.axes + [(1, 0)] * after)
+        return self._taken(x, spread.broadcast(op.outputs[0].shape), axis)
+
+    @RULES.of(ops.take_along)
+    def _take_along(self, op: Op, x: View, index: View, axis: int) -> View:
+        return self._taken(x, index, axis)
+
+    def _taken(self, x: View, index: View, axis: int) -> View:
+        """An element of `x` for each position of `index`."""
+        x, shape = self._in_memory(x), index.shape
+        out, table = _temporary(x.buffer.dtype, shape), _held_still(x, axis, shape)
+        node = Node(ops.take, (index,), out, Domain.over(shape), self._origin, table=table)
         node.step = x.strides[axis]
         return self._append(node)
 
-    @RULES.of(ops.put_add)
-    def _put_add(self, op: Op, x: View, index: View, axis: int, length: Dim) -> View:
-        (y,) = op.outputs
-        if y.dtype == FLOAT32:  # Any number of terms may meet at one index.
-            return self._compute(
-                ops.cast, y.dtype, y.shape, self._sums_by_index(y, x, index, axis, FLOAT64)
-            )
-        return self._sums_by_index(y, x, index, axis, y.dtype)
+    @RULES.of(ops.put)
+    def _put(
+        self, op: Op, x: View, index: View, axis: int, span: int, length: Dim, reduction: str
+    ) -> View:
+        (y,), combiner = op.outputs, COMBINERS[reduction]
+        if combiner is not ops.add or y.dtype != FLOAT32:
+            return self._folded_by_index(y.dtype, y.shape, x, index, axis, combiner)
+        # Any number of terms may meet at one index, so they are summed in float64.
+        count = product(x.shape[axis : axis + span])
+        if product(index.shape) == count and _is_sparse(y.shape, axis, count):
+            sums = self._sparse_sums(y.shape, x, index, axis, count)
+        else:
+            sums = self._folded_by_index(FLOAT64, y.shape, x, index, axis, combiner)
+        return self._compute(ops.cast, y.dtype, y.shape, sums)
 
-    def _sums_by_index(self, y: Variable, x: View, index: View, axis: int, dtype: DType) -> View:
-        out = _temporary(dtype, y.shape)
-        self._write(out, _literal(0, dtype, y.shape))
-        target, spread = _indexed(out, index, axis)
-        serial = range(axis, axis + len(index.shape))
-        self._accumulate(target, serial, x, spread, step=out.strides[axis])
+    def _folded_by_index(
+        self, dtype: DType, shape: Shape, x: View, index: View, axis: int, combiner: Primitive
+    ) -> View:
+        out = _temporary(dtype, shape)
+        self._write(out, _literal(identity_of(combiner, dtype), dtype, shape))
+        serial = range(axis, axis + len(x.shape) - len(shape) + 1)
+        target, inputs = _held_still(out, axis, x.shape), (x, index.broadcast(x.shape))
+        self._accumulate(target, serial, *inputs, step=out.strides[axis], combiner=combiner)
         return out
+
+    def _sparse_sums(self, shape: Shape, x: View, index: View, axis: int, count: Dim) -> View:
+        """Sums by index, with memory only for the rows that get a term, and for one of zeros.
+
+        The indices [3, 0, 3] hit the rows [1, 0, 0, 1] of four, whose slots are [1, 0, 0, 2].
+        """
+        line = spliced((1,) * len(shape), axis, shape[axis])
+        ones = _literal(1, INT64, index.shape)
+        hits = self._folded_by_index(INT64, line, ones, index, axis, ops.add)
+        is_hit = self._compute(ops.minimum, INT64, line, hits, _literal(1, INT64, ()))
+        ranks = _temporary(INT64, line)
+        self._scan(ranks, is_hit, axis)
+        slots = self._compute(ops.multiply, INT64, line, ranks, is_hit)
+        compact = spliced(shape, axis, minimum(count, shape[axis]) + 1)
+        own = self._taken(slots, index, axis)
+        sums = self._folded_by_index(FLOAT64, compact, x, own, axis, ops.add)
+        return self._taken(sums, slots.broadcast(shape), axis)
+
+    # Running sums.
+
+    @RULES.of(ops.cumsum)
+    def _cumsum(self, op: Op, x: View, axis: int, exclusive: bool, reverse: bool) -> View:
+        (y,) = op.outputs
+        target = out = _temporary(y.dtype, y.shape, x)
+        axis %= y.ndim
+        if reverse:
+            target, x = (_cut(view, axis, None, None, -1) for view in (target, x))
+        if exclusive:
+            target, x = self._after_zeros(target, axis), _cut(x, axis, None, -1)
+        self._scan(target, x, axis)
+        return out
+
+    def _scan(self, target: View, x: View, axis: int) -> None:
+        """Write the running sums of `x`. A few long ones run in parallel chunks."""
+        wide = FLOAT64 if x.buffer.dtype.kind == "f" else x.buffer.dtype
+        length, zero = x.shape[axis], _literal(0, wide, ())
+        is_short = isinstance(length, int) and length <= 4 * SCAN_CHUNK
+        if is_short or typical(product(spliced(x.shape, axis))) >= TYPICAL_SIZE:
+            self._scan_from(zero, target, x, axis)
+            return
+        count = length // SCAN_CHUNK
+        # Each chunk starts from the total of those before it, and so does what is left over.
+        (whole_target, rest_target), (whole, rest) = (_chunks(v, axis, count) for v in (target, x))
+        terms = self._compute(ops.cast, wide, whole.shape, whole)
+        totals = self._reduce(ops.reduce_sum, terms, [axis + 1])
+        starts = _temporary(wide, spliced(totals.shape, axis, count + 1))
+        self._scan_from(zero, self._after_zeros(starts, axis), totals, axis)
+        self._scan_from(_cut(starts, axis, None, -1), whole_target, whole, axis + 1)
+        self._scan_from(_cut(starts, axis, count, None), rest_target, rest, axis + 1)
+
+    def _scan_from(self, start: View, target: View, x: View, axis: int) -> None:
+        domain = Domain.over(x.shape, _from_last([axis], x.shape))
+        inputs = x, start.broadcast(x.shape)
+        self._append(Node(ops.cumsum, inputs, target, domain, self._origin, is_whole=False))
+
+    def _after_zeros(self, target: View, axis: int) -> View:
+        """Write zeros at the first position of `axis`, and give the rest."""
+        first = _cut(target, axis, None, 1)
+        self._write(first, _literal(0, target.buffer.dtype, first.shape))
+        return _cut(target, axis, 1, None)
 
     # Steps that do not fuse.
 
@@ -223,6 +314,18 @@ class Layout:
         )
         row = View.of(out, shape, skipped)
         return row.with_axes([(count, size) for count in position.shape] + row.axes)
+
+    @RULES.of(ops.arg_topk)
+    def _arg_topk(self, op: Op, x: View, k: Dim, axis: int, largest: bool) -> View:
+        (y,) = op.outputs
+        axis %= y.ndim
+        order = [*range(axis), *range(axis + 1, y.ndim), axis]
+        x = x.transposed(order)
+        x = self._in_memory(x) if x.is_contiguous and x.offset == 0 else self._copy(x)
+        out = Buffer("temporary", INT64, product(y.shape))
+        rows, length = product(x.shape[:-1]), x.shape[-1]
+        self.work.append(TopK(x.buffer, out, rows, length, k, largest, (self._origin,)))
+        return laid_out(out, y.shape, order)
 
     @RULES.of(ops.dot)
     def _dot(self, op: Op, a: View, b: View) -> View:
@@ -305,10 +408,17 @@ class Layout:
         self._append(Node("copy", (x,), target, domain, self._origin, is_whole=False))
 
     def _accumulate(
-        self, target: View, serial: Sequence[int], *inputs: View, step: Dim | None = None
+        self,
+        target: View,
+        serial: Sequence[int],
+        *inputs: View,
+        step: Dim | None = None,
+        combiner: Primitive = ops.add,
     ) -> None:
         domain = Domain.over(target.shape, _from_last(serial, target.shape))
-        self._append(Node("accumulate", inputs, target, domain, self._origin, False, step=step))
+        node = Node("accumulate", inputs, target, domain, self._origin, is_whole=False)
+        node.step, node.combiner = step, combiner
+        self._append(node)
 
     def _zeros(self, y: Variable, *like: View) -> View:
         out = _temporary(y.dtype, y.shape, *like)
@@ -358,17 +468,31 @@ def _from_last(axes: Sequence[int], shape: Shape) -> frozenset[int]:
     return frozenset(axis - len(shape) for axis in axes if shape[axis] != 1)
 
 
-def _indexed(table: View, index: View, axis: int) -> tuple[View, View]:
-    """Both views over the shape of `table` with `axis` replaced by the shape of `index`."""
+def _held_still(table: View, axis: int, shape: Shape) -> View:
+    """`table` over `shape`, which has the axes of some indices in place of `axis`."""
+    span = len(shape) - len(table.shape) + 1
+    strides = spliced(table.strides, axis, *[0] * span)
+    return table.with_axes(list(zip(shape, strides, strict=True)))
 
-    def still(axes: Sequence[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
-        return [(size, 0) for size, _ in axes]
 
-    before, after = table.axes[:axis], table.axes[axis + 1 :]
-    return (
-        table.with_axes(before + still(index.axes) + after),
-        index.with_axes(still(before) + index.axes + still(after)),
-    )
+def _is_sparse(shape: Shape, axis: int, count: Dim) -> bool:
+    """Whether to expect that `count` indices reach few of a large table's rows, which are wide."""
+    rows, width = typical(shape[axis]), typical(product(spliced(shape, axis)))
+    is_large = width >= _SPARSE_WIDTH and rows * width >= _SPARSE_ELEMENTS
+    return is_large and (isinstance(count, Size) or 2 * count <= rows)
+
+
+def _cut(x: View, axis: int, start: Dim | None, end: Dim | None, step: int = 1) -> View:
+    return x.sliced(spans(x.shape, [axis], [start], [end], [step]))
+
+
+def _chunks(x: View, axis: int, count: Dim) -> tuple[View, View]:
+    """`count` whole chunks of `axis`, and the rest as one. Both have two axes in its place."""
+    before, (length, stride), after = x.axes[:axis], x.axes[axis], x.axes[axis + 1 :]
+    whole = [(count, SCAN_CHUNK * stride), (SCAN_CHUNK, stride)]
+    rest = [(1, 0), (length - count * SCAN_CHUNK, stride)]
+    shift = count * SCAN_CHUNK * stride
+    return x.with_axes([*before, *whole, *after]), x.with_axes([*before, *rest, *after], shift)
 
 
 def _chunk_length(x: View, axes: Sequence[int]) -> int:

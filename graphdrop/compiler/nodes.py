@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque
+from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque, TopK
 from graphdrop.compiler.views import Buffer, View, aligned
 from graphdrop.ir.op import Origin
 from graphdrop.ir.primitive import Kind, Primitive
 from graphdrop.ir.sizes import Dim, Shape
+from graphdrop.ops import cumsum
 
 
 class Domain(NamedTuple):
@@ -33,7 +34,8 @@ class Domain(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    # An elementwise primitive, a reduction, or `take`, which reads `table`.
+    # An elementwise primitive, a reduction, `take`, which reads `table`, or `cumsum`, which
+    # adds the running sums of its first argument to its second.
     function: Primitive | Literal["copy", "accumulate"]
     arguments: tuple[View, ...]
     target: View
@@ -45,16 +47,22 @@ class Node:
     table: View | None = None
     # The stride by which the last argument, an index, moves in `table` or in `target`.
     step: Dim | None = None
+    # What "accumulate" folds with.
+    combiner: Primitive | None = None
 
     @property
     def is_costly(self) -> bool:
         return isinstance(self.function, Primitive) and self.function.is_costly
 
     @property
+    def is_ordered(self) -> bool:
+        """Whether its serial axes must run strictly in order, as a reduction's need not."""
+        return self.function in ("accumulate", cumsum)
+
+    @property
     def needs_serial_axes(self) -> bool:
-        if isinstance(self.function, Primitive):
-            return self.function.kind is Kind.REDUCTION
-        return self.function == "accumulate"
+        kind = self.function.kind if isinstance(self.function, Primitive) else None
+        return self.is_ordered or kind is Kind.REDUCTION
 
     @property
     def views_read(self) -> tuple[View, ...]:
@@ -74,7 +82,7 @@ class Node:
         return same_strides and all(own in (1, seen) for seen, own in sizes)
 
 
-Work: TypeAlias = Node | MatMul | Mask | Guard | Opaque
+Work: TypeAlias = Node | MatMul | Mask | TopK | Guard | Opaque
 
 
 def trimmed(shape: Shape) -> Shape:

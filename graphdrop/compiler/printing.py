@@ -44,6 +44,7 @@ class PlanPrinter:
         for i, (function, dtype, arguments, access, value) in enumerate(step.body):
             operands = [self._element(access)] if access else []
             operands += [f"v{argument}" for argument in arguments]
+            operands += [f"by={value}"] * (function == "accumulate")
             text = repr(value) if function == "literal" else f"{function}({', '.join(operands)})"
             yield text if function in WRITES else f"v{i}: {dtype} = {text}"
 

@@ -13,6 +13,7 @@ from graphdrop.ir.op import Origin
 from graphdrop.ir.primitive import Kind, Primitive
 from graphdrop.ir.sizes import Dim, Shape, product
 from graphdrop.ir.types import FLOAT32, FLOAT64, DType
+from graphdrop.ops.primitives.ordered import cumsum
 from graphdrop.ops.primitives.scalar import add
 
 # What a kernel does besides computing. `Instruction` says what each means.
@@ -35,7 +36,8 @@ class Instruction(NamedTuple):
 
     `function` is an elementwise primitive, a reduction (over the serial axes), or:
     "literal", which is `value`; "index", the element number that `access` comes to; "load";
-    "store" and "accumulate", which set and add to the element that `access` names.
+    "store", which sets the element that `access` names; "accumulate", which folds into it with
+    the primitive `value`. `cumsum` is a scan: the total so far along the one serial axis.
     """
 
     function: Primitive | Opcode
@@ -49,8 +51,20 @@ class Instruction(NamedTuple):
         return isinstance(self.function, Primitive) and self.function.kind is Kind.REDUCTION
 
     @property
+    def is_scan(self) -> bool:
+        return self.function is cumsum
+
+    @property
+    def is_fold(self) -> bool:
+        """Whether it keeps a total through the serial loop."""
+        return self.is_reduction or self.is_scan
+
+    @property
     def combiner(self) -> Primitive:
-        """What a reduction folds its elements with."""
+        """What it folds its elements with."""
+        if self.function == "accumulate":
+            assert isinstance(self.value, Primitive)
+            return self.value
         assert isinstance(self.function, Primitive)
         assert self.function.combiner
         return self.function.combiner
@@ -120,6 +134,7 @@ class Kernel:
             _, _, arguments, access, _ = instruction
             own = (axis for axis, step in enumerate(access.strides if access else ()) if step != 0)
             axes = frozenset(own).union(*(varies[argument] for argument in arguments))
+            axes |= self.serial if instruction.is_scan else frozenset()
             varies.append(axes - self.serial if instruction.is_reduction else axes)
         return varies
 
@@ -217,6 +232,27 @@ class Mask:
 
 
 @dataclass(frozen=True, eq=False)
+class TopK:
+    """Fills `out` [rows, k] with the `arg_topk` of `x` [rows, length]. Both are row-major."""
+
+    x: Buffer
+    out: Buffer
+    rows: Dim
+    length: Dim
+    k: Dim
+    largest: bool
+    origins: tuple[Origin, ...]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.x]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out]
+
+
+@dataclass(frozen=True, eq=False)
 class Guard:
     """Ends the run unless the one boolean in `is_valid` is true. No state is written before."""
 
@@ -255,4 +291,4 @@ class Opaque:
         return [view.buffer for view in self.outputs]
 
 
-Step = Kernel | MatMul | Mask | Guard | Opaque
+Step = Kernel | MatMul | Mask | TopK | Guard | Opaque

@@ -178,9 +178,13 @@ def _dot(op: Op, run: Dim | None) -> Status:
     return _over_rows(op, "sum") if sums_rows else _rows_apart(op, run)
 
 
-@_RULES.of(ops.put_add)
-def _put_add(op: Op, run: Dim | None) -> Status:
-    return _over_rows(op, "sum") if has_shard(op.inputs[1].shape) else _along_result(op, run)
+@_RULES.of(ops.put)
+def _put(op: Op, run: Dim | None) -> Status:
+    axis, span, reduction = (op.attrs[key] for key in ("axis", "span", "reduction"))
+    if not has_shard(op.inputs[1].shape[axis : axis + span]):
+        return _along_result(op, run)
+    _insist(reduction != "mul")  # No all-reduce multiplies.
+    return _over_rows(op, "sum" if reduction == "add" else reduction)
 
 
 @_RULES.of(ops.fill_constant)
@@ -205,10 +209,16 @@ def _along_result(op: Op, run: Dim | None) -> Status:
     return _rows_apart(op, run)
 
 
-@_RULES.of(ops.windows, ops.take)
+@_RULES.of(ops.windows, ops.take, ops.take_along, ops.cumsum)
 def _along_input(op: Op, run: Dim | None) -> Status:
     _insist(not has_shard(op.inputs[0].shape[op.attrs["axis"]]))
     return _rows_apart(op, run)
+
+
+@_RULES.of(ops.arg_topk)
+def _ranking(op: Op, run: Dim | None) -> Status:
+    _insist(not has_shard(op.attrs["k"]))
+    return _along_input(op, run)
 
 
 @_RULES.of(ops.reshape)

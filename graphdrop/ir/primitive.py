@@ -52,7 +52,7 @@ class Primitive(OpDef):
     is_linear: bool = False
     # The inputs whose elements its result is made of, if it only moves elements and adds zeros.
     carries: slice | None = None
-    # For a reduction, the elementwise primitive that folds two values into one.
+    # For a reduction or a scan, the elementwise primitive that folds two values into one.
     combiner: Primitive | None = None
     # For an elementwise one: its function in C's math library, and its ONNX operator, if any.
     libm: str | None = None

@@ -16,6 +16,7 @@ from graphdrop.layers.arithmetic import argmax as argmax
 from graphdrop.layers.arithmetic import argmin as argmin
 from graphdrop.layers.arithmetic import cast as cast
 from graphdrop.layers.arithmetic import clip as clip
+from graphdrop.layers.arithmetic import cumsum as cumsum
 from graphdrop.layers.arithmetic import einsum as einsum
 from graphdrop.layers.arithmetic import elementwise_add as elementwise_add
 from graphdrop.layers.arithmetic import elementwise_div as elementwise_div
@@ -47,6 +48,13 @@ from graphdrop.layers.images import conv2d as conv2d
 from graphdrop.layers.images import conv2d_transpose as conv2d_transpose
 from graphdrop.layers.images import pad2d as pad2d
 from graphdrop.layers.images import pool2d as pool2d
+from graphdrop.layers.indexing import gather_nd as gather_nd
+from graphdrop.layers.indexing import put_along_axis as put_along_axis
+from graphdrop.layers.indexing import scatter as scatter
+from graphdrop.layers.indexing import scatter_nd as scatter_nd
+from graphdrop.layers.indexing import scatter_nd_add as scatter_nd_add
+from graphdrop.layers.indexing import take_along_axis as take_along_axis
+from graphdrop.layers.indexing import topk as topk
 from graphdrop.layers.losses import accuracy as accuracy
 from graphdrop.layers.losses import binary_cross_entropy as binary_cross_entropy
 from graphdrop.layers.losses import cross_entropy as cross_entropy

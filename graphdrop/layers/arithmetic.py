@@ -132,3 +132,18 @@ def matmul(
 def einsum(equation: str, *operands: Variable, name: str | None = None) -> Variable:
     """`numpy.einsum`, as in `einsum("bqd,bkd->bqk", queries, keys)`."""
     return ops.einsum(*operands, equation=equation, name=name)
+
+
+def cumsum(
+    x: Variable,
+    axis: int | None = None,
+    exclusive: bool | None = None,
+    reverse: bool | None = None,
+    name: str | None = None,
+) -> Variable:
+    """Running sums along `axis`, by default the last.
+
+    `exclusive` leaves each entry out of its own sum, and `reverse` sums from the end.
+    """
+    given = {"axis": axis, "exclusive": exclusive, "reverse": reverse}
+    return ops.cumsum(x, name=name, **{key: v for key, v in given.items() if v is not None})

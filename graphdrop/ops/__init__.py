@@ -71,8 +71,11 @@ from graphdrop.ops.primitives.draws import keep_mask as keep_mask
 from graphdrop.ops.primitives.draws import random_draws as random_draws
 from graphdrop.ops.primitives.effects import assign as assign
 from graphdrop.ops.primitives.effects import guard as guard
-from graphdrop.ops.primitives.indexed import put_add as put_add
+from graphdrop.ops.primitives.indexed import put as put
 from graphdrop.ops.primitives.indexed import take as take
+from graphdrop.ops.primitives.indexed import take_along as take_along
+from graphdrop.ops.primitives.ordered import arg_topk as arg_topk
+from graphdrop.ops.primitives.ordered import cumsum as cumsum
 from graphdrop.ops.primitives.products import dot as dot
 from graphdrop.ops.primitives.reductions import reduce_max as reduce_max
 from graphdrop.ops.primitives.reductions import reduce_min as reduce_min
@@ -121,6 +124,7 @@ from graphdrop.ops.primitives.views import windows as windows
 from graphdrop.ops.random import dropout as dropout
 from graphdrop.ops.random import keyed_dropout as keyed_dropout
 from graphdrop.ops.random import uniform_draws as uniform_draws
+from graphdrop.ops.ranking import topk as topk
 from graphdrop.ops.rectifiers import elu as elu
 from graphdrop.ops.rectifiers import hard_sigmoid as hard_sigmoid
 from graphdrop.ops.rectifiers import hard_swish as hard_swish
@@ -144,6 +148,12 @@ from graphdrop.ops.reductions import reduce_norm as reduce_norm
 from graphdrop.ops.resizing import resize as resize
 from graphdrop.ops.sampling import gaussian_random as gaussian_random
 from graphdrop.ops.sampling import uniform_random as uniform_random
+from graphdrop.ops.scattering import gather_elements as gather_elements
+from graphdrop.ops.scattering import gather_nd as gather_nd
+from graphdrop.ops.scattering import scatter as scatter
+from graphdrop.ops.scattering import scatter_elements as scatter_elements
+from graphdrop.ops.scattering import scatter_nd as scatter_nd
+from graphdrop.ops.scattering import segment_reduce as segment_reduce
 from graphdrop.ops.shaping import squeeze_all as squeeze_all
 from graphdrop.ops.slicing import split as split
 from graphdrop.ops.tiling import tile as tile

@@ -19,7 +19,7 @@ from graphdrop.ops.checks import (
 )
 from graphdrop.ops.primitives import slices
 from graphdrop.ops.primitives.effects import guard
-from graphdrop.ops.primitives.indexed import put_add, take
+from graphdrop.ops.primitives.indexed import put, take
 from graphdrop.ops.primitives.scalar import where
 from graphdrop.ops.primitives.views import MOVES_ELEMENTS, reshaped
 from graphdrop.ops.promotion import as_variable
@@ -42,6 +42,13 @@ def _checked(index: Variable, length: Dim) -> Variable:
     return check_range(index.astype(INT64), low=0, high=length - 1, what="index")
 
 
+def from_front(index: Variable, length: Dim) -> Variable:
+    """`index`, checked, where a negative one counts from the end."""
+    common_dtype(INTEGERS, index)
+    index = check_range(index, low=-length, high=length - 1, what="index").astype(INT64)
+    return where(index < 0, index + length, index)
+
+
 def _gather_gradient(g: Variable, y: Variable, x: Variable, index: Variable, axis: int) -> Any:
     return [scatter_add(g, index, axis=axis % x.ndim, length=x.shape[axis]), None]
 
@@ -61,7 +68,9 @@ def scatter_add(x: Variable, index: Variable, *, axis: int, length: Dim) -> Vari
     """The transpose of `gather`: add each entry of `x` into zeros at its index, in order."""
     if integer("axis", axis, 0) + index.ndim > x.ndim:
         raise ShapeError(f"the indices do not fit at axis {axis}")
-    return put_add(x, _checked(index, length), axis=axis, length=length)
+    after = x.ndim - axis - index.ndim
+    places = reshaped(_checked(index, length), (1,) * axis + index.shape + (1,) * after)
+    return put(x, places, axis=axis, span=index.ndim, length=length, reduction="add")
 
 
 @op(**MOVES_ELEMENTS)
@@ -125,9 +134,7 @@ def _subscript(x: Variable, items: list[Any]) -> Variable:
     x = reshaped(x, tuple(size for _, size in kept))
     for axis, (item, size) in enumerate(kept):
         if item is not None and not isinstance(item, slice):
-            index = check_range(as_variable(item), low=-size, high=size - 1, what="index")
-            index = index.astype(INT64) if index.dtype.kind == "i" else index
-            x = gather(x, where(index < 0, index + size, index), axis=axis)
+            x = gather(x, from_front(as_variable(item), size), axis=axis)
     return x
 
 

@@ -20,7 +20,7 @@ from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, symbol
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import axes_of, spliced
+from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.views import moved_axis, reshaped
 from graphdrop.transforms.lowering import Lowered
 
@@ -180,8 +180,8 @@ class _ForAllRuns:
     def concat(self, *parts: Variable, axis: int) -> Variable:
         return self.same(*self.repeated(parts), axis=self.moved(axis)[0])
 
-    @_RULES.of(ops.windows)
-    def windows(self, x: Variable, axis: int, **_: Any) -> Variable:
+    @_RULES.of(ops.windows, ops.cumsum, ops.arg_topk)
+    def along_axis(self, x: Variable, axis: int, **_: Any) -> Variable:
         return self.same(x, axis=self.moved(axis)[0])
 
     @_RULES.of(ops.overlap_add)
@@ -198,13 +198,14 @@ class _ForAllRuns:
             index = _apart(index, length)
         return moved_axis(self.same(x, index), axis, 0)
 
-    @_RULES.of(ops.put_add)
-    def put_add(self, x: Variable, index: Variable, axis: int, length: Dim) -> Variable:
-        if not self.varies[1]:
-            return self.same(x, index, axis=axis + 1)
-        x = moved_axis(self.repeated([x, index])[0], 0, axis)
-        sums = self.same(x, _apart(index, length), length=RUNS * length)
-        return moved_axis(reshaped(sums, spliced(sums.shape, axis, RUNS, length)), axis, 0)
+    @_RULES.of(ops.take_along)
+    def take_along(self, x: Variable, index: Variable, axis: int) -> Variable:
+        return self.same(*self.repeated([x, index]), axis=axis + 1)
+
+    @_RULES.of(ops.put)
+    def put(self, x: Variable, index: Variable, axis: int, **_: Any) -> Variable:
+        places = index if self.varies[1] else reshaped(index, (1, *index.shape))
+        return self.same(self.repeated([x, index])[0], places, axis=axis + 1)
 
 
 def _apart(index: Variable, length: Dim) -> Variable:

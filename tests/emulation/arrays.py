@@ -13,8 +13,8 @@ from emulation.machine import machine
 DLPACK_CUDA = 2
 # The functions that graphdrop may take from CuPy.
 FUNCTIONS = """
-    abs add arange argsort broadcast_to concatenate cos divide equal exp floor floor_divide fmod
-    full isfinite isinf less less_equal log logical_and logical_not logical_or matmul maximum
+    abs add arange argsort broadcast_to concatenate cos cumsum divide equal exp floor floor_divide
+    fmod full isfinite isinf less less_equal log logical_and logical_not logical_or matmul maximum
     minimum multiply negative nonzero not_equal ones power remainder sin sqrt stack subtract tanh
     where zeros
 """.split()  # noqa: SIM905

@@ -25,6 +25,9 @@ TENSORS = {
     **{"w": normal(4, 3, 3, 4), "b": normal(3), "gain": normal(4), "shift": normal(4, seed=1)},
     **{"scales": floats(1, 1, 2, 0.5), "sizes": ints(9, 4), "roi": floats(0.1, -0.2, 0.9, 0.7)},
     **{"pads": ints(0, 0, 2, 1, 0, 0, 1, 3), "repeats": ints(1, 2, 1, 3), "one": floats(1.5)},
+    **{"axis": np.array(-2), "order": np.array([[3, -4, 1, 2]])},
+    **{"points": np.array([[0, 3], [-1, 0], [0, 1], [0, 2]]), "same": np.array([[1, 1, -3, 0]])},
+    **{"row": normal(1, 4, seed=2)},
 }
 NODES_AND_OPS = [
     ("ConvTranspose<strides=[2, 3], pads=[1, 0, 2, 1], output_padding=[1, 2]>(x, w, b)", 13),
@@ -43,6 +46,13 @@ NODES_AND_OPS = [
     ("InstanceNormalization(x, gain, shift)", 13),
     ("GroupNormalization<num_groups=2, epsilon=0.1>(x, gain, shift)", 21),
     ("RMSNormalization<epsilon=0.1>(last, gain)", 23),
+    ("CumSum<exclusive=1, reverse=1>(x, axis)", 14),
+    ("GatherElements<axis=1>(last, same)", 13),
+    ("GatherND(x, points)", 13),
+    ("ScatterND(last, points, gain)", 13),
+    ('ScatterND<reduction="mul">(last, points, gain)', 16),
+    ("ScatterElements<axis=-1>(last, order, row)", 13),
+    ('ScatterElements<axis=1, reduction="min">(last, same, row)', 18),
 ]
 
 
@@ -66,6 +76,20 @@ def test_a_node_is_one_op_and_is_written_as_itself(tmp_path, node, opset):
         expected = session(model).run(None, feed)
         assert_agree(NODES.run(program, feed), expected)
         assert_agree(run_exported(feed), expected)
+
+
+def test_top_k_of_a_run_time_size_is_one_op_and_is_written_as_itself(tmp_path):
+    text = """(float[n,m] x) => (float[] y, int64[] i) {
+        s = Shape<end=1>(x)  k = Min(s, five)  y, i = TopK<axis=0, largest=0>(x, k) }"""
+    feeds = ({"x": normal(rows, 3).round()} for rows in (2, 30))
+    program = assert_runs_alike(model_of(text, five=ints(5)), tmp_path, *feeds)
+    assert op_types(program) == ["topk"]
+    assert operators(tmp_path / "saved.onnx").count("TopK") == 1
+
+
+def test_a_product_over_a_run_time_size(tmp_path):
+    model = model_of("(float[n,m] x) => (float[] y) { y = ReduceProd(x, axis) }", axis=ints(1))
+    assert_runs_alike(model, tmp_path, {"x": normal(2, 5)}, {"x": normal(3, 1)})
 
 
 @pytest.mark.parametrize(

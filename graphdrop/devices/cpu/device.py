@@ -12,7 +12,7 @@ import numpy as np
 
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
@@ -22,6 +22,7 @@ from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
+from graphdrop.devices.cpu.topk import topk_call
 from graphdrop.devices.placement import default_threads
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
@@ -74,6 +75,8 @@ class CpuPlan(CompiledPlan):
             return matmul_call(step, device.target, device.threads, sizes, self._finite_flag)
         if isinstance(step, Mask):
             return mask_call(step, self._device.target, sizes)
+        if isinstance(step, TopK):
+            return topk_call(step, sizes)
         assert isinstance(step, Kernel)
         return self._fused[step].call(step.buffers, sizes)
 

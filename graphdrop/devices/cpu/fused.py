@@ -174,7 +174,7 @@ class _Renderer:
                 self.serial_loops(self.serial, row)
 
     def folds(self, loop: Sequence[int]) -> list[int]:
-        return [i for i in loop if self.kernel.body[i].is_reduction]
+        return [i for i in loop if self.kernel.body[i].is_fold]
 
     def keep(self, numbers: Iterable[int]) -> None:
         for i in sorted(numbers):
@@ -220,7 +220,7 @@ class _Renderer:
                 self.values[j] = self.kept[j].value
             inputs = [self.values[argument] for argument in step.arguments]
             if i in totals:
-                self.fold(step, totals[i], *inputs)
+                self.values[i] = self.fold(step, totals[i], *inputs)
             elif step.function in WRITES:
                 self.write(step, inputs[0])
             else:
@@ -244,10 +244,11 @@ class _Renderer:
         dtype = total_dtype(step)
         return self.code.value(identity_of(step.combiner, dtype), dtype, self.lanes)
 
-    def fold(self, step: Instruction, total: Cell | _Kept, value: Value) -> None:
+    def fold(self, step: Instruction, total: Cell | _Kept, value: Value) -> Value:
         old = total.value
         new = FUNCTIONS[step.combiner](cast(value, old.dtype, self.target), old)
         total.value = self.mask.select(new, old) if self.mask else new
+        return new
 
     def elements(self, step: Instruction) -> tuple[Value, bool]:
         """The element that each lane accesses, or just the first's if that says it all.
@@ -306,7 +307,7 @@ class _Renderer:
         element, is_run = self.elements(step)
         address = self.pointers[access_of(step).buffer] + element
         if step.function == "accumulate":
-            value = self.load(address, is_run) + value
+            value = FUNCTIONS[step.combiner](self.load(address, is_run), value)
         value = value.resized(UINT8) if step.dtype == BOOL else value
         if is_run or address.lanes:
             address.store(value, self.mask)

@@ -29,6 +29,12 @@ def vector_axis(kernel: Kernel, lanes: int) -> int | None:
 
     # Two lanes must never add to one element, and chunks are told apart by a scalar.
     axes = [axis for axis in range(len(kernel.shape)) if all(a.strides[axis] != 0 for a in sums)]
+    if any(step.is_scan for step in kernel.body):
+        # A scan takes its terms one by one, and does so faster than it could scatter vectors.
+        stores = [access for function, access in used if function == "store"]
+        axes = [
+            a for a in axes if a not in kernel.serial and any(s.strides[a] == 1 for s in stores)
+        ]
     return min(reversed(axes[kernel.limit is not None :]), key=cost, default=None)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphdrop.base.interruptions import NativeCall, in_one_go
 from graphdrop.base.memory import CACHE_LINE, HOST
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices import cache, placement
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
@@ -23,6 +23,7 @@ from graphdrop.devices.cuda.masks import mask_call
 from graphdrop.devices.cuda.matmul import Gemm, Product
 from graphdrop.devices.cuda.memory import GpuMemory
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, OPTIONS
+from graphdrop.devices.cuda.topk import topk_calls
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import FLOAT32, FLOAT64
 from graphdrop.transforms.lowering import Lowered
@@ -86,6 +87,8 @@ class GpuPlan(CompiledPlan):
                 calls += self._fused[step].calls(sizes)
             elif isinstance(step, MatMul):
                 calls += self._products[step].calls(sizes)
+            elif isinstance(step, TopK):
+                calls += topk_calls(step, sizes)
             else:
                 assert isinstance(step, Mask | Guard)
                 calls.append(mask_call(step, sizes) if isinstance(step, Mask) else step)

@@ -116,7 +116,7 @@ class _Renderer:
         for number, (before, loop) in enumerate(kernel.phases):
             self.once(before, is_writer)
             folds = [i for i in loop if kernel.body[i].is_reduction]
-            for i in folds:
+            for i in (i for i in loop if kernel.body[i].is_fold):
                 self.start_fold(i)
             if self.stage not in (None, number):
                 self.fold_partials(folds)
@@ -226,6 +226,9 @@ class _Renderer:
                 takes_lanes = self.has_lanes(i) or self.division.lane_axis in self.kernel.serial
                 value = scalars.cast(inputs[0], step.dtype, total_dtype(step))
                 self.each_lane(self.fold(i, value), takes_lanes)
+            elif step.is_scan:
+                self.each_lane(self.fold(i, inputs[0]), self.has_lanes(i))
+                self.values[i] = self.total(i)
             elif step.function in WRITES:
                 self.write(i, inputs[0])
             elif step.function == "load":
@@ -263,7 +266,7 @@ class _Renderer:
     def write(self, i: int, value: str) -> None:
         step = self.kernel.body[i]
         if step.function == "accumulate":
-            value = scalars.apply(ops.add, step.dtype, self.read(i), value)
+            value = scalars.apply(step.combiner, step.dtype, self.read(i), value)
         pointer = self.pointer(access_of(step).buffer)
         if not self.is_vector(step):
             self.each_lane(f"{pointer}[{self.element(step)}] = {value};", self.has_lanes(i))

@@ -4,8 +4,8 @@ An item is a position on the independent axes. One axis is the lane axis: neighb
 take neighbouring runs of it, so that their loads coalesce, and a run is one vector.
 
 Without serial axes, a thread takes an item. With them, a team within a block does, and its
-members take turns along them. If items are few and long, several teams share each. A sum into
-memory must keep its order, so there each element has one owner.
+members take turns along them. If items are few and long, several teams share each. A scan, or a
+fold into memory, must keep its order, so there each element has one owner.
 
 All of this depends on the sizes alone, so every GPU adds in the same order.
 """
@@ -80,7 +80,7 @@ class Division:
 
     @cached_property
     def has_teams(self) -> bool:
-        return bool(self.kernel.serial) and not _sums(self.kernel)
+        return bool(self.kernel.serial) and not _is_ordered(self.kernel)
 
     @cached_property
     def writes_once_per_item(self) -> bool:
@@ -140,6 +140,10 @@ def _sums(kernel: Kernel) -> list[Instruction]:
     return [step for step in kernel.body if step.function == "accumulate"]
 
 
+def _is_ordered(kernel: Kernel) -> bool:
+    return bool(_sums(kernel)) or any(step.is_scan for step in kernel.body)
+
+
 def _lane_axis(kernel: Kernel) -> int | None:
     """The axis along which the most accesses are consecutive, among those that are safe."""
     accesses = [s.access for s in kernel.body if s.access and not s.access.buffer.is_virtual]
@@ -150,7 +154,7 @@ def _lane_axis(kernel: Kernel) -> int | None:
         return sum(stride != 0 for strides in runs for stride in strides), axis
 
     axes = range(kernel.limit is not None, len(kernel.shape))  # Chunks are told apart by a scalar.
-    safe = [axis for axis in axes if axis not in kernel.serial or not _sums(kernel)]
+    safe = [axis for axis in axes if axis not in kernel.serial or not _is_ordered(kernel)]
     return max(safe, key=merit, default=None)
 
 

@@ -17,6 +17,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size, symbols_in
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they add to WRITERS)
+from graphdrop.onnx.exporter import indexed as indexed_writers  # noqa: F401
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
 from graphdrop.onnx.metadata import add_metadata

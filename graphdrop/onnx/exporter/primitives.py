@@ -20,12 +20,16 @@ from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorTyp
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.ops.checks import axes_of, spliced
-from graphdrop.ops.primitives.reductions import Axes
+from graphdrop.ops.primitives.indexed import COMBINERS
+from graphdrop.ops.primitives.reductions import Axes, identity_of
 from graphdrop.ops.primitives.scheduled import scheduled_value
 from graphdrop.ops.primitives.slices import spans
 
 Writer: TypeAlias = Callable[..., str | list[str]]
 Condition: TypeAlias = Callable[..., bool]
+
+# The first in which a scatter has each reduction.
+REDUCTION_OPSETS = {"add": 16, "mul": 16, "max": 18, "min": 18}
 
 
 def _by_trait(primitive: Primitive) -> Writer | None:
@@ -187,7 +191,7 @@ def _overlap_add(b: Builder, op: Op, x: str) -> str:
     return _scatter(b, b.reshape(x, flat), flat, _window_positions(b, shape, op), axis, y.type)
 
 
-@writes(ops.scatter_add, ops.put_add)
+@writes(ops.scatter_add)
 def _scatter_add(b: Builder, op: Op, x: str, index: str) -> str:
     (y,), axis = op.outputs, op.attrs["axis"]
     flat = spliced(y.shape, axis, product(op.inputs[1].shape))
@@ -195,15 +199,21 @@ def _scatter_add(b: Builder, op: Op, x: str, index: str) -> str:
 
 
 def _scatter(b: Builder, x: str, shape: Shape, index: str, axis: int, result: TensorType) -> str:
-    if b.opset < 16:
-        raise ValueError("ONNX can add by index only from opset 16 on")
+    return folded_by_index(b, x, _spread(b, index, axis, shape), axis, result, "add")
+
+
+def folded_by_index(
+    b: Builder, x: str, index: str, axis: int, result: TensorType, reduction: str
+) -> str:
+    """`put`, with an index for each element."""
+    if b.opset < (first := REDUCTION_OPSETS[reduction]):
+        raise ValueError(f"ONNX can {reduction} by index only from opset {first} on")
     if result.dtype == FLOAT16:  # ONNX Runtime cannot add these by index.
-        wide = _scatter(b, b.cast(x, FLOAT32), shape, index, axis, result._replace(dtype=FLOAT32))
-        return b.cast(wide, FLOAT16)
-    zeros = b.expand(b.constant(0, result.dtype), result.shape)
-    return b.node(
-        "ScatterElements", zeros, _spread(b, index, axis, shape), x, axis=axis, reduction="add"
-    )
+        wide = result._replace(dtype=FLOAT32)
+        return b.cast(folded_by_index(b, b.cast(x, FLOAT32), index, axis, wide, reduction), FLOAT16)
+    identity = b.constant(identity_of(COMBINERS[reduction], result.dtype), result.dtype)
+    start = b.expand(identity, result.shape)
+    return b.node("ScatterElements", start, index, x, axis=axis, reduction=reduction)
 
 
 def _spread(b: Builder, line: str, axis: int, shape: Shape) -> str:

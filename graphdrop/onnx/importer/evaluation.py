@@ -146,7 +146,9 @@ class Evaluator:
         if op.definition is ops.fill_constant and isinstance(attrs["value"], Size):
             self._lengths.add(attrs["value"])
             return np.full(y.shape, attrs["value"], object)
-        if op.symbols or (op.definition is ops.take and inputs[1].dtype == object):
+        if op.symbols or (
+            op.definition in (ops.take, ops.take_along) and inputs[1].dtype == object
+        ):
             raise NotKnownError(y)
         with np.errstate(all="ignore"):
             if not has_sizes or carried(op):

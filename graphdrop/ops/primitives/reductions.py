@@ -15,7 +15,7 @@ from graphdrop.ir.types import Array, DType, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, NUMBERS, axes_of, common_dtype
 from graphdrop.ops.primitives.casting import widened
-from graphdrop.ops.primitives.scalar import add, maximum, minimum, where
+from graphdrop.ops.primitives.scalar import add, maximum, minimum, multiply, where
 from graphdrop.ops.primitives.views import broadcast_to, reshaped
 
 Axes = int | tuple[int, ...] | None
@@ -49,8 +49,8 @@ def _peak_type(x: Variable, dim: Axes, keep_dim: bool, allow_empty: bool) -> Ten
 
 def identity_of(combiner: Primitive, dtype: DType) -> bool | int | float:
     """What folding nothing with `combiner` gives."""
-    if combiner is add:
-        return 0
+    if combiner in (add, multiply):
+        return int(combiner is multiply)
     is_low = {maximum: True, minimum: False}[combiner]
     if dtype.kind == "i":
         return int(np.iinfo(dtype).min if is_low else np.iinfo(dtype).max)

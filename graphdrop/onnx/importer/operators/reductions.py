@@ -8,6 +8,7 @@ from typing import Any
 
 from graphdrop import ops
 from graphdrop.ir.sizes import product
+from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads
 from graphdrop.ops.checks import axes_of, axis_of
@@ -21,11 +22,12 @@ def reduce_product(x: Variable, *, dim: tuple[int, ...], keep_dim: bool = False)
     result_shape = reduced_shape(x.shape, dim, keep_dim)
     kept = [axis for axis in range(x.ndim) if axis not in dim]
     count = product(x.shape[axis] for axis in dim)
-    if not isinstance(count, int):
-        raise ValueError(f"a product needs axes of fixed size, got {count} factors")
     if count == 0:
         return filled(result_shape, x.dtype, 1)
     x = reshaped(ops.transpose(x, perm=[*dim, *kept]), (count, *result_shape))
+    if not isinstance(count, int):  # All the factors make one segment.
+        products = ops.segment_reduce(x, filled((count,), INT64, 0), length=1, reduction="mul")
+        return reshaped(products, result_shape)
     while count > 1:
         half, odd = divmod(count, 2)
         pairs = x[:half] * x[half : 2 * half]
@@ -95,10 +97,14 @@ def _hardmax(node: Node, x: Variable, *, axis: int = -1) -> Variable:
 def _cumulative_sum(
     node: Node, x: Variable, axis: Variable, *, exclusive: int = 0, reverse: int = 0
 ) -> Variable:
-    """There is no scan primitive, so each result sums its own part: quadratic time."""
     (along,) = axes_of(node.numbers(axis), x.ndim)
-    terms = x[(slice(None),) * along + (None,)]
-    square = (*x.shape[: along + 1], *x.shape[along:])
-    ahead = positions(square, along) - positions(square, along + 1)
-    counts = (-ahead if reverse else ahead) >= (1 if exclusive else 0)
-    return ops.reduce_sum(ops.where(counts, terms, 0), dim=along + 1)
+    return ops.cumsum(x, axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@reads("TopK")
+def _top_k(
+    node: Node, x: Variable, k: Variable, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Variable, ...]:
+    """Any order will do where the node does not ask for it `sorted`."""
+    (count,) = node.sizes(k)
+    return ops.topk.apply(x, k=count, axis=axis, largest=bool(largest))

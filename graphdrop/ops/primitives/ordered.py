@@ -1,0 +1,76 @@
+"""Primitives that depend on the order of a whole axis: running sums and ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphdrop.base.arguments import flag, integer
+from graphdrop.ir.definition import require_at_least
+from graphdrop.ir.primitive import Kind, primitive
+from graphdrop.ir.sizes import Dim, Size
+from graphdrop.ir.types import INT64, Array, TensorType
+from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import NUMBERS, axis_of, common_dtype, spliced
+from graphdrop.ops.primitives.scalar import add
+
+
+def _swapped(x: Array, axis: int) -> Array:
+    """`x` with `axis` and its last axis exchanged."""
+    perm = list(range(x.ndim))
+    perm[axis], perm[-1] = perm[-1], perm[axis]
+    return x.transpose(perm)
+
+
+def _running_sums(xp: Any, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    step, dtype = -1 if reverse else 1, np.float64 if x.dtype.kind == "f" else x.dtype
+    terms = _swapped(x, axis)[..., ::step]
+    if exclusive:
+        terms = xp.concatenate([xp.zeros(terms[..., :1].shape, x.dtype), terms[..., :-1]], -1)
+    return _swapped(xp.cumsum(terms, axis=-1, dtype=dtype)[..., ::step], axis)
+
+
+def _sums_from_the_other_end(
+    g: Variable, y: Variable, x: Variable, reverse: bool, **attrs: Any
+) -> list[Variable]:
+    return [cumsum(g, reverse=not reverse, **attrs)]
+
+
+@primitive(
+    Kind.OTHER,
+    grad=_sums_from_the_other_end,
+    reference=_running_sums,
+    combiner=add,
+    is_linear=True,
+    is_homogeneous=True,
+)
+def cumsum(
+    x: Variable, *, axis: int = -1, exclusive: bool = False, reverse: bool = False
+) -> TensorType:
+    """Each entry plus those before it or, in `reverse`, after it. `exclusive` leaves it out."""
+    axis_of(axis, x.ndim)
+    flag("exclusive", exclusive)
+    flag("reverse", reverse)
+    return TensorType(common_dtype(NUMBERS, x), x.shape)
+
+
+def _ranked(xp: Any, x: Array, k: int, axis: int, largest: bool) -> Array:
+    """A stable sort puts NaN last. Sorting the reversed row keeps ties in order once reversed."""
+    step = -1 if largest else 1
+    order = xp.argsort(_swapped(x, axis)[..., ::step], kind="stable")[..., ::step][..., :k]
+    return _swapped(-order + (x.shape[axis] - 1) if largest else order, axis)
+
+
+@primitive(Kind.OTHER, reference=_ranked)
+def arg_topk(x: Variable, *, k: Dim, axis: int = -1, largest: bool = True) -> TensorType:
+    """The positions of the `k` largest or smallest entries along `axis`, from the most extreme.
+
+    NaN counts as the largest number, and of equal entries the earlier comes first.
+    """
+    axis = axis_of(axis, x.ndim)
+    common_dtype(NUMBERS, x)
+    flag("largest", largest)
+    require_at_least(k if isinstance(k, Size) else integer("k", k), 0, "k is negative")
+    require_at_least(x.shape[axis], k, "the axis has fewer than k entries")
+    return TensorType(INT64, spliced(x.shape, axis, k))
