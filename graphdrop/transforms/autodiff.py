@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 
 from graphdrop import ops
-from graphdrop.base.errors import DTypeError
+from graphdrop.base.errors import DTypeError, located
 from graphdrop.ir.formula import Formula
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.implicit import explicit
@@ -201,10 +201,11 @@ def _ruled(
     found = op.definition.grad(g, y, *inputs, **explicit(op.attrs))
     found = [found] if isinstance(found, Variable) else found
     if found is not None and len(found) != len(inputs):
-        raise ValueError(
+        reason = (
             f"the gradient of {op.type} must have an entry, or None, for each of "
-            f"its {len(inputs)} inputs, got {len(found)}\n  built at {op.location}"
+            f"its {len(inputs)} inputs, got {len(found)}"
         )
+        raise located(ValueError(reason), op.location)
     return found
 
 

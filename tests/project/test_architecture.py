@@ -134,6 +134,13 @@ def test_look_ups_by_string_are_seen(source):
     assert list(ops_by_string(ast.parse(source))) == ["cast"]
 
 
+def test_the_exporter_does_not_import_the_importer():
+    exporter = [tree for name, tree in TREES.items() if name.startswith("graphdrop.onnx.exporter")]
+    found = {name for tree in exporter for name in imported(tree)}
+    assert "graphdrop.onnx.standard" in found
+    assert not any(name.startswith("graphdrop.onnx.importer") for name in found)
+
+
 def test_only_public_modules_lie_loose():
     manual = (ROOT / "docs" / "api.md").read_text()
     loose = {path.stem for path in PACKAGE.glob("[a-z]*.py")}
