@@ -132,6 +132,11 @@ class Formula(Graph):
                 attrs = in_test_clone(definition, types, attrs, mode == KEEP_DROPOUT)
         return super().append(definition, inputs, attrs, origin)
 
+    def _twin(self, variable: Variable) -> Variable:
+        raise ValueError(
+            f"a formula cannot read {variable!r}, built at {variable.location}; pass it as an input"
+        )
+
     def require(self, requirement: Requirement) -> None:
         self.requirements.append(requirement)
 

@@ -403,7 +403,11 @@ class Program(Graph):
             raise ValueError(f"no input of this program has the size {min(unknown)!r}")
         if signature.writes and role == "backward":  # It repeats a forward op, which does write.
             return signature._replace(writes=())
+        written: set[Variable] = set()
         for target in (inputs[position] for position in signature.writes):
+            if target in written:
+                raise ValueError(f"it would update {target.name!r} twice")
+            written.add(target)
             if not target.is_stored:
                 raise ValueError(f"only stored values can be updated, and {target!r} is not one")
             if (earlier := self.writer(target)) and earlier is not itself:

@@ -201,6 +201,23 @@ def test_a_failed_op_leaves_no_weights(program):
     assert list(program.state) == ["fc_0.w", "fc_0.b", "head.w", "head.b"]
 
 
+def test_what_a_formula_cannot_do():
+    x = gd.data("x", [None, 4])
+
+    @gd.op
+    def reads_outside(y):
+        return x + y
+
+    @gd.op
+    def shares_a_mean(y):
+        return layers.batch_norm(layers.batch_norm(y, moving_mean_name="m"), moving_mean_name="m")
+
+    with pytest.raises(ValueError, match="cannot read .*'x'.* pass it as an input"):
+        reads_outside(x)
+    with pytest.raises(ValueError, match="would update 'm' twice"):
+        shares_a_mean(x)
+
+
 def test_a_formula_that_changes_is_refused(program):
     depth = [1]
 
