@@ -185,6 +185,12 @@ def test_bad_arguments_are_named(build, complaint):
         build(gd.data("x", [2, 3]), gd.data("i", [2, 3], "int64"))
 
 
+def test_a_k_of_zero_is_not_exported(program, tmp_path):
+    layers.topk(gd.data("x", [3]), 0)
+    with pytest.raises(ValueError, match="k of at least 1"):
+        gd.onnx.save(program, tmp_path / "model.onnx")
+
+
 @pytest.mark.peers
 @pytest.mark.parametrize("reduce", ["add", "mul", "mean", "amax", "amin"])
 def test_scatters_and_their_gradients_are_pytorchs_at_ties_and_zeros(program, exe, reduce):

@@ -22,6 +22,8 @@ def _cumsum(b: Builder, op: Op, x: str) -> str:
 
 @writes(ops.topk, ops.arg_topk)
 def _top_k(b: Builder, op: Op, x: str) -> list[str]:
+    if op.attrs["k"] == 0:
+        raise ValueError("ONNX's TopK needs a k of at least 1")
     settings = {"axis": op.attrs["axis"], "largest": int(op.attrs["largest"])}
     results = b.node_with("TopK", x, b.shape([op.attrs["k"]]), outputs=2, **settings)
     return results[-len(op.outputs) :]

@@ -24,6 +24,8 @@ def _swapped(x: Array, axis: int) -> Array:
 
 
 def _running_sums(xp: Any, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    if x.size == 0:  # CuPy would launch a kernel of no blocks.
+        return x
     step, dtype = -1 if reverse else 1, np.float64 if x.dtype.kind == "f" else x.dtype
     terms = _swapped(x, axis)[..., ::step]
     if exclusive:

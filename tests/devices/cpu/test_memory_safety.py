@@ -50,6 +50,19 @@ def test_every_op_and_its_gradient(sample, fenced):
     assert_matches_node_by_node(executor, program, sample.feeds())
 
 
+def test_chunked_running_sums_and_sums_into_a_large_table(program, fenced):
+    x, index = gd.data("x", ["n", 8]), gd.data("index", ["n"], "int64")
+    program.outputs = [
+        gd.layers.cumsum(x, 0, exclusive=True, reverse=True),
+        gd.ops.scatter_add(x, index, axis=0, length=1 << 17),
+    ]
+    counts = (0, 1, 1025, 2050)
+    feeds = [
+        {"x": np.ones((n, 8), "float32"), "index": (1 << 17) - 1 - np.arange(n)} for n in counts
+    ]
+    assert_matches_node_by_node(fenced(host_target()), program, feeds)
+
+
 @pytest.mark.slow
 @each_sample
 @each_target
