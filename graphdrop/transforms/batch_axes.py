@@ -16,6 +16,7 @@ from graphdrop.ir.primitive import Kind, kind_of
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim, Shape, Size, substitute, symbols_in
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.primitives.slices import Span, spans
 from graphdrop.ops.shards import SHARD
 from graphdrop.transforms.lowering import lower, unify
 
@@ -85,7 +86,7 @@ class _Analysis:
             if op.definition is ops.dot and (shape := self.shape(op.inputs[0]))
         }
         neighbours = [other for other in others if any((size, other) in summed for size in sizes)]
-        obstacle = self._derived_size(batch) or self._rivals(sizes)
+        obstacle = self._derived_size(batch) or self._rivals(sizes) or self._sliced_input(batch)
         positions, tables = set[Variable](), self._fixed_tables(sizes)
         for op in self.lowered.ops:
             if not positions.isdisjoint(op.inputs) or op.is_random or self._counts(op, batch):
@@ -143,6 +144,33 @@ class _Analysis:
                 if isinstance(size, Size) and not size.name and size.symbols & batch:
                     return f"{name!r} has the size {size}, and so not one entry for each row"
         return None
+
+    def _sliced_input(self, batch: frozenset[str]) -> str | None:
+        """An input that counts only through a slice of the batch, such as x[:-1] or x[:100].
+
+        One that also counts whole, as in mixup's x + x[::-1], is sliced only to pair examples.
+        """
+        # The slice behind each value that matters, or None if it matters whole.
+        through: dict[Variable, Op | None] = dict.fromkeys(self.lowered.results)
+        for op in reversed(self.lowered.ops):
+            for found in [through[y] for y in op.outputs if y in through]:
+                for x in op.inputs:
+                    if x not in through or through[x]:
+                        through[x] = op if self._picks_rows(op, batch) else found
+        for x, cut in through.items():
+            if cut and x.kind == "input" and batch & symbols_in(self.shape(x)):
+                return f"the slice at {cut.location} picks rows of {x.name!r} by their place"
+        return None
+
+    def _picks_rows(self, op: Op, batch: frozenset[str]) -> bool:
+        if op.definition is not ops.slice:
+            return False
+        shape = self.shape(op.inputs[0])
+        slicing = {name: substitute(value, self.equal) for name, value in op.attrs.items()}
+        return any(
+            isinstance(size, Size) and size.name in batch and span != Span(0, 1, size)
+            for size, span in zip(shape, spans(shape, **slicing), strict=True)
+        )
 
     def _fixed_tables(self, sizes: Sequence[Dim]) -> dict[int, str]:
         """What may have fixed the batch's size, by having a row for each example."""

@@ -122,6 +122,47 @@ def test_rows_that_are_tied_to_their_place_are_only_fed_whole(case):
     assert max(gd.fit(EXE, program, feed, epochs=2, batch_size=N, shuffle=False)["loss"]) < 1e-25
 
 
+def sliced(errors):
+    with gd.program_guard(gd.Program(seed=1)) as program:
+        error = errors(data("x", "n") * gd.parameter("w", np.float64(1)), data("y", "n"))
+        SGD(0.0).minimize(layers.mean(error * error))
+    return program
+
+
+@pytest.mark.parametrize(
+    ("errors", "labels"),
+    [
+        (lambda x, y: x[:-1] - y[1:], np.roll(SCALES, 1)),
+        (lambda x, y: x[::-1] - y, SCALES[::-1]),
+        (lambda x, y: (x - y)[:4], SCALES * (np.arange(N) < 4)),
+        (lambda x, y: x[::2] - y[1::2], np.roll(SCALES, 1)),
+        (lambda x, y: x[-1] - y, np.full(N, SCALES[-1])),
+    ],
+    ids=["next step", "reversed", "first rows", "pairs", "last row"],
+)
+def test_rows_that_a_slice_picks_are_only_fed_whole(errors, labels):
+    program, feed = sliced(errors), {"x": SCALES, "y": labels}
+    with pytest.raises(gd.ShapeError, match="the slice at .* picks rows of"):
+        gd.fit(EXE, program, feed)
+    with pytest.raises(gd.ShapeError, match="the slice at .* picks rows of"):
+        gd.evaluate(EXE, program, feed, batch_size=5)
+    assert gd.fit(EXE, program, [feed])["loss"] == [0]
+    assert gd.evaluate(EXE, program, feed)["loss"] == 0
+
+
+@pytest.mark.parametrize(
+    "errors",
+    [
+        lambda x, y: (x + x[::-1]) - (y + y[::-1]),
+        lambda x, y: layers.concat([x, y])[: x.shape[0]] - layers.concat([x, y])[x.shape[0] :],
+        lambda x, y: x[:] - y[: x.shape[0]],
+    ],
+    ids=["mixup", "siamese", "whole"],
+)
+def test_slices_that_keep_examples_together_are_shuffled(errors):
+    assert gd.fit(EXE, sliced(errors), (SCALES, SCALES), batch_size=5)["loss"] == [0]
+
+
 def test_a_batch_of_fixed_size_is_still_cut_from_longer_arrays():
     program = built(lambda: data("x", None, 4) + gd.constant(np.ones((3, 4))))
     history = gd.fit(EXE, program, {"x": X, "y": X.sum(axis=1) + 4}, batch_size=3)
