@@ -15,6 +15,7 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.distributed.parallelize import single_process
 from graphdrop.ir.op import Op, needed_ops
+from graphdrop.ir.primitive import Kind, kind_of
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import FLOAT16
@@ -35,7 +36,9 @@ def fingerprints(program: Program) -> dict[str, Hashable]:
     # A data-parallel program has the formulas of some ops in their place. So compare primitives,
     # and those of batch norm's test form, which it keeps whole.
     sampling = program.clone(keep_dropout=True)
-    lowered = lower(sampling, sampling.fetches(minimized))
+    fetches = sampling.fetches(minimized)
+    stopped = [op.inputs[0] for op in sampling.needed_ops(fetches) if _stops_gradient(op)]
+    lowered = lower(sampling, [*fetches, *stopped])
     is_half = any(x.dtype == FLOAT16 for x in program.variables.values())
     forward, named = _Hashes(lowered.ops, is_half), _Hashes(program.ops, is_half=False)
     # What the clone no longer shows: how many dropouts are live, and how statistics are tracked.
@@ -50,11 +53,27 @@ def fingerprints(program: Program) -> dict[str, Hashable]:
         inputs = {role: named[x] for role, x in inputs_by_role(op).items()}
         rates.add((inputs["param"], inputs.pop("learning_rate")))
         settings.add((op.type, named.of_attrs(op.attrs), *inputs.values()))
+    results = [forward[y] for y in lowered.results]
+    minimizes, stops = tuple(results[: len(fetches)]), frozenset(results[len(fetches) :])
     return {
-        "ops or attributes": (*map(forward.__getitem__, lowered.results), live, momenta),
+        "ops or attributes": (minimizes, stops, live, momenta),
         "optimizer's settings": frozenset(settings),
         "learning rate": frozenset(rates),
     }
+
+
+def _stops_gradient(op: Op) -> bool:
+    """Softmax's formula stops that of its maximum, to no effect."""
+    source = op.inputs[0].producer if op.inputs else None
+    is_of_maximum = source is not None and source.definition is ops.reduce_max
+    return op.definition is ops.stop_gradient and not is_of_maximum
+
+
+def _layout(op: Op) -> Hashable:
+    """What a reshape before the op decides: its inputs' fixed sizes, past the batch's axis."""
+    if kind_of(op) is Kind.ELEMENTWISE:
+        return ()
+    return tuple(tuple(n for n in x.shape[1:] if isinstance(n, int) and n != 1) for x in op.inputs)
 
 
 def _keeps_value(cast: Op) -> bool:
@@ -86,7 +105,7 @@ class _Hashes(dict[Variable, int]):
         if op.definition is ops.add and _ZERO in inputs:  # As the first row of a sole shard is.
             return inputs[inputs[0] == _ZERO]
         inputs = sorted(inputs) if op.definition.is_commutative else inputs
-        return hash((op.type, position, self.of_attrs(op.attrs), *inputs))
+        return hash((op.type, position, self.of_attrs(op.attrs), _layout(op), *inputs))
 
     def _rounded(self, constant: Op) -> Any:
         """A float16 model's constants may be kept as they were typed, or rounded."""

@@ -200,6 +200,36 @@ def test_another_models_checkpoint_is_refused(path, change, resume):
     assert_refused(other, path, "holds another model", resume=resume)
 
 
+def grouped(h, size):
+    return layers.reshape(layers.softmax(layers.reshape(h, [-1, 8 // size, size])), [-1, 8])
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        (lambda h: grouped(h, 2), lambda h: grouped(h, 4)),
+        (lambda h: h * h, lambda h: h * layers.stop_gradient(h)),
+        (
+            lambda h: layers.stop_gradient(layers.tanh(h)) + h,
+            lambda h: layers.tanh(h) + layers.stop_gradient(h),
+        ),
+    ],
+    ids=["heads", "stopped", "stopped elsewhere"],
+)
+def test_a_reshape_or_a_stopped_gradient_makes_another_model(tmp_path, hidden):
+    def build(layer):
+        with gd.program_guard(gd.Program(seed=1)) as program:
+            x, y = gd.data("x", [None, 20]), gd.data("y", [None], "int64")
+            logits = layers.fc(layer(layers.fc(x, 8)), 5)
+            Adam().minimize(layers.mean(layers.softmax_with_cross_entropy(logits, y)))
+        return program
+
+    path = tmp_path / "run"
+    for epochs in (1, 2):
+        gd.fit(NODES, build(hidden[0]), DATA, epochs=epochs, checkpoint=path, resume=True)
+    assert_refused(build(hidden[1]), path, "holds another model", resume=True)
+
+
 def test_the_same_model_trained_otherwise_is_refused(path):
     faster, elsewhere, fork = model(rate=0.2), model(), gd.load(path)
     gd.fit(NODES, faster, DATA)
