@@ -145,6 +145,7 @@ from graphdrop.ops.reductions import reduce_any as reduce_any
 from graphdrop.ops.reductions import reduce_first_max as reduce_first_max
 from graphdrop.ops.reductions import reduce_mean as reduce_mean
 from graphdrop.ops.reductions import reduce_norm as reduce_norm
+from graphdrop.ops.reductions import root_of_squares as root_of_squares
 from graphdrop.ops.resizing import resize as resize
 from graphdrop.ops.sampling import gaussian_random as gaussian_random
 from graphdrop.ops.sampling import uniform_random as uniform_random

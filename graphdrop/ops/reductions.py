@@ -18,7 +18,7 @@ from graphdrop.ops.primitives.reductions import (
     reduce_sum,
     reduced_shape,
 )
-from graphdrop.ops.primitives.scalar import sign, where
+from graphdrop.ops.primitives.scalar import sign, sqrt, where
 from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import reshaped
 
@@ -51,6 +51,12 @@ def reduce_norm(
     if not 1 < number("p", p) < math.inf:
         raise ValueError(f"p must be finite and above 1, got {p}")
     return reduce_sum((x if p == 2 else abs(x)) ** p, dim=dim, keep_dim=keep_dim) ** (1 / p)
+
+
+@op(grad=lambda g, y, x: [where(y == 0, 0, g / (2 * y))], **ON_FLOATS)
+def root_of_squares(x: Variable) -> Variable:
+    """The square root of a sum of squares, such as a variance. Its gradient at 0 is 0."""
+    return sqrt(x)
 
 
 @op

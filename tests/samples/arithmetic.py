@@ -83,6 +83,7 @@ SAMPLES = [
     unary("ceil", np.ceil),
     unary("square", np.square),
     unary("sqrt", np.sqrt, positive("n", "m")),
+    Sample("root_of_squares", ops.root_of_squares, np.sqrt, positive("n", "m")),
     unary("exp", np.exp),
     unary("log", np.log, positive("n", "m")),
     unary("log1p", np.log1p, between(-0.9, 3, "n", "m")),

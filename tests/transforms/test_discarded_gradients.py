@@ -43,6 +43,25 @@ def test_an_imported_norm_has_a_gradient_of_0_at_0(exe, tmp_path, body):
     np.testing.assert_allclose(second, 0, atol=1e-6)  # A unit vector's length does not vary.
 
 
+@pytest.mark.parametrize(
+    ("variance", "slope"),
+    [
+        ("v = ReduceMean(s, last)", 0.5),
+        ("t = ReduceMean<keepdims=0>(s, last) v = Unsqueeze(t, last)", 0.5),
+        ("t = ReduceMean(s, last) u = Mul(t, two) n = Sub(two, one) v = Div(u, n)", 0.5**0.5),
+        ("t = ReduceSum(s, last) v = Div(t, two)", 0.5),
+    ],
+)
+def test_an_imported_deviation_has_a_gradient_of_0_at_0(exe, tmp_path, variance, slope):
+    body = f"m = ReduceMean(x, last) d = Sub(x, m) s = Mul(d, d) {variance} y = Sqrt(v)"
+    program = imported(tmp_path, "float[n,2] x", body, one=np.float32(1), **NUMBERS)
+    gd.onnx.save(program, tmp_path / "again.onnx")
+    assert operators(tmp_path / "again.onnx")[-1] == "Sqrt"
+    first, second = two_orders(exe, program.var("y"), program.var("x"), {"x": ROWS})
+    np.testing.assert_allclose(first, [[0, 0], [-slope, slope]], rtol=1e-6)
+    np.testing.assert_allclose(second, 0, atol=1e-6)
+
+
 def test_an_imported_3_norm(exe, tmp_path):
     body = "a = Abs(x) s = Pow(a, p) t = ReduceSum(s, last) y = Pow(t, root)"
     numbers = {"p": np.float32(3), "root": np.float32(1 / 3), "last": [1]}

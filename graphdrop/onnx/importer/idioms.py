@@ -152,6 +152,18 @@ def _norm(
     return ops.reduce_norm(x, p=p, **_op_of(total).attrs)
 
 
+_SQUARES = [(ops.pow, "x", 2.0), (multiply, "x", "x")]
+_MOMENT = [(reduce_mean, _SQUARES), (ops.reduce_sum, _SQUARES)]
+_CORRECTED = [_MOMENT, (multiply, _MOMENT, "count")]
+_SPREAD = [_CORRECTED, (divide, _CORRECTED, "freedom")]
+
+
+@idiom(("root", ops.sqrt, [_SPREAD, (ops.reshape, _SPREAD)]))
+def _deviation(root: Variable, **_: Any) -> Variable:
+    """A standard deviation or root mean square is a scaled norm, with the same gradient at 0."""
+    return ops.root_of_squares(*_op_of(root).inputs)
+
+
 _UNIFORM = ("uniform", ops.uniform_random)
 _FED_KEEP = (ops.subtract, 1.0, "rate")
 _KEPT = (ops.less_than, _UNIFORM, [_FED_KEEP, "keep"])
