@@ -22,6 +22,7 @@ from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import check_writable, format_program
 from graphdrop.ir.program import Program
+from graphdrop.ir.registry import unreserved_built_ins
 from graphdrop.ir.state import Counters, State
 from graphdrop.ir.types import SHORT_NAMES, Array, type_of
 from graphdrop.ir.variable import Variable
@@ -82,6 +83,8 @@ def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
         "metadata": json.dumps(program.metadata),
         "counters": json.dumps({**counters, "numbering": program.lineage.counters}),
     }
+    if built_ins := unreserved_built_ins(op.definition for op in program.ops):
+        metadata["built_in"] = " ".join(built_ins)
     return {**metadata, "sha256": _checksum(metadata, tensors)}, tensors
 
 
@@ -135,7 +138,8 @@ def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -
     if metadata.pop("sha256", None) != _checksum(metadata, tensors):
         raise FormatError(f"{source} is damaged or was altered: its checksum does not match")
     state = {key.removeprefix(_ESCAPE): tensors[key] for key in sorted(tensors, key=len)}
-    program = read_program(metadata.get("program", ""), source, state, tensors)
+    built_ins = metadata.get("built_in", "").split()
+    program = read_program(metadata.get("program", ""), source, state, tensors, built_ins)
     notes = (key for key in tensors if key.startswith(_NOTE))
     extras(program.state).notes = {key.removeprefix(_NOTE): tensors[key] for key in notes}
     try:

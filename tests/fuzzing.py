@@ -20,7 +20,7 @@ from support import batch, classifier
 
 import graphdrop as gd
 from graphdrop import dl4j, schedules, storage
-from graphdrop.ir.op import REGISTRY
+from graphdrop.ir.registry import REGISTRY
 
 SECONDS, BYTES = 5, 3 << 30
 NUMBERS = [-(2**63), -9, -1, 0, 1, 2, 3, 70, 10**6, 2**31, 2**63 - 1, 2**64, 10**400]

@@ -20,8 +20,9 @@ from graphdrop.base.philox import STREAM_BITS
 from graphdrop.ir.attributes import attrs_key, frozen
 from graphdrop.ir.formula import Formula, as_tuple, closed
 from graphdrop.ir.implicit import IMPLICIT, is_composite
-from graphdrop.ir.op import REGISTRY, Signature
+from graphdrop.ir.op import Signature
 from graphdrop.ir.program import Program
+from graphdrop.ir.registry import register
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Requirement, is_nonnegative
 from graphdrop.ir.types import (
@@ -94,11 +95,7 @@ class OpDef:
         self.is_open = self.is_custom or "is_test" in self.defaults or "stream" in self.defaults
         self.__doc__ = self.function.__doc__
         self._signatures = BoundedCache(_SIGNATURES_KEPT)
-        taken = REGISTRY.get(self.name)
-        # Users may define their own op again, as a notebook cell run twice does.
-        if taken and _is_ours(taken.function):
-            raise ValueError(f"graphdrop already has an op named {self.name!r}")
-        REGISTRY[self.name] = self
+        register(self, _is_ours(self.function))
 
     def __call__(self, *inputs: Any, name: str | None = None, **attrs: Any) -> Variable:
         """Its result or, if it has several, a tuple of them. Typed code uses `apply` for those."""

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 Role = Literal["forward", "backward", "update"]
 
-REGISTRY: dict[str, OpDef] = {}
-
 
 class Origin(NamedTuple):
     """Why an op exists. Ops built on behalf of another inherit its location."""

@@ -8,16 +8,17 @@ import json
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, cast
 
 import numpy as np
 
 from graphdrop.base.errors import FormatError, reason_at, unknown_name
 from graphdrop.ir import sizes
-from graphdrop.ir.op import REGISTRY, Origin, Role
+from graphdrop.ir.op import Origin, Role
 from graphdrop.ir.printing import PLAIN_NAME
 from graphdrop.ir.program import Program
+from graphdrop.ir.registry import definition_of
 from graphdrop.ir.types import (
     SHORT_NAMES,
     Array,
@@ -85,11 +86,12 @@ def read_program(
     source: str,
     state: Mapping[str, Array] | None = None,
     constants: Mapping[str, Array] | None = None,
+    built_ins: Container[str] | None = None,
 ) -> Program:
     """`parse`, with given values for the state and for the constants the text refers to."""
     if len(text) > MAX_TEXT_LENGTH:
         raise FormatError(f"{source} is over {MAX_TEXT_LENGTH} characters long")
-    reader = _Reader(state, constants or {})
+    reader = _Reader(state, constants or {}, built_ins)
     for number, line in enumerate(re.split("\r\n?|\n", text.removeprefix("\ufeff")), start=1):
         location = f"line {number} of {source}"
         try:
@@ -101,8 +103,13 @@ def read_program(
 
 
 class _Reader:
-    def __init__(self, state: Mapping[str, Array] | None, constants: Mapping[str, Array]) -> None:
-        self.state = state
+    def __init__(
+        self,
+        state: Mapping[str, Array] | None,
+        constants: Mapping[str, Array],
+        built_ins: Container[str] | None,
+    ) -> None:
+        self.state, self.built_ins = state, built_ins
         self.program = Program(seed=0)
         self.has_ended = False
         self.invented = 0
@@ -179,10 +186,7 @@ class _Reader:
         return value.reshape(shape)
 
     def append(self, match: re.Match[str], location: str) -> None:
-        if match["type"] not in REGISTRY:
-            unknown = unknown_name("op", match["type"], REGISTRY)
-            raise ValueError(f"{unknown}. If it is your own, import its definition first")
-        definition = REGISTRY[match["type"]]
+        definition = definition_of(match["type"], self.built_ins)
         written = _RESULT.findall(match["results"] or "")
         serves = match["serves"] and _name(match["serves"])
         results = self.program.append(

@@ -12,7 +12,8 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Generic, TypeVar
 
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.op import REGISTRY, Op
+from graphdrop.ir.op import Op
+from graphdrop.ir.registry import BUILT_IN, REGISTRY
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 
@@ -72,7 +73,7 @@ def primitive(kind: Kind, **traits: Any) -> Callable[[Callable[..., Any]], Primi
 
 
 def primitives() -> list[Primitive]:
-    return [definition for definition in REGISTRY.values() if isinstance(definition, Primitive)]
+    return [each for each in (REGISTRY | BUILT_IN).values() if isinstance(each, Primitive)]
 
 
 def kind_of(op: Op) -> Kind | None:

@@ -11,8 +11,9 @@ from typing import TypeAlias
 
 from graphdrop.base.errors import unknown_name
 from graphdrop.inspection.diffing import Diff, diff
-from graphdrop.ir.op import REGISTRY, Op
+from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
+from graphdrop.ir.registry import REGISTRY
 from graphdrop.ir.variable import Variable
 from graphdrop.ir.verify import VerifyError, verify
 from graphdrop.rewrite.rules import Rule, Skipped, recording_skips

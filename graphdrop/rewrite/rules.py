@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 from graphdrop.base.errors import unknown_name
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.formula import formula_of, leaves
-from graphdrop.ir.op import REGISTRY, Op
+from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
+from graphdrop.ir.registry import BUILT_IN, REGISTRY, is_built_in
 from graphdrop.ir.scope import Building
 from graphdrop.ir.variable import Variable
 from graphdrop.rewrite.draft import Draft
@@ -86,7 +87,9 @@ def rule(
             raise TypeError(f'a rule applies to ops such as ops.dropout or "dropout", got {kind!r}')
         if type not in REGISTRY:
             raise unknown_name("type of op", type, REGISTRY)
-        types.add(type)
+        is_layer = not isinstance(kind, OpDef | str) and type in BUILT_IN
+        named = kind if isinstance(kind, OpDef) else (BUILT_IN if is_layer else REGISTRY)[type]
+        types.add(_key(named))
     return lambda function: Rule(
         function, frozenset(types), preserves_values, reads_weights, inside
     )
@@ -98,6 +101,11 @@ def _type_of(kind: Any) -> str | None:
     if getattr(kind, "__module__", "").startswith("graphdrop.layers"):
         return str(kind.__name__)
     return kind if isinstance(kind, str) else None
+
+
+def _key(definition: OpDef) -> Hashable:
+    """A user's op goes by its name, since it may be defined again."""
+    return definition if is_built_in(definition) else definition.name
 
 
 def program_of(value: Variable) -> Program:
@@ -139,7 +147,7 @@ class Rule:
     def __init__(
         self,
         function: RuleFunction,
-        types: frozenset[str],
+        types: frozenset[Hashable],
         preserves_values: bool,
         reads_weights: bool,
         inside: Inside | None = None,
@@ -185,16 +193,19 @@ class Rule:
                     "return Skip for an op that is already as it should be"
                 )
 
+    def _sees(self, op: Op) -> bool:
+        return not self.types or _key(op.definition) in self.types
+
     def _opens(self, program: Program, op: Op) -> bool:
         assert self.inside is not None
-        held = (leaf for leaf in leaves([op]) if not self.types or leaf.type in self.types)
+        held = (leaf for leaf in leaves([op]) if self._sees(leaf))
         return op.definition.grad is None and any(self.inside(leaf, program) for leaf in held)
 
     def _sweep(self, old: Program) -> tuple[Draft, int]:
         """Visit each op once. The rule looks at the old program, and builds in the draft."""
         draft, rewrites, skipped = Draft(old), 0, []
         for op in old.ops:
-            if not op.outputs or (self.types and op.type not in self.types):
+            if not op.outputs or not self._sees(op):
                 draft.keep(op)
                 continue
             with Building(draft, op.origin):

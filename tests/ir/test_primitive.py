@@ -9,8 +9,8 @@ from executors import on_every_device
 from support import onnx_runner
 
 import graphdrop as gd
-from graphdrop.ir.op import REGISTRY
 from graphdrop.ir.primitive import Kind, Rules, primitive
+from graphdrop.ir.registry import REGISTRY
 
 for module in pkgutil.walk_packages(gd.__path__, "graphdrop."):
     if not module.name.endswith("__main__"):

@@ -3,7 +3,7 @@
 import inspect
 
 from graphdrop import layers
-from graphdrop.ir.op import REGISTRY
+from graphdrop.ir.registry import REGISTRY
 
 
 def repeated_defaults():

@@ -16,7 +16,7 @@ from sweep import (
 
 import graphdrop as gd
 from graphdrop.devices.cpu.device import Cpu
-from graphdrop.ir.op import REGISTRY
+from graphdrop.ir.registry import REGISTRY
 from graphdrop.transforms.lowering import lower
 
 SAMPLES = all_samples()

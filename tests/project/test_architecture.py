@@ -7,7 +7,7 @@ import re
 import pytest
 from support import ROOT
 
-from graphdrop.ir.op import REGISTRY
+from graphdrop.ir.registry import REGISTRY
 
 PACKAGE = ROOT / "graphdrop"
 MODULES = {

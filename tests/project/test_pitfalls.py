@@ -11,7 +11,7 @@ from sweep import with_gradients
 
 import graphdrop as gd
 from graphdrop import layers, passes
-from graphdrop.ir.op import REGISTRY
+from graphdrop.ir.registry import REGISTRY
 
 ONES = {"x": np.ones(1000, "float32")}
 NODES = gd.Executor(jit=False)
