@@ -18,4 +18,6 @@ def repeated_defaults():
 def test_layers_have_the_defaults_of_their_ops():
     differing = {name for name, given, own in repeated_defaults() if given != own}
     # These are Paddle's, which the layer translates.
-    assert differing == {"batch_norm.is_test", "conv2d.groups", "conv2d_transpose.groups"}
+    assert differing == {"batch_norm.is_test", "conv2d.groups", "conv2d_transpose.groups"} | {
+        f"cumsum.{key}" for key in ("axis", "exclusive", "reverse")
+    }

@@ -211,7 +211,7 @@ def test_remove_identities_leaves_what_only_looks_like_one(body):
     ],
 )
 def test_merging_a_pair(graph_pass, first, second, expected):
-    (kind,) = graph_pass.types
+    (kind,) = (definition.name for definition in graph_pass.types)
     text = f"input %t: f32[n,2,3]\n%0 = {kind}(%t, {first})\n%y = {kind}(%0, {second})"
     applied(graph_pass, text, expected and f"%y = {expected}", changes=bool(expected))
     applied(graph_pass, f"{text}\noutput %y, %0", changes=False)
