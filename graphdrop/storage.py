@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import hashlib
 import json
+import mmap
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ MAX_HEADER_BYTES = 100_000_000
 _ESCAPE = "#state:"
 _NOTE = "#note:"
 _DTYPES = {dtype: name.upper() for dtype, name in SHORT_NAMES.items()} | {np.dtype(np.uint8): "U8"}
+_BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
 
 
 @dataclass
@@ -111,16 +113,8 @@ def _bytes_of(array: Array) -> Any:
 def load(path: PathLike) -> Program:
     """The program that `save` wrote. Nothing in the file is ever executed as Python."""
     path = os.fspath(path)
-    with open(path, "rb"):  # For the usual errors about a missing file or a folder.
-        pass
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = dict(file.metadata() or {})
-            _check_version(path, metadata)
-            for key in (keys := file.keys()):
-                if (dtype := file.get_slice(key).get_dtype()) not in _DTYPES.values():
-                    raise ValueError(f"graphdrop stores no tensor as {dtype}")
-            tensors = {key: file.get_tensor(key) for key in keys}
+        metadata, tensors = _mapped(path)
     except FormatError:
         raise
     except (safetensors.SafetensorError, ValueError) as error:
@@ -134,6 +128,24 @@ def load(path: PathLike) -> Program:
     return program
 
 
+def _mapped(path: str) -> tuple[dict[str, str], dict[str, Array]]:
+    """The metadata, and views of the tensors in the file. The library's reader would copy them."""
+    with open(path, "rb") as raw, safetensors.safe_open(path, "numpy") as file:
+        if not os.path.samestat(os.fstat(raw.fileno()), os.stat(path)):  # A save has replaced it.
+            return _mapped(path)
+        metadata, tensors = dict(file.metadata() or {}), {}
+        _check_version(path, metadata)
+        data = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
+        offset = 8 + int.from_bytes(data[:8], "little")
+        for key in file.offset_keys():  # The library has checked that they leave no gaps.
+            part = file.get_slice(key)
+            if (dtype := _BY_CODE.get(part.get_dtype())) is None:
+                raise ValueError(f"graphdrop stores no tensor as {part.get_dtype()}")
+            tensors[key] = np.ndarray(part.get_shape(), dtype, data, offset)
+            offset += tensors[key].nbytes
+    return metadata, tensors
+
+
 def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -> Program:
     if metadata.pop("sha256", None) != _checksum(metadata, tensors):
         raise FormatError(f"{source} is damaged or was altered: its checksum does not match")
@@ -141,7 +153,7 @@ def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -
     built_ins = metadata.get("built_in", "").split()
     program = read_program(metadata.get("program", ""), source, state, tensors, built_ins)
     notes = (key for key in tensors if key.startswith(_NOTE))
-    extras(program.state).notes = {key.removeprefix(_NOTE): tensors[key] for key in notes}
+    extras(program.state).notes = {key.removeprefix(_NOTE): tensors[key].copy() for key in notes}
     try:
         counters = json.loads(metadata["counters"])
         program.state.counters = Counters(*(counters[name] for name in Counters._fields))

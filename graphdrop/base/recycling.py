@@ -84,9 +84,14 @@ class Recycler:
         return allocate
 
     def end_round(self) -> None:
-        self.round += 1
-        if not self.round % _ROUNDS_KEPT:
-            self.release(self.round - _ROUNDS_KEPT)
+        self.round = round = self.round + 1
+        # Sweeping costs a small model's run a few percent, and a lone arena in use would stay.
+        if not round % _ROUNDS_KEPT and not self._has_nothing_idle(round - _ROUNDS_KEPT):
+            self.release(round - _ROUNDS_KEPT)
+
+    def _has_nothing_idle(self, needed_before: int) -> bool:
+        arenas = self.idle_arenas[:]
+        return not self._results and len(arenas) == 1 and arenas[0].needed_in >= needed_before
 
     def release(self, needed_before: float = math.inf) -> None:
         """Let go of the blocks last needed before that round. A result keeps its own alive."""

@@ -126,6 +126,8 @@ class Runner:
         device = executor.device
         self.feeder = Feeder(program, lowered, device.memory)
         self.executable = executor.build(lowered)
+        # A bound method is called faster than its object.
+        self._execute: Executable = getattr(self.executable, "__call__")  # noqa: B004, B009
         self._state, self._trains = program.state, not program.is_test
         # One rank cannot run again without the others.
         is_alone = not isinstance(self.executable, Staged)
@@ -144,13 +146,13 @@ class Runner:
             state = self._state
             with state.lock:
                 step, finish = state.next_step()
-                results = self.executable(feeds, sizes, Run(program, step, finish))
+                results = self._execute(feeds, sizes, Run(program, step, finish))
                 finish()  # For a program that writes nothing.
         elif self._is_random:
             with program.next_draw() as draw:
-                results = self._read(self.executable, feeds, sizes, Run(program, draw))
+                results = self._read(self._execute, feeds, sizes, Run(program, draw))
         else:
-            results = self._read(self.executable, feeds, sizes, Run(program, 0))
+            results = self._read(self._execute, feeds, sizes, Run(program, 0))
         return list(map(self._to_host, results)) if self._to_host else results
 
 
