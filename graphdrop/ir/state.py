@@ -187,6 +187,13 @@ class State(Mapping[str, Array]):
             branch.counters = self._counters
         return branch
 
+    def views(self, names: Sequence[str]) -> dict[str, Array]:
+        """Read-only arrays that keep their present values, at no cost until a step writes them."""
+        views = [array.view() for array in self.branch(names).resident(names, HOST)]
+        for view in views:
+            view.flags.writeable = False
+        return dict(zip(names, views, strict=True))
+
     def remove(self, name: str) -> None:
         with self.lock:
             del self._entries[name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from graphdrop.base.errors import import_extra
-from graphdrop.base.files import PathLike, write_atomically
+from graphdrop.base.files import PathLike
 from graphdrop.ir.program import Program
 
 __all__ = ["load", "save"]
@@ -30,6 +30,7 @@ def save(program: Program, path: PathLike, opset: int = 18) -> None:
     Each op keeps its mode, so export the result of `optimize_for_inference` to deploy a model.
     """
     import_extra("onnx", extra="onnx")
+    from graphdrop.onnx.exporter.files import write_model
     from graphdrop.onnx.exporter.model import to_model
 
-    write_atomically(path, [to_model(program, opset).SerializeToString()])
+    write_model(path, *to_model(program, opset))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import located
@@ -15,20 +15,21 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size, symbols_in
+from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they add to WRITERS)
 from graphdrop.onnx.exporter import indexed as indexed_writers  # noqa: F401
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
 from graphdrop.onnx.metadata import add_metadata
-from graphdrop.onnx.standard import MAX_FILE_BYTES
 from graphdrop.transforms.lowering import lower
 
 OLDEST_OPSET = 13
 NEWEST_OPSET = 28  # The newest that ONNX Runtime accepts.
 
 
-def to_model(program: Program, opset: int) -> onnx.ModelProto:
+def to_model(program: Program, opset: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The model, and the values of its initializers that have no data yet."""
     if not isinstance(program, Program):
         raise TypeError(f"expected a Program, got {type(program).__name__}")
     if not OLDEST_OPSET <= integer("opset", opset) <= NEWEST_OPSET:
@@ -43,7 +44,8 @@ def to_model(program: Program, opset: int) -> onnx.ModelProto:
         producer_name="graphdrop",
     )
     add_metadata(model, program.metadata)
-    return model
+    names = [tensor.name for tensor in model.graph.initializer if tensor.name in program.state]
+    return model, program.state.views(names)
 
 
 def _to_graph(program: Program, opset: int) -> onnx.GraphProto:
@@ -75,7 +77,7 @@ def _to_graph(program: Program, opset: int) -> onnx.GraphProto:
         "graphdrop",
         [_described(variable) for variable in inputs],
         [_described(variable) for variable in outputs],
-        _weights(program, [x.name for x in lowered.state if x in read]) + builder.initializers,
+        [_without_data(x) for x in lowered.state if x in read] + builder.initializers,
     )
 
 
@@ -114,12 +116,11 @@ def _give_names(
             names[:] = [renamed.get(name, name) for name in names]
 
 
-def _weights(program: Program, names: Sequence[str]) -> list[onnx.TensorProto]:
-    with program.state.lock:
-        arrays = {name: program.state[name] for name in names}
-    if sum(array.nbytes for array in arrays.values()) > MAX_FILE_BYTES:
-        raise ValueError("the weights take over 2 GiB, which is more than an ONNX file holds")
-    return [numpy_helper.from_array(arrays.pop(name), name) for name in names]
+def _without_data(weight: Variable) -> onnx.TensorProto:
+    element = helper.np_dtype_to_tensor_dtype(weight.dtype)
+    return onnx.TensorProto(
+        name=weight.name, data_type=element, dims=cast(Sequence[int], weight.shape)
+    )
 
 
 def _described(variable: Variable) -> onnx.ValueInfoProto:
