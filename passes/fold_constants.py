@@ -2,12 +2,11 @@
 
 Left alone: an op that is random, writes state, or depends on a run-time size or on the step; one
 that would fail; and one whose result would make the program larger by over `MAX_GROWTH` bytes,
-so that a broadcast stays a broadcast and a shared table is not stored twice.
+so that a broadcast stays a broadcast. A weight or a table is never stored twice, or made larger.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -19,7 +18,7 @@ from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
-from graphdrop.passes.weights import derived
+from graphdrop.passes.weights import NODE_BYTES, bytes_of, derived
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program_of, rule
 from graphdrop.runtime.executor import Executor
 from graphdrop.transforms.lowering import lower
@@ -78,9 +77,13 @@ class _Folding:
             return IN_A_GRADIENT
         if op.definition is ops.identity and not op.inputs[0].is_temporary:
             return Skip("it only gives a constant another name")
-        freed = sum(_bytes(x) for x in set(op.inputs) if is_private(x))
-        growth = sum(map(_bytes, op.outputs)) - freed
-        if growth > MAX_GROWTH and op.definition is not ops.constant:
+        freed = sum(bytes_of(x) for x in set(op.inputs) if is_private(x))
+        growth = sum(map(bytes_of, op.outputs)) - freed
+        reads_array = any(self.known[x] is not None or _is_table(x) for x in op.inputs)
+        if (
+            growth > (NODE_BYTES if reads_array else MAX_GROWTH)
+            and op.definition is not ops.constant
+        ):
             return Skip(f"storing its result would take {growth:,} more bytes")
         return None
 
@@ -124,9 +127,10 @@ def _of_weights(program: Program) -> _Folding:
     return _Folding(program, [value for value in stored if not program.writer(value)])
 
 
-def _bytes(value: Variable, shortest_axis: int = 0) -> int:
-    sizes = cast(tuple[int, ...], value.shape)
-    return math.prod(max(size, shortest_axis) for size in sizes) * value.dtype.itemsize
+def _is_table(value: Variable) -> bool:
+    """Whether `value` is an array constant that would stay for its other readers."""
+    is_array = value.producer is not None and value.producer.definition is ops.constant
+    return is_array and not is_private(value) and bytes_of(value) > NODE_BYTES
 
 
 def _window_length(op: Op) -> int:
@@ -144,8 +148,10 @@ def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
     if any(primitive.definition.host for primitive in primitives):
         return Skip("it depends on the step or the seed")
     # An empty result may still be built from a long line, so there an empty axis counts as 1.
-    largest = max([_bytes(y, 1) for primitive in primitives for y in primitive.outputs], default=0)
-    if largest > MAX_WORKSPACE + 2 * sum(map(_bytes, [*inputs, *results])):
+    largest = max(
+        [bytes_of(y, 1) for primitive in primitives for y in primitive.outputs], default=0
+    )
+    if largest > MAX_WORKSPACE + 2 * sum(map(bytes_of, [*inputs, *results])):
         return Skip(f"computing it would take {largest:,} bytes")
     if any(_window_length(primitive) > MAX_WINDOW for primitive in primitives):
         return Skip("its window is too long")

@@ -4,10 +4,9 @@
 
 A convolution is such a product too, and a normalization ends in one. On its way the factor may
 cross any op for which f(s * x) = s * f(x), such as relu, pooling or reshape.
-Left alone: a scale with a bias, a negative factor that would have to cross an op, a weight that
-the program updates or that its dtype could not hold once scaled, and anything that would have to
-be computed twice because others read it.
-A scaled weight gets a new name, so a shared one stays as it was for its other readers.
+Left alone: a scale with a bias, a negative factor that would have to cross an op, attention's own
+scale, a weight that is shared, that the program updates or that its dtype could not hold once
+scaled, and anything that would have to be computed twice because others read it.
 """
 
 from __future__ import annotations
@@ -21,14 +20,21 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import FLOAT16
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.normalization import uses_running_statistics
-from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
-from graphdrop.passes.weights import derived, exact, is_fixed, out_of_range
+from graphdrop.passes.attention import leads_to_scores
+from graphdrop.passes.weights import (
+    LINEAR,
+    SHARED,
+    derived,
+    exact,
+    is_fixed,
+    is_own,
+    out_of_range,
+    stored_name,
+    weight_side,
+)
 from graphdrop.rewrite import Skip, is_private, program_of, rule
 
-# Ops that multiply their first two inputs, and add the third if there is one.
-LINEAR = (ops.fc, ops.matmul, ops.einsum, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
 # Ops that end by multiplying with their second input and adding their third.
 NORMS = (ops.batch_norm, ops.layer_norm, ops.instance_norm, ops.group_norm, ops.rms_norm)
 MAX_FACTOR = 1e6
@@ -43,14 +49,15 @@ def fold_scale(program: Program) -> Program:
 @rule(*LINEAR, ops.batch_norm, preserves_values=True, reads_weights=True)
 def fold_scale_forward(op: Op) -> Variable | Skip:
     """Take the scale on an op's data into its weights."""
-    side = _weight_side(op)
+    side = weight_side(op)
     if side is None:
         return Skip("it has no weight that stays fixed")
     source, crossed = _upstream(op.inputs[1 - side])
     if source is not None and _can_move(source, crossed):
         if not (is_private(source.outputs[0]) or isinstance(_receiver(source), Skip)):
             return Skip("the op before the scale can take it, for its other readers too")
-        crossed.insert(0, source)
+        if _is_taken_by_every_reader(source.outputs[0]):
+            crossed.insert(0, source)
     path = list(dropwhile(lambda step: step.definition is not ops.scale, crossed))
     if not path:
         return Skip("no plain scale leads to it")
@@ -70,6 +77,8 @@ def fold_scale_forward(op: Op) -> Variable | Skip:
 @rule(ops.scale, preserves_values=True, reads_weights=True)
 def fold_scale_backward(op: Op) -> Variable | Skip:
     """Take a scale into the weight and bias of the op before it."""
+    if leads_to_scores(op):
+        return Skip("it is attention's own scale, which runtimes look for")
     if _is_carried_by_a_later_scale(op):
         return Skip("it moves only together with the scale after it")
     if isinstance(found := _receiver(op), Skip):
@@ -88,20 +97,30 @@ def _receiver(scale: Op) -> tuple[Op, int, list[Op]] | Skip:
         return Skip("it has a bias, or a factor that cannot be moved")
     if not source or source.definition not in LINEAR + NORMS or not is_private(source.outputs[0]):
         return Skip("no op with weights leads to it and to nothing else")
-    side, bias = _weight_side(source), source.inputs[2:3]
+    side, bias = weight_side(source), source.inputs[2:3]
     if side is None or source.writes or not all(map(is_fixed, bias)):
         return Skip("the op before it has no weights that stay fixed")
+    if not all(map(is_own, (source.inputs[side], *bias))):
+        return SHARED
     return source, side, crossed
 
 
-def _weight_side(op: Op) -> int | None:
-    if op.definition is ops.einsum and len(op.inputs) != 2:  # A third operand is no bias.
-        return None
-    sides = (1, 0) if op.definition in LINEAR else range(1, min(len(op.inputs), 2))
-    return next((side for side in sides if is_fixed(op.inputs[side])), None)
+def _is_taken_by_every_reader(value: Variable) -> bool:
+    """Unless it is, the scale that gives `value` stays, and new weights gain nothing."""
+
+    def takes(op: Op, x: Variable) -> bool:
+        while op.inputs[0] is x and _lets_factor_through(op) and is_private(x := op.outputs[0]):
+            (op,) = program.readers(x)
+        side = weight_side(op) if op.definition in (*LINEAR, ops.batch_norm) else None
+        return side is not None and op.inputs[1 - side] is x and is_own(op.inputs[side])
+
+    program = program_of(value)
+    return not program.is_output(value) and all(takes(op, value) for op in program.readers(value))
 
 
 def _lets_factor_through(op: Op) -> bool:
+    if op.definition in (ops.scale, ops.matmul, ops.einsum) and leads_to_scores(op):
+        return False
     if op.definition is ops.scale:  # A product of these stays within MAX_FACTOR.
         return bool(op.attrs["bias"] == 0 and 0 <= op.attrs["scale"] <= 1)
     if op.definition is ops.pad:
@@ -110,7 +129,7 @@ def _lets_factor_through(op: Op) -> bool:
         return bool(op.attrs["extrapolation_value"] == 0)
     # As in attention. In float16 the product could overflow.
     if op.definition in (ops.matmul, ops.einsum):
-        return _weight_side(op) is None and op.inputs[0].dtype != FLOAT16
+        return weight_side(op) is None and op.inputs[0].dtype != FLOAT16
     return op.definition.is_homogeneous
 
 
@@ -135,7 +154,7 @@ def _is_carried_by_a_later_scale(op: Op) -> bool:
 
 
 def _can_move(op: Op, crossed: Sequence[Op]) -> bool:
-    if op.definition is not ops.scale or op.attrs["bias"] != 0:
+    if op.definition is not ops.scale or op.attrs["bias"] != 0 or leads_to_scores(op):
         return False
     # float16 has so little range that a larger weight could overflow where the original did not.
     limit = 1 if op.inputs[0].dtype == FLOAT16 else MAX_FACTOR
@@ -155,8 +174,10 @@ def _without_scales(path: Sequence[Op], value: Variable) -> Variable:
 
 def _scaled(inputs: Sequence[Variable], factors: Mapping[int, float]) -> list[Variable] | Skip:
     """`inputs`, with a multiple in place of each weight whose position is in `factors`."""
+    if not all(is_own(x) for i, x in enumerate(inputs) if i in factors):
+        return SHARED
     scaled = {i: exact(x) * factors[i] for i, x in enumerate(inputs) if i in factors}
     return out_of_range(inputs[min(scaled)].dtype, *scaled.values()) or [
-        derived(f"{x.name}.scaled", scaled[i].astype(x.dtype), x) if i in scaled else x
+        derived(f"{stored_name(x)}.scaled", scaled[i].astype(x.dtype), x) if i in scaled else x
         for i, x in enumerate(inputs)
     ]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.passes.fold_batch_norm import fold_batch_norm
 from graphdrop.passes.fold_constants import fold_constants, fold_weights
-from graphdrop.passes.fold_scale import fold_scale
+from graphdrop.passes.fold_scale import fold_scale, fold_scale_backward, fold_scale_forward
 from graphdrop.passes.freeze_schedules import freeze_schedules
 from graphdrop.passes.merge_chains import merge_reshapes, merge_scales, merge_transposes
 from graphdrop.passes.merge_duplicates import merge_duplicates
@@ -18,21 +19,33 @@ from graphdrop.passes.simplify_dropout import simplify_dropout
 from graphdrop.rewrite.pipeline import Pipeline, Trace
 from graphdrop.rewrite.rules import opened
 
+_TIDYING = (
+    *(fold_constants, remove_identities, merge_duplicates),
+    *(merge_scales, merge_reshapes, merge_transposes),
+)
+
+
+def repeat_until_settled(program: Program) -> Program:
+    """Run the rules again while any has work: one's result may open the way for an earlier one."""
+    rules = (*_TIDYING, fold_weights, fold_scale_forward, fold_scale_backward, fold_batch_norm)
+    turns, idle, original = itertools.cycle(rules), 0, program
+    while idle < len(rules):
+        before, program = program, next(turns).settled(program)
+        idle = idle + 1 if program is before else 1
+    return fold_weights.detached(program, original)
+
+
 # What follows the switch to test mode.
 SIMPLIFICATIONS = Pipeline(
     [
         freeze_schedules,
         simplify_dropout,
-        fold_constants,
-        remove_identities,
-        merge_duplicates,
-        merge_scales,
-        merge_reshapes,
-        merge_transposes,
+        *_TIDYING,
         prune,
         fold_weights,
         fold_scale,
         fold_batch_norm,
+        repeat_until_settled,
     ]
 )
 

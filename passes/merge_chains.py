@@ -30,7 +30,7 @@ def merge_scales(op: Op) -> Variable | Skip:
     (x,) = first.inputs
     if x.dtype.kind != "f":
         return Skip("on integers each scale rounds")
-    (s, b), (t, c) = _slope_and_bias(first), _slope_and_bias(op)
+    (s, b), (t, c) = slope_and_bias(first), slope_and_bias(op)
     slope, bias, limits = s * t, b * t + c, np.finfo(x.dtype)
     sizes = [abs(number) for number in (s, t, slope, b, c, bias) if number]
     if not all(float(limits.tiny) <= size <= float(limits.max) for size in sizes):
@@ -67,6 +67,7 @@ def _first_of_pair(op: Op) -> Op | Skip:
     return IN_A_GRADIENT if "backward" in (op.role, first.role) else first
 
 
-def _slope_and_bias(op: Op) -> tuple[float, float]:
+def slope_and_bias(op: Op) -> tuple[float, float]:
+    """A scale as `x * slope + bias`."""
     slope, bias = float(op.attrs["scale"]), float(op.attrs["bias"])
     return slope, bias if op.attrs["bias_after_scale"] else bias * slope

@@ -51,7 +51,6 @@ def read_twice(first, second):
         ([partial(up, groups=2, bias_attr=False), batch_norm], ["conv2d_transpose"]),
         ([partial(fc, size=3), partial(batch_norm, epsilon=0.5)], ["fc"]),
         ([lambda x: fc(x, 3, 2), partial(batch_norm, data_layout="NHWC")], ["fc"]),
-        ([partial(conv, param_attr="tied"), batch_norm] * 2, ["conv2d", "conv2d"]),
     ],
 )
 def test_fold_batch_norm(steps, expected, dtype):
@@ -69,8 +68,9 @@ def test_fold_batch_norm(steps, expected, dtype):
         chain(conv, partial(batch_norm, data_layout="NHWC")),
         chain(lambda x: fc(x, 4, 2), batch_norm),
         lambda x: batch_norm(gd.ops.conv2d(x, gd.data("w", [2, 4, 1, 1]))),
+        chain(*[partial(conv, param_attr="tied"), batch_norm] * 2),
     ],
-    ids=["first", "after-relu", "read-twice", "conv-other-axis", "fc-other-axis", "fed-weight"],
+    ids=["first", "relu", "read-twice", "conv-other-axis", "fc-other-axis", "fed-weight", "tied"],
 )
 def test_fold_batch_norm_leaves_alone(build):
     assert_pass(passes.fold_batch_norm, trained(build), changes=False)
