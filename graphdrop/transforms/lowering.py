@@ -59,7 +59,9 @@ def lower(
     equal = unify(need for need, _ in requirements)
     finders = [(each, find) for each, find in _FINDERS.items() if each in whole]
     outlined = outline(program.ops, named, fetches, finders) if finders else Outline({}, [])
-    graph = Expansion(lambda each, *use: each in whole or bool(keep and keep(each, *use)))
+    graph = Expansion(
+        lambda each, *use: each in whole or bool(keep and keep(each, *use)), narrow=keep
+    )
     values: dict[Variable, Variable] = {}
 
     def new(old: Any) -> Any:
@@ -109,10 +111,16 @@ def as_primitives(lowered: Lowered) -> Lowered:
 
 
 class Expansion(Graph):
-    """A graph that replaces each formula by its primitives as it is added."""
+    """A graph that replaces each formula by its primitives as it is added.
 
-    def __init__(self, keep: Keep | None = None, widens_primitives: bool = True) -> None:
+    An op on float16 is computed in float32, unless the consumer takes it `narrow`, as it is.
+    """
+
+    def __init__(
+        self, keep: Keep | None = None, widens_primitives: bool = True, narrow: Keep | None = None
+    ) -> None:
         super().__init__()
+        self._narrow = narrow
         self._keep, self._widens_primitives = keep, widens_primitives
         self.built: dict[Hashable, tuple[Variable, ...]] = {}
 
@@ -131,7 +139,8 @@ class Expansion(Graph):
         key = (definition, tuple([x.name for x in inputs]), attrs_key(attrs))
         if key not in self.built:
             may_widen = self._widens_primitives or not definition.is_primitive
-            if may_widen and definition.widens(inputs, attrs):
+            widens = may_widen and definition.widens(inputs, attrs)
+            if widens and not self._stays_narrow(definition, inputs, attrs):
                 results = definition.widened(
                     lambda wide, attrs: self.append(definition, wide, attrs, origin), inputs, attrs
                 )
@@ -141,6 +150,12 @@ class Expansion(Graph):
                 results = definition.expand(inputs, attrs)
             self.built[key] = results
         return self.built[key]
+
+    def _stays_narrow(
+        self, definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]
+    ) -> bool:
+        is_mixed = len({x.dtype for x in inputs if x.dtype.kind == "f"}) > 1
+        return bool(self._narrow and not is_mixed and self._narrow(definition, inputs, attrs))
 
 
 def _unwidened(target: Variable, value: Variable) -> tuple[Variable, Variable]:

@@ -11,7 +11,7 @@ from graphdrop.ir.sizes import Dim, Size, is_nonnegative, maximum, symbols_in
 from graphdrop.ir.types import FLOAT16, FLOAT32, INT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.named_ops import channels_first, on_float32
+from graphdrop.onnx.exporter.named_ops import brief_node, channels_first, on_floats
 from graphdrop.onnx.exporter.primitives import writes
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.pooling import POOLINGS
@@ -61,12 +61,13 @@ def _can_convolve(opset: int, *inputs: Variable, **attrs: Any) -> bool:
     return _convolution_window(*inputs, **attrs) is not None
 
 
-@writes(*CONVOLUTIONS, when=on_float32("Conv", _can_convolve))
+@writes(*CONVOLUTIONS, when=on_floats("Conv", _can_convolve))
 def _convolution(b: Builder, op: Op, x: str, *weights: str) -> str:
     window = _convolution_window(*op.inputs, **op.attrs)
+    del window["kernel_shape"]  # The weight's shape says it.
 
     def build(x: str) -> str:
-        return b.node("Conv", x, *weights, group=op.attrs["groups"], **window)
+        return brief_node(b, "Conv", x, *weights, group=op.attrs["groups"], **window)
 
     return channels_first(b, op, x, op.attrs["data_format"], build)
 
@@ -88,12 +89,13 @@ def _can_transpose(opset: int, *inputs: Variable, **attrs: Any) -> bool:
     return _transposed_window(*inputs, **attrs) is not None
 
 
-@writes(*TRANSPOSED_CONVOLUTIONS, when=on_float32("ConvTranspose", _can_transpose))
+@writes(*TRANSPOSED_CONVOLUTIONS, when=on_floats("ConvTranspose", _can_transpose))
 def _transposed_convolution(b: Builder, op: Op, x: str, *weights: str) -> str:
     window = _transposed_window(*op.inputs, **op.attrs)
+    del window["kernel_shape"]  # The weight's shape says it.
 
     def build(x: str) -> str:
-        return b.node("ConvTranspose", x, *weights, group=op.attrs["groups"], **window)
+        return brief_node(b, "ConvTranspose", x, *weights, group=op.attrs["groups"], **window)
 
     return channels_first(b, op, x, op.attrs["data_format"], build)
 
@@ -122,13 +124,13 @@ def _can_pool(opset: int, x: Variable, **attrs: Any) -> bool:
     return all(amount < size for amount, size in zip(pads, sizes * 2, strict=False))
 
 
-@writes(*POOLINGS, when=on_float32("MaxPool", _can_pool))
+@writes(*POOLINGS, when=on_floats("MaxPool", _can_pool))
 def _pool(b: Builder, op: Op, x: str) -> str:
     def build(x: str) -> str:
         kind = "MaxPool" if op.attrs["pool_type"] == "max" else "AveragePool"
         if op.attrs["global_pooling"]:
             return b.node("Global" + kind, x)
-        return b.node(kind, x, **_pool_window(*op.inputs, **op.attrs))
+        return brief_node(b, kind, x, **_pool_window(*op.inputs, **op.attrs))
 
     return channels_first(b, op, x, op.attrs["data_format"], build)
 
@@ -194,6 +196,8 @@ def _resize(b: Builder, op: Op, x: str) -> str:
         roi = b.constant(listed(starts, zeros) + listed(ends, ones), FLOAT32)
         settings["extrapolation_value"] = float(attrs["extrapolation_value"])
     if attrs["sizes"]:
-        return b.node("Resize", x, roi, "", b.shape(listed(attrs["sizes"], y.shape)), **settings)
+        return brief_node(
+            b, "Resize", x, roi, "", b.shape(listed(attrs["sizes"], y.shape)), **settings
+        )
     scales = b.constant(listed([axis.scale for axis in resized], ones), FLOAT32)
-    return b.node("Resize", x, roi, scales, **settings)
+    return brief_node(b, "Resize", x, roi, scales, **settings)

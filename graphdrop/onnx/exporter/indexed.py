@@ -7,7 +7,7 @@ from typing import Any
 from graphdrop import ops
 from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import product
-from graphdrop.ir.types import BOOL, INT64
+from graphdrop.ir.types import BOOL, FLOAT16, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import REDUCTION_OPSETS, folded_by_index, writes
@@ -48,9 +48,12 @@ def _gather_nd(b: Builder, op: Op, x: str, index: str) -> str:
 
 
 def _has_reduction(opset: int, x: Variable, *_: Variable, reduction: str, **attrs: Any) -> bool:
-    """ONNX has no mean, and does not say which of two updates is the last."""
+    """ONNX has no mean, and does not say which of two updates is the last.
+
+    ONNX Runtime reduces no float16.
+    """
     is_known = reduction in REDUCTION_OPSETS and opset >= REDUCTION_OPSETS[reduction]
-    return reduction == "none" or (is_known and x.dtype != BOOL)
+    return reduction == "none" or (is_known and x.dtype not in (BOOL, FLOAT16))
 
 
 def _can_scatter_points(opset: int, *inputs: Variable, **attrs: Any) -> bool:

@@ -6,35 +6,62 @@ attributes or this dtype, the op is exported through its formula instead.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from graphdrop import ops
 from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product
-from graphdrop.ir.types import FLOAT32
+from graphdrop.ir.types import FLOAT16, FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.primitives import Condition, writes
+from graphdrop.onnx.exporter.primitives import WRITERS, Condition, writes
 from graphdrop.onnx.standard import ATTRIBUTES, SAME_OP
-from graphdrop.ops.checks import axis_of
+from graphdrop.ops.checks import axes_of, axis_of
 from graphdrop.ops.contraction import parsed_equation
 from graphdrop.ops.normalization import uses_running_statistics
+from graphdrop.ops.primitives.reductions import Axes
 from graphdrop.ops.random import DOWNGRADE
 from graphdrop.ops.sliding import channel_axis
 
 
-def on_float32(kind: str, also: Condition | None = None) -> Condition:
-    """Runtimes often implement an operator for nothing else."""
+def on_floats(kind: str, also: Condition | None = None) -> Condition:
+    """On float32 or float16 alone: runtimes often implement an operator for nothing else."""
 
     def applies(opset: int, *inputs: Variable, **attrs: Any) -> bool:
-        is_usable = onnx.defs.has(kind, opset) and all(x.dtype == FLOAT32 for x in inputs)
+        dtypes = {x.dtype for x in inputs}
+        is_usable = onnx.defs.has(kind, opset) and dtypes in ({FLOAT32}, {FLOAT16})
         return is_usable and (also is None or also(opset, *inputs, **attrs))
 
     return applies
+
+
+# The attributes with a number per axis, whose defaults only the standard's text gives.
+_PER_AXIS_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
+
+
+def brief_node(b: Builder, kind: str, *inputs: str, **attributes: Any) -> str:
+    """A node without the attributes that are at their defaults."""
+    defaults = _defaults(kind, b.opset)
+
+    def is_default(name: str, value: Any) -> bool:
+        if name in _PER_AXIS_DEFAULTS:
+            return set(value) == {_PER_AXIS_DEFAULTS[name]}
+        return defaults.get(name) == onnx.helper.make_attribute(name, value)
+
+    given = {name: value for name, value in attributes.items() if not is_default(name, value)}
+    return b.node(kind, *inputs, **given)
+
+
+@functools.cache
+def _defaults(kind: str, opset: int) -> dict[str, onnx.AttributeProto]:
+    attributes = onnx.defs.get_schema(kind, opset).attributes
+    return {name: attribute.default_value for name, attribute in attributes.items()}
 
 
 def _write_as(kind: str) -> None:
@@ -45,10 +72,10 @@ def _write_as(kind: str) -> None:
         rest = attrs.keys() - {own for own, _ in known.values()}
         return all(attrs[key] == definition.defaults[key] for key in rest)
 
-    @writes(definition, when=on_float32(kind, has_defaults))
+    @writes(definition, when=on_floats(kind, has_defaults))
     def _(b: Builder, op: Op, x: str) -> str:
         attrs = {name: type(default)(op.attrs[own]) for name, (own, default) in known.items()}
-        return b.node(kind, x, **attrs)
+        return brief_node(b, kind, x, **attrs)
 
 
 for _kind in (
@@ -63,33 +90,36 @@ def _keeps_shape(opset: int, x: Variable, slope: Variable) -> bool:
     return slope.ndim <= x.ndim and all(size in (1, own) for own, size in pairs)
 
 
-@writes(ops.prelu, when=on_float32("PRelu", _keeps_shape))
+@writes(ops.prelu, when=on_floats("PRelu", _keeps_shape))
 def _prelu(b: Builder, op: Op, x: str, slope: str) -> str:
     return b.node("PRelu", x, slope)
 
 
-@writes(ops.clip, when=on_float32("Clip"))
+@writes(ops.clip, when=on_floats("Clip"))
 def _clip(b: Builder, op: Op, x: str) -> str:
-    return b.node("Clip", x, *(b.constant(op.attrs[key], FLOAT32) for key in ("min", "max")))
+    return b.node(
+        "Clip", x, *(b.constant(op.attrs[key], op.inputs[0].dtype) for key in ("min", "max"))
+    )
 
 
-@writes(ops.relu6, when=on_float32("Clip", lambda opset, x, threshold: threshold >= 0))
+@writes(ops.relu6, when=on_floats("Clip", lambda opset, x, threshold: threshold >= 0))
 def _relu6(b: Builder, op: Op, x: str) -> str:
-    return b.node("Clip", x, b.constant(0, FLOAT32), b.constant(op.attrs["threshold"], FLOAT32))
+    bounds = (b.constant(bound, op.inputs[0].dtype) for bound in (0, op.attrs["threshold"]))
+    return b.node("Clip", x, *bounds)
 
 
 @writes(
-    ops.gelu, when=on_float32("Erf", lambda opset, x, approximate: opset >= 20 or not approximate)
+    ops.gelu, when=on_floats("Erf", lambda opset, x, approximate: opset >= 20 or not approximate)
 )
 def _gelu(b: Builder, op: Op, x: str) -> str:
     if b.opset >= 20:
-        return b.node("Gelu", x, approximate="tanh" if op.attrs["approximate"] else "none")
-    root, one, half = (b.constant(value, FLOAT32) for value in (math.sqrt(2), 1, 0.5))
+        return brief_node(b, "Gelu", x, approximate="tanh" if op.attrs["approximate"] else "none")
+    root, one, half = (b.constant(value, op.inputs[0].dtype) for value in (math.sqrt(2), 1, 0.5))
     gate = b.node("Add", b.node("Erf", b.node("Div", x, root)), one)  # As runtimes look for it.
     return b.node("Mul", b.node("Mul", x, gate), half)
 
 
-@writes(ops.argmax, ops.argmin, when=on_float32("ArgMax"))
+@writes(ops.argmax, ops.argmin, when=on_floats("ArgMax"))
 def _arg_extreme(b: Builder, op: Op, x: str) -> str:
     kind = "ArgMax" if op.definition is ops.argmax else "ArgMin"
     return b.node(kind, x, axis=op.attrs["axis"] % op.inputs[0].ndim, keepdims=0)
@@ -101,13 +131,13 @@ def _is_idle(opset: int, x: Variable, *fed: Variable, **attrs: Any) -> bool:
     return bool(attrs["is_test"]) and is_plain and isinstance(rate, int | float) and rate < 0.999999
 
 
-@writes(ops.dropout, when=on_float32("Dropout", _is_idle))
+@writes(ops.dropout, when=on_floats("Dropout", _is_idle))
 def _idle_dropout(b: Builder, op: Op, x: str) -> str:
     """It stays in the file, so that it can be turned on again. A live one is its `keep_mask`."""
     rate = op.attrs["dropout_prob"]
     y = b.node("Dropout", x, b.constant(rate, FLOAT32))
     is_downgrade = op.attrs["dropout_implementation"] == DOWNGRADE
-    return b.node("Mul", y, b.constant(1 - rate, FLOAT32)) if is_downgrade else y
+    return b.node("Mul", y, b.constant(1 - rate, op.inputs[0].dtype)) if is_downgrade else y
 
 
 def _is_float32_draw(opset: int, **attrs: Any) -> bool:
@@ -122,10 +152,52 @@ def _random(b: Builder, op: Op) -> str:
     return b.node("RandomNormalLike", like, mean=float(attrs["mean"]), scale=float(attrs["std"]))
 
 
-@writes(ops.fc, when=on_float32("Gemm", lambda opset, *x, num_flatten_dims: num_flatten_dims == 1))
-def _gemm(b: Builder, op: Op, x: str, *weights: str) -> str:
-    matrix = x if op.inputs[0].ndim == 2 else b.node("Flatten", x, axis=1)
-    return b.node("Gemm", matrix, *weights)
+def _is_product(opset: int, x: Variable, *weights: Variable, num_flatten_dims: int) -> bool:
+    return x.dtype.kind == "f" and num_flatten_dims in (1, x.ndim - 1)
+
+
+@writes(ops.fc, when=_is_product)
+def _fully_connected(b: Builder, op: Op, x: str, weight: str, *bias: str) -> str:
+    if op.attrs["num_flatten_dims"] < op.inputs[0].ndim - 1:
+        x = b.node("Flatten", x)
+    if bias and op.outputs[0].ndim == 2:
+        return b.node("Gemm", x, weight, *bias)
+    y = b.node("MatMul", x, weight)
+    return b.node("Add", y, *bias) if bias else y
+
+
+def _is_one_product(opset: int, x: Variable, y: Variable, **attrs: Any) -> bool:
+    """Gemm's `alpha` is a float32."""
+    is_gemm = x.ndim == y.ndim == 2 and (x.dtype.itemsize < 8 or attrs["alpha"] == 1)
+    is_plain = attrs == ops.matmul.defaults and min(x.ndim, y.ndim) > 1
+    return x.dtype.kind == "f" and x.dtype == y.dtype and (is_gemm or is_plain)
+
+
+@writes(ops.matmul, when=_is_one_product)
+def _matmul(b: Builder, op: Op, x: str, y: str) -> str:
+    if op.attrs == ops.matmul.defaults:
+        return b.node("MatMul", x, y)
+    flags = {"transA": int(op.attrs["transpose_x"]), "transB": int(op.attrs["transpose_y"])}
+    return brief_node(b, "Gemm", x, y, alpha=float(op.attrs["alpha"]), **flags)
+
+
+def _fits_float16(opset: int, x: Variable, scale: float, bias: float, **_: Any) -> bool:
+    """With a bias there would be two roundings, which may cancel. Wider floats need no writer."""
+    limits = np.finfo(FLOAT16)
+    return x.dtype == FLOAT16 and not bias and float(limits.tiny) <= abs(scale) <= float(limits.max)
+
+
+@writes(ops.scale, when=_fits_float16)
+def _scale(b: Builder, op: Op, x: str) -> str:
+    return b.node("Mul", x, b.constant(op.attrs["scale"], FLOAT16))
+
+
+def _has_elements(opset: int, x: Variable, dim: Axes, **_: Any) -> bool:
+    axes = axes_of(dim, x.ndim)
+    return x.dtype.kind == "f" and bool(axes) and all(x.shape[axis] != 0 for axis in axes)
+
+
+writes(ops.reduce_mean, when=_has_elements)(WRITERS[ops.reduce_sum])
 
 
 @writes(ops.squeeze_all)
@@ -153,7 +225,7 @@ def _pad(b: Builder, op: Op, x: str, *value: str) -> str:
     paddings, mode = op.attrs["paddings"], op.attrs["mode"]
     if mode == "constant" and not value:
         value = (b.constant(op.attrs["pad_value"], op.inputs[0].dtype),)
-    return b.node("Pad", x, b.shape(paddings[::2] + paddings[1::2]), *value, mode=mode)
+    return brief_node(b, "Pad", x, b.shape(paddings[::2] + paddings[1::2]), *value, mode=mode)
 
 
 @writes(ops.tile)
@@ -190,22 +262,28 @@ def _has_mode(opset: int, *inputs: Variable, **attrs: Any) -> bool:
     return opset >= 14 or uses_running_statistics(**attrs)
 
 
-@writes(ops.batch_norm, when=on_float32("BatchNormalization", _has_mode))
+@writes(ops.batch_norm, when=on_floats("BatchNormalization", _has_mode))
 def _batch_norm(b: Builder, op: Op, x: str, *vectors: str) -> str:
     settings: dict[str, Any] = {key: float(op.attrs[key]) for key in ("epsilon", "momentum")}
     is_fixed = uses_running_statistics(**op.attrs)
-    settings |= {"outputs": 1} if is_fixed else {"outputs": 3, "training_mode": 1}
 
     def build(x: str) -> str:
-        return b.node_with("BatchNormalization", x, *vectors, **settings)[0]
+        if is_fixed:
+            return brief_node(b, "BatchNormalization", x, *vectors, **settings)
+        return b.node_with(
+            "BatchNormalization", x, *vectors, outputs=3, training_mode=1, **settings
+        )[0]
 
     return channels_first(b, op, x, op.attrs["data_layout"], build)
 
 
-def _completed(b: Builder, weights: Sequence[str], shape: Shape, count: int) -> list[str]:
+def _completed(b: Builder, op: Op, weights: Sequence[str], shape: Shape, count: int) -> list[str]:
     """A norm's first `count` weights, with ones and zeros for any that it lacks."""
     missing = (1, 0)[len(weights) : count]
-    return [*weights, *(b.expand(b.constant(value, FLOAT32), shape) for value in missing)]
+    return [
+        *weights,
+        *(b.expand(b.constant(value, op.inputs[0].dtype), shape) for value in missing),
+    ]
 
 
 def _has_full_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any) -> bool:
@@ -213,13 +291,13 @@ def _has_full_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any)
     return all(weight.shape == shape for weight in weights)
 
 
-@writes(ops.rms_norm, when=on_float32("RMSNormalization", _has_full_weights))
-@writes(ops.layer_norm, when=on_float32("LayerNormalization", _has_full_weights))
+@writes(ops.rms_norm, when=on_floats("RMSNormalization", _has_full_weights))
+@writes(ops.layer_norm, when=on_floats("LayerNormalization", _has_full_weights))
 def _norm_of_last_axes(b: Builder, op: Op, x: str, *weights: str) -> str:
     kind = "RMSNormalization" if op.definition is ops.rms_norm else "LayerNormalization"
     axis, epsilon = op.attrs["begin_norm_axis"], float(op.attrs["epsilon"])
-    full = _completed(b, weights, op.inputs[0].shape[axis:], 1)
-    return b.node(kind, x, *full, axis=axis, epsilon=epsilon)
+    full = _completed(b, op, weights, op.inputs[0].shape[axis:], 1)
+    return brief_node(b, kind, x, *full, axis=axis, epsilon=epsilon)
 
 
 def _has_channel_weights(opset: int, x: Variable, *weights: Variable, **attrs: Any) -> bool:
@@ -228,17 +306,17 @@ def _has_channel_weights(opset: int, x: Variable, *weights: Variable, **attrs: A
     return opset >= 21 and all(weight.shape == shape for weight in weights)
 
 
-@writes(ops.group_norm, when=on_float32("GroupNormalization", _has_channel_weights))
-@writes(ops.instance_norm, when=on_float32("InstanceNormalization"))
+@writes(ops.group_norm, when=on_floats("GroupNormalization", _has_channel_weights))
+@writes(ops.instance_norm, when=on_floats("InstanceNormalization"))
 def _norm_of_channels(b: Builder, op: Op, x: str, *weights: str) -> str:
     image, layout, epsilon = op.inputs[0], op.attrs["data_layout"], float(op.attrs["epsilon"])
-    full = _completed(b, weights, (image.shape[channel_axis(image, layout)],), 2)
+    full = _completed(b, op, weights, (image.shape[channel_axis(image, layout)],), 2)
 
     def build(x: str) -> str:
         if op.definition is ops.instance_norm:
-            return b.node("InstanceNormalization", x, *full, epsilon=epsilon)
+            return brief_node(b, "InstanceNormalization", x, *full, epsilon=epsilon)
         groups = op.attrs["groups"]
-        return b.node("GroupNormalization", x, *full, epsilon=epsilon, num_groups=groups)
+        return brief_node(b, "GroupNormalization", x, *full, epsilon=epsilon, num_groups=groups)
 
     return channels_first(b, op, x, layout, build)
 
@@ -247,11 +325,13 @@ def _is_usual_lrn(opset: int, x: Variable, n: int, alpha: float, beta: float, **
     return x.ndim == 4 and n % 2 == 1 and min(alpha, beta) > 0
 
 
-@writes(ops.lrn, when=on_float32("LRN", _is_usual_lrn))
+@writes(ops.lrn, when=on_floats("LRN", _is_usual_lrn))
 def _lrn(b: Builder, op: Op, x: str) -> str:
     n, k, alpha, beta = (op.attrs[key] for key in ("n", "k", "alpha", "beta"))
 
     def build(x: str) -> str:
-        return b.node("LRN", x, size=n, bias=float(k), alpha=float(alpha * n), beta=float(beta))
+        return brief_node(
+            b, "LRN", x, size=n, bias=float(k), alpha=float(alpha * n), beta=float(beta)
+        )
 
     return channels_first(b, op, x, op.attrs["data_format"], build)
