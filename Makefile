@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # keep what it compiles, or each of the many processes that tests start would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all lint bench bench-onnx clean
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/mnist.py
@@ -25,6 +25,9 @@ lint: $(VENV)/dev.installed
 
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks
+
+bench-onnx: $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks.onnx_files
 
 clean:
 	rm -rf $(VENV) build dist out *.egg-info
