@@ -32,7 +32,7 @@ def repeat_until_settled(program: Program) -> Program:
     while idle < len(rules):
         before, program = program, next(turns).settled(program)
         idle = idle + 1 if program is before else 1
-    return fold_weights.detached(program, original)
+    return fold_constants.detached(program, original)
 
 
 # What follows the switch to test mode.
