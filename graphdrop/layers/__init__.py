@@ -100,6 +100,7 @@ from graphdrop.layers.weights import create_parameter as create_parameter
 # These ops have no attributes, or no signature in Paddle, so they are layers as they stand.
 from graphdrop.ops import abs as abs
 from graphdrop.ops import add as add
+from graphdrop.ops import atan as atan
 from graphdrop.ops import ceil as ceil
 from graphdrop.ops import cos as cos
 from graphdrop.ops import divide as divide

@@ -82,6 +82,7 @@ from graphdrop.ops.primitives.reductions import reduce_min as reduce_min
 from graphdrop.ops.primitives.reductions import reduce_sum as reduce_sum
 from graphdrop.ops.primitives.scalar import abs as abs
 from graphdrop.ops.primitives.scalar import add as add
+from graphdrop.ops.primitives.scalar import atan as atan
 from graphdrop.ops.primitives.scalar import cos as cos
 from graphdrop.ops.primitives.scalar import divide as divide
 from graphdrop.ops.primitives.scalar import equal as equal

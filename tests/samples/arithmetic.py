@@ -91,6 +91,7 @@ SAMPLES = [
     unary("tanh", np.tanh),
     unary("sin", np.sin),
     unary("cos", np.cos),
+    unary("atan", np.arctan),
     unary("erf", special.erf),
     unary("relu", lambda x: np.maximum(x, 0)),
     unary("sigmoid", special.expit),

@@ -126,6 +126,7 @@ log = _from_libm("log", lambda g, y, x: [g / x], is_singular=True)
 tanh = _from_libm("tanh", lambda g, y, x: [g * (1 - y * y)])
 sin = _from_libm("sin", lambda g, y, x: [g * cos(x)])
 cos: Primitive = _from_libm("cos", lambda g, y, x: [-g * sin(x)])
+atan = _from_libm("atan", lambda g, y, x: [g / (1 + x * x)])
 
 _COMPARES: dict[str, Any] = {"result": BOOL, "promotion": TO_COMPARE}
 equal = _function("equal", 2, ANY, onnx="Equal", **_COMPARES)
