@@ -99,10 +99,16 @@ from graphdrop.layers.weights import create_parameter as create_parameter
 
 # These ops have no attributes, or no signature in Paddle, so they are layers as they stand.
 from graphdrop.ops import abs as abs
+from graphdrop.ops import acos as acos
+from graphdrop.ops import acosh as acosh
 from graphdrop.ops import add as add
+from graphdrop.ops import asin as asin
+from graphdrop.ops import asinh as asinh
 from graphdrop.ops import atan as atan
+from graphdrop.ops import atanh as atanh
 from graphdrop.ops import ceil as ceil
 from graphdrop.ops import cos as cos
+from graphdrop.ops import cosh as cosh
 from graphdrop.ops import divide as divide
 from graphdrop.ops import equal as equal
 from graphdrop.ops import erf as erf
@@ -137,11 +143,13 @@ from graphdrop.ops import resize as resize
 from graphdrop.ops import sigmoid as sigmoid
 from graphdrop.ops import sign as sign
 from graphdrop.ops import sin as sin
+from graphdrop.ops import sinh as sinh
 from graphdrop.ops import softplus as softplus
 from graphdrop.ops import softsign as softsign
 from graphdrop.ops import sqrt as sqrt
 from graphdrop.ops import square as square
 from graphdrop.ops import stop_gradient as stop_gradient
 from graphdrop.ops import subtract as subtract
+from graphdrop.ops import tan as tan
 from graphdrop.ops import tanh as tanh
 from graphdrop.ops import where as where

@@ -81,9 +81,15 @@ from graphdrop.ops.primitives.reductions import reduce_max as reduce_max
 from graphdrop.ops.primitives.reductions import reduce_min as reduce_min
 from graphdrop.ops.primitives.reductions import reduce_sum as reduce_sum
 from graphdrop.ops.primitives.scalar import abs as abs
+from graphdrop.ops.primitives.scalar import acos as acos
+from graphdrop.ops.primitives.scalar import acosh as acosh
 from graphdrop.ops.primitives.scalar import add as add
+from graphdrop.ops.primitives.scalar import asin as asin
+from graphdrop.ops.primitives.scalar import asinh as asinh
 from graphdrop.ops.primitives.scalar import atan as atan
+from graphdrop.ops.primitives.scalar import atanh as atanh
 from graphdrop.ops.primitives.scalar import cos as cos
+from graphdrop.ops.primitives.scalar import cosh as cosh
 from graphdrop.ops.primitives.scalar import divide as divide
 from graphdrop.ops.primitives.scalar import equal as equal
 from graphdrop.ops.primitives.scalar import exp as exp
@@ -103,8 +109,10 @@ from graphdrop.ops.primitives.scalar import not_equal as not_equal
 from graphdrop.ops.primitives.scalar import power as power
 from graphdrop.ops.primitives.scalar import sign as sign
 from graphdrop.ops.primitives.scalar import sin as sin
+from graphdrop.ops.primitives.scalar import sinh as sinh
 from graphdrop.ops.primitives.scalar import sqrt as sqrt
 from graphdrop.ops.primitives.scalar import subtract as subtract
+from graphdrop.ops.primitives.scalar import tan as tan
 from graphdrop.ops.primitives.scalar import tanh as tanh
 from graphdrop.ops.primitives.scalar import truncate_divide as truncate_divide
 from graphdrop.ops.primitives.scalar import where as where

@@ -16,7 +16,7 @@ FUNCTIONS = """
     abs add arange argsort broadcast_to concatenate cos cumsum divide equal exp floor floor_divide
     fmod full isfinite isinf less less_equal log logical_and logical_not logical_or matmul maximum
     minimum multiply negative nonzero not_equal ones power remainder sin sqrt stack subtract tanh
-    where zeros
+    where zeros arccos arccosh arcsin arcsinh arctan arctanh cosh sinh tan
 """.split()  # noqa: SIM905
 METHODS = [
     "all",

@@ -28,5 +28,7 @@ inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(d
 #define BINARY(name) double name(double, double) noexcept; float name##f(float, float) noexcept;
 extern "C" {
 UNARY(fabs) UNARY(floor) UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(sin) UNARY(cos)
+UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
+UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 BINARY(pow) BINARY(fmod)
 }

@@ -82,7 +82,9 @@ def _fmod(xp: Any, a: Array, b: Array) -> Array:
 
 
 def _from_libm(name: str, grad: Gradient, **traits: Any) -> Primitive:
-    """A function of one float that C, NumPy and ONNX all know by this name."""
+    """A function of one float that C and ONNX know by this name, and NumPy with "arc" for "a"."""
+    in_numpy = "arc" + name[1:] if name.startswith("a") else name
+    traits.setdefault("reference", lambda xp, x: getattr(xp, in_numpy)(x))
     traits = {"libm": name, "onnx": name.title(), "is_costly": True, **NONLINEAR, **traits}
     return _function(name, 1, FLOATS, grad, **traits)
 
@@ -126,7 +128,15 @@ log = _from_libm("log", lambda g, y, x: [g / x], is_singular=True)
 tanh = _from_libm("tanh", lambda g, y, x: [g * (1 - y * y)])
 sin = _from_libm("sin", lambda g, y, x: [g * cos(x)])
 cos: Primitive = _from_libm("cos", lambda g, y, x: [-g * sin(x)])
+tan = _from_libm("tan", lambda g, y, x: [g * (1 + y * y)])
+asin = _from_libm("asin", lambda g, y, x: [g / sqrt((1 - x) * (1 + x))], is_singular=True)
+acos = _from_libm("acos", lambda g, y, x: [-g / sqrt((1 - x) * (1 + x))], is_singular=True)
 atan = _from_libm("atan", lambda g, y, x: [g / (1 + x * x)])
+sinh = _from_libm("sinh", lambda g, y, x: [g * cosh(x)])
+cosh: Primitive = _from_libm("cosh", lambda g, y, x: [g * sinh(x)])
+asinh = _from_libm("asinh", lambda g, y, x: [g / cosh(y)])
+acosh = _from_libm("acosh", lambda g, y, x: [g / sinh(y)], is_singular=True)
+atanh = _from_libm("atanh", lambda g, y, x: [g / ((1 - x) * (1 + x))], is_singular=True)
 
 _COMPARES: dict[str, Any] = {"result": BOOL, "promotion": TO_COMPARE}
 equal = _function("equal", 2, ANY, onnx="Equal", **_COMPARES)

@@ -22,12 +22,12 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         [first] a = Det(x)  [second] b = Det(a)  [custom] d = local.Unknown(b)  e = local.inner(d)
         [branch] y = If(c) <then_branch = t () => (float[n] p) {{ p = Relu(e) }},
                             else_branch = f () => (float[n] q) {{ q = Neg(e) }}> }}
-        {LOCAL} inner (a) => (b) {{ [deep] b = Atan(a) }}
-        {LOCAL} never_called (a) => (b) {{ b = Asin(a) }}"""
+        {LOCAL} inner (a) => (b) {{ [deep] b = BitwiseNot(a) }}
+        {LOCAL} never_called (a) => (b) {{ b = NonZero(a) }}"""
     with pytest.raises(gd.FormatError, match="source.onnx") as error:
         loaded(model_of(text), tmp_path)
     assert [line.strip() for line in str(error.value).splitlines()[1:]] == [
-        "Atan: 'deep'",
+        "BitwiseNot: 'deep'",
         "Det: 'first', 'second'",
         "If: 'branch'",
         "inputs that are not tensors: 'many'",

@@ -37,7 +37,6 @@ _FORMULAS: dict[str, Callable[..., Variable]] = {
     "Mean": lambda *inputs: _folded(ops.add, *inputs) / len(inputs),
     "Reciprocal": lambda x: 1 / x,
     "Round": _round,
-    "Tan": lambda x: ops.sin(x) / ops.cos(x),
 }
 
 
