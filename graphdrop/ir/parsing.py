@@ -258,6 +258,8 @@ class _Reader:
 def _expression(text: str) -> ast.expr:
     """Any space counts as one, such as the no-break spaces in text pasted from a page."""
     text = re.sub(rf"({_STRING})|[^\S ]", lambda match: match[1] or " ", text)
+    dotted = rf"({_STRING})|(?<![\w.])({sizes.DOTTED_NAME})(?!\()"
+    text = re.sub(dotted, lambda match: match[1] or f'size("{match[2]}")', text)
     brackets = re.findall(r"[][(){}]", re.sub(_STRING, "", text))
     steps = (1 if bracket in "([{" else -1 for bracket in brackets)
     if max(itertools.accumulate(steps), default=0) > MAX_NESTING:

@@ -10,6 +10,7 @@ import functools
 import json
 import keyword
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
 
 MAX_EXPRESSION_LENGTH = 10_000
+# Such as paddle2onnx's "DynamicDimension.0".
+DOTTED_NAME = r"[A-Za-z_][A-Za-z0-9_]*+(?:\.[A-Za-z0-9_]++)++"
 
 # By the name of a fed size, the others that the executor works out whenever it is fed.
 IMPLIED_SIZES: dict[str, frozenset[str]] = {}
@@ -137,17 +140,31 @@ def ceil_divide(a: Dim, b: Dim) -> Dim:
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    if is_nonnegative(a - b) or is_nonnegative(b - a):
-        return a if is_nonnegative(a - b) else b
+    if (is_first := _is_at_most(b, a)) or _is_at_most(a, b):
+        return a if is_first else b
     nonnegative = is_nonnegative(a) or is_nonnegative(b)
     return _single(Factor(f"max({a}, {b})", "", maximum, (a, b), nonnegative))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    if is_nonnegative(a - b) or is_nonnegative(b - a):
-        return b if is_nonnegative(a - b) else a
+    if (is_second := _is_at_most(b, a)) or _is_at_most(a, b):
+        return b if is_second else a
     nonnegative = is_nonnegative(a) and is_nonnegative(b)
     return _single(Factor(f"min({a}, {b})", "", minimum, (a, b), nonnegative))
+
+
+def _is_at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` provably, as `min(1, n) <= n` is."""
+    lower, upper = (a, *_operands(a, minimum)), (b, *_operands(b, maximum))
+    return any(is_nonnegative(high - low) for low in lower for high in upper)
+
+
+def _operands(size: Dim, function: Callable[[Dim, Dim], Dim]) -> Shape:
+    """The operands of `size` if it is just that function of them, and otherwise none."""
+    match list(_terms(size).items()):
+        case [((factor,), 1)] if factor.function is function:
+            return factor.operands
+    return ()
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
@@ -260,6 +277,8 @@ def _collect(terms: Iterable[tuple[tuple[Factor, ...], int]]) -> Dim:
 
 
 def _spell(name: str) -> str:
+    if re.fullmatch(DOTTED_NAME, name):
+        return name
     is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     return name if is_plain and name not in ("inf", "nan") else f"size({json.dumps(name)})"
 
