@@ -150,7 +150,9 @@ def _transpose(b: Builder, op: Op, x: str) -> str:
 def _slice(b: Builder, op: Op, x: str) -> str:
     shape = op.inputs[0].shape
     for axis, (first, step, length) in enumerate(spans(shape, **op.attrs)):
-        if (first, step, length) != (0, 1, shape[axis]):
+        if (first, step, length) == (shape[axis] - 1, -1, shape[axis]):
+            x = b.node("Slice", x, *(b.constant([bound]) for bound in (-1, -(2**63), axis, -1)))
+        elif (first, step, length) != (0, 1, shape[axis]):
             start = maximum(first, 0)
             # Going backward, only an end counted from the back can lie before the front.
             end = start + length * step - (shape[axis] if step < 0 else 0)

@@ -6,32 +6,38 @@ op, so whatever else reads the middle of the chain still can, and what nothing r
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from graphdrop import ops
+from graphdrop.ir import sizes
 from graphdrop.ir.op import Op
-from graphdrop.ir.types import FLOAT64
+from graphdrop.ir.sizes import Shape
+from graphdrop.ir.types import FLOAT32, FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.importer.operators.node import Node
+from graphdrop.onnx.importer.masks import Mask, mask_of
+from graphdrop.onnx.importer.operators.node import Node, filled
 from graphdrop.ops import add, cast, divide, multiply, reduce_mean, where
 from graphdrop.ops.checks import axes_of
+from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
 from graphdrop.transforms.patterns import TOLERANCES, Matcher, Pattern
 
 # Given what its pattern found, an idiom builds the replacement, or gives None to decline.
+# One that starts with the parameters `node` and `result` gets the node and its value too.
 Idiom: TypeAlias = Callable[..., Variable | None]
 
-_IDIOMS: list[tuple[Pattern, Idiom]] = []
+_IDIOMS: list[tuple[Pattern, Idiom, bool]] = []
 
 
 def recognised(node: Node, value: Variable) -> Variable:
     """`value`, or the same computed by a named op."""
     matcher = Matcher(node.scalar, value)
-    for pattern, build in _IDIOMS:
+    for pattern, build, wants_node in _IDIOMS:
         for found in matcher.matches(pattern, value, {}):
-            replacement = build(**found)
+            replacement = build(node, value, **found) if wants_node else build(**found)
             if replacement is not None and replacement.type == value.type:
                 return replacement
     return value
@@ -39,7 +45,7 @@ def recognised(node: Node, value: Variable) -> Variable:
 
 def idiom(pattern: Pattern) -> Callable[[Idiom], Idiom]:
     def register(build: Idiom) -> Idiom:
-        _IDIOMS.append((pattern, build))
+        _IDIOMS.append((pattern, build, "node" in inspect.signature(build).parameters))
         return build
 
     return register
@@ -54,14 +60,31 @@ def _are_tensors(*values: Any) -> bool:
     return all(isinstance(value, Variable) for value in values)
 
 
-@idiom((add, ("product", ops.matmul, "x", "weight"), "bias"))
-def _fully_connected(product: Variable, x: Any, weight: Any, bias: Any) -> Variable | None:
+_PRODUCT = ("product", ops.matmul, "x", "weight")
+
+
+@idiom(("total", add, [_PRODUCT, (ops.reshape, _PRODUCT)], [(ops.reshape, "bias"), "bias"]))
+def _fully_connected(
+    total: Variable, product: Variable, x: Any, weight: Any, bias: Any
+) -> Variable | None:
+    """paddle2onnx reshapes the bias to a row, or the input to a matrix and the product back."""
     is_plain = _op_of(product).attrs == ops.matmul.defaults and product.dtype.kind == "f"
     if not (is_plain and _are_tensors(x, weight, bias)):
         return None
     if x.ndim < 2 or weight.ndim != 2 or bias.shape != weight.shape[1:]:
         return None
-    return ops.fc(x, weight, bias, num_flatten_dims=x.ndim - 1)
+    terms = _op_of(total).inputs
+    if any(term.shape[-1:] != bias.shape for term in terms):
+        return None
+    if total.shape != product.shape:
+        if sizes.product(total.shape) != sizes.product(product.shape):
+            return None
+        source = x.producer.inputs[0] if x.producer and x.producer.definition is ops.reshape else x
+        kept = total.ndim - 1
+        if not 0 < kept < source.ndim or source.shape[:kept] != total.shape[:-1]:
+            return reshaped(ops.fc(x, weight, bias, num_flatten_dims=x.ndim - 1), total.shape)
+        x = source
+    return ops.fc(x, weight, bias, num_flatten_dims=total.ndim - 1)
 
 
 def _gated(curve: Pattern) -> list[Pattern]:
@@ -170,37 +193,90 @@ _KEPT = (ops.less_than, _UNIFORM, [_FED_KEEP, "keep"])
 _FED_FACTOR = (divide, 1.0, _FED_KEEP)
 
 
-@idiom((divide, ("kept", cast, (ops.less_than, _UNIFORM, "keep")), "keep"))
-def _scaled_mask(kept: Variable, uniform: Variable, keep: Any) -> Variable | None:
-    """PyTorch's Dropout2d and its kin multiply by this, which is the dropout of ones."""
-    ones = ops.fill_constant(shape=kept.shape, dtype=kept.dtype.name, value=1.0)
-    return _dropout(ones, uniform, UPSCALE, keep) if isinstance(keep, float) and keep else None
+def _upscaled(value: Pattern) -> Pattern:
+    return [(divide, value, "keep"), (multiply, value, "factor")]
 
 
-@idiom((divide, (multiply, "x", (cast, (ops.less_than, _UNIFORM, "keep"))), "keep"))
-def _masked_then_scaled(x: Any, uniform: Variable, keep: Any) -> Variable | None:
-    """Dropout or stochastic depth written by hand, as `x * mask / keep`."""
-    return _dropout(x, uniform, UPSCALE, keep) if isinstance(keep, float) and keep else None
-
-
-@idiom((multiply, "x", ("noise", ops.dropout, ("ones", ops.fill_constant))))
-def _shared_mask(x: Any, noise: Variable, ones: Variable) -> Variable | None:
-    if _op_of(ones).attrs["value"] != 1 or not _covers(x, noise):
+@idiom(_upscaled("mask"))
+def _scaled_mask(node: Node, result: Variable, mask: Any, **scaling: Any) -> Variable | None:
+    """Stochastic depth and PyTorch's Dropout2d multiply by this, which is the dropout of ones."""
+    found = mask_of(node, mask)
+    if found is None or not _restores_mean(found, result, **scaling):
         return None
-    return ops.dropout(x, **{**_op_of(noise).attrs, "axis": _varying_axes(x, noise)})
+    return _masked(filled(result.shape, result.dtype, 1.0), found)
+
+
+@idiom(
+    [
+        _upscaled([(multiply, "x", "kept"), (where, "kept", "x", 0.0), (where, "lost", 0.0, "x")]),
+        (multiply, _upscaled("x"), "kept"),
+        (where, "kept", _upscaled("x"), 0.0),
+        (where, "lost", 0.0, _upscaled("x")),
+    ]
+)
+def _masked_and_scaled(
+    node: Node, result: Variable, x: Any, kept: Any = None, lost: Any = None, **scaling: Any
+) -> Variable | None:
+    """Dropout or stochastic depth written by hand, as `x * mask / keep` in any order."""
+    mask = mask_of(node, kept if lost is None else lost)
+    mask = mask.inverted() if mask and lost is not None else mask
+    return _masked(x, mask) if mask and _restores_mean(mask, result, **scaling) else None
+
+
+def _restores_mean(mask: Mask, result: Variable, keep: Any = None, factor: Any = None) -> bool:
+    """Whether dividing by `keep`, or else multiplying by `factor`, makes up for the zeros."""
+    if factor is None:
+        return isinstance(keep, float) and keep > 0 and _is_near(mask.keep, keep, result)
+    if not isinstance(factor, float):
+        return False
+    return _is_near(mask.keep, 1 / factor, result) if factor else mask.keep == 0
+
+
+def _is_near(chance: float, other: float, result: Variable) -> bool:
+    """Both are rounded, one perhaps as 1 - chance, and to float32 even in a float64 model."""
+    tolerance = 2 * max(TOLERANCES.get(result.dtype, 0), TOLERANCES[FLOAT32])
+    return abs(chance - other) <= tolerance * min(1, 16 * chance)
+
+
+def _masked(
+    x: Any, mask: Mask, implementation: str = UPSCALE, *fed_rate: Variable
+) -> Variable | None:
+    if not _covers(x, mask.shape):
+        return None
+    return ops.dropout(
+        x,
+        *fed_rate,
+        dropout_prob=None if fed_rate else round(1 - mask.keep, 15),
+        is_test=False,
+        dropout_implementation=implementation,
+        axis=_varying_axes(x, mask.shape),
+        stream=mask.stream,
+    )
+
+
+_NOISE = ("noise", ops.dropout, ("ones", ops.fill_constant))
+
+
+@idiom((multiply, "x", ("shaped", cast, _NOISE)))
+@idiom((multiply, "x", ("shaped", ops.reshape, _NOISE)))
+@idiom((multiply, "x", ("shaped", *_NOISE)))
+def _shared_mask(x: Any, shaped: Variable, noise: Variable, ones: Variable) -> Variable | None:
+    attrs = _op_of(noise).attrs
+    if _op_of(ones).attrs["value"] != 1 or shaped.dtype.kind != "f":
+        return None
+    shape = shaped.shape
+    if attrs["axis"] is not None:
+        if shape != noise.shape:
+            return None
+        shape = tuple(size if i in attrs["axis"] else 1 for i, size in enumerate(shape))
+    if not _covers(x, shape):
+        return None
+    return ops.dropout(x, **{**attrs, "axis": _varying_axes(x, shape)})
 
 
 @idiom((where, _KEPT, (multiply, "x", [_FED_FACTOR, (cast, _FED_FACTOR)]), 0.0))
 def _fed_upscale(x: Any, uniform: Variable, rate: Any, keep: Any = None) -> Variable | None:
     return _dropout(x, uniform, UPSCALE, rate=rate) if keep is None else None
-
-
-@idiom((where, (ops.less_than, _UNIFORM, "keep"), (multiply, "x", "factor"), 0.0))
-def _upscale(x: Any, uniform: Variable, keep: Any, factor: Any) -> Variable | None:
-    if not (isinstance(keep, float) and isinstance(factor, float)):
-        return None
-    restores_mean = math.isclose(keep * factor, 1, rel_tol=1e-6) or keep == factor == 0
-    return _dropout(x, uniform, UPSCALE, keep) if restores_mean else None
 
 
 @idiom((where, _KEPT, "x", 0.0))
@@ -217,27 +293,21 @@ def _dropout(
     is_fixed = isinstance(keep, float) and 0 <= keep <= 1
     is_fed = _are_tensors(rate) and rate.shape == ()
     is_unit = (drawn["min"], drawn["max"]) == (0, 1)
-    if not (is_unit and (is_fixed or is_fed) and _covers(x, uniform)):
+    if not (is_unit and (is_fixed or is_fed)):
         return None
-    return ops.dropout(
-        *((x,) if is_fixed else (x, rate)),
-        dropout_prob=round(1 - keep, 15) if is_fixed else None,
-        is_test=False,
-        dropout_implementation=implementation,
-        axis=_varying_axes(x, uniform),
-        stream=drawn["stream"],
-    )
+    mask = Mask(keep, uniform.shape, drawn["stream"])
+    return _masked(x, mask, implementation, *(() if is_fixed else (rate,)))
 
 
-def _covers(x: Any, mask: Variable) -> bool:
+def _covers(x: Any, mask: Shape) -> bool:
     """Whether `x` holds floats, and `mask` broadcasts to it."""
-    if not _are_tensors(x) or x.dtype.kind != "f" or mask.ndim > x.ndim:
+    if not _are_tensors(x) or x.dtype.kind != "f" or len(mask) > x.ndim:
         return False
-    pairs = zip(x.shape[::-1], mask.shape[::-1], strict=False)
+    pairs = zip(x.shape[::-1], mask[::-1], strict=False)
     return not any(own == 1 != size for own, size in pairs)
 
 
-def _varying_axes(x: Variable, mask: Variable) -> list[int] | None:
-    sizes = zip((1,) * (x.ndim - mask.ndim) + mask.shape, x.shape, strict=True)
+def _varying_axes(x: Variable, mask: Shape) -> list[int] | None:
+    sizes = zip((1,) * (x.ndim - len(mask)) + mask, x.shape, strict=True)
     varies = [axis for axis, (size, own) in enumerate(sizes) if size != 1 or own == 1]
     return None if len(varies) == x.ndim else varies

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
-from onnx import GraphProto
+from onnx import GraphProto, NodeProto
 
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import current_origin
@@ -31,6 +32,25 @@ _WEIGHTS = {
 _STATISTICS = {"BatchNormalization": (3, 4)}
 
 
+def _biases(nodes: Iterable[NodeProto]) -> set[str]:
+    """What is added to a product or convolution, by each of its names through reshapes."""
+    products: set[str] = set()
+    sources: dict[str, str] = {}
+    biases: set[str] = set()
+    for node in nodes:
+        if node.op_type in ("MatMul", "Conv", "ConvTranspose"):
+            products.update(node.output)
+        elif node.op_type in ("Identity", "Reshape", "Unsqueeze"):
+            sources[node.output[0]] = node.input[0]
+            products.update(node.output if node.input[0] in products else ())
+        elif node.op_type == "Add" and products.intersection(node.input):
+            for name in node.input:
+                while name not in biases:
+                    biases.add(name)
+                    name = sources.get(name, name)
+    return biases
+
+
 class Tensors:
     """The file's tensors by name. Each joins the program when it is first read."""
 
@@ -50,9 +70,7 @@ class Tensors:
             for position, name in enumerate(node.input)
             if position in _WEIGHTS.get(node.op_type, ())
         }
-        products = {node.output[0] for node in nodes if node.op_type == "MatMul"}
-        adds = [n for n in nodes if n.op_type == "Add" and products.intersection(n.input)]
-        self._biases = {name for node in adds for name in node.input}
+        self._biases = _biases(nodes)
 
     def copy(self, name: str, original: str) -> None:
         """Exporters store equal weights once and copy them by Identity. They must train apart."""

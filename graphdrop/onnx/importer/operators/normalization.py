@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphdrop import ops
+from graphdrop.ir.sizes import product
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.files import dtype_of
 from graphdrop.onnx.importer.operators.node import Node, reads, supported
@@ -23,6 +24,13 @@ def _batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> list[Variable]:
+    if scale.ndim > 1:  # Before opset 9, `spatial=0` gives each position its own statistics.
+        rows = reshaped(x, (x.shape[0], product(x.shape[1:])))
+        vectors = (reshaped(each, rows.shape[1:]) for each in (scale, bias, *running))
+        y, *updated = _batch_norm(
+            node, rows, *vectors, epsilon=epsilon, momentum=momentum, training_mode=training_mode
+        )
+        return [reshaped(y, x.shape), *(reshaped(each, scale.shape) for each in updated)]
     can_update = all(statistic.kind == "state" for statistic in running)
     y = ops.batch_norm(
         x if x.ndim > 1 else x[:, None],

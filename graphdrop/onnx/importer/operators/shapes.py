@@ -108,6 +108,12 @@ def _slice(
     firsts, lasts = node.sizes(starts), node.sizes(ends)
     chosen = axes_of(node.optional(axes) or range(len(firsts)), x.ndim)
     strides = node.optional(steps) or [1] * len(firsts)
+    for i, axis in enumerate(chosen):
+        if strides[i] < 0 and not (isinstance(lasts[i], int) or is_nonnegative(lasts[i])):
+            # The end may turn out to lie before the front, which only a forward slice can say.
+            x = ops.slice(x, axes=[axis], starts=[None], ends=[None], strides=[-1])
+            firsts[i] = _mirrored(firsts[i], x.shape[axis], 0)
+            lasts[i], strides[i] = _mirrored(lasts[i], x.shape[axis], -1), -strides[i]
     spans = zip(chosen, firsts, lasts, strides, strict=True)
     bounds = [_python_bounds(x.shape[axis], start, end, step) for axis, start, end, step in spans]
     return ops.slice(
@@ -117,6 +123,12 @@ def _slice(
         ends=[end for _, end in bounds],
         strides=None if set(strides) == {1} else strides,
     )
+
+
+def _mirrored(bound: Dim, size: Dim, lowest: int) -> Dim:
+    """A backward slice's bound, of either sign, as a position on the reversed axis."""
+    from_front = bound + size * minimum(maximum(-bound, 0), 1)
+    return maximum(size - 1 - maximum(from_front, lowest), 0)
 
 
 def _python_bounds(size: Dim, start: Dim, end: Dim, step: int) -> Sequence[Dim | None]:
