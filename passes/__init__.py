@@ -6,6 +6,7 @@ from graphdrop.passes.fold_constants import fold_weights as fold_weights
 from graphdrop.passes.fold_scale import fold_scale as fold_scale
 from graphdrop.passes.freeze_schedules import freeze_schedules as freeze_schedules
 from graphdrop.passes.inference import optimize_for_inference as optimize_for_inference
+from graphdrop.passes.inference import repeat_until_settled as repeat_until_settled
 from graphdrop.passes.inference import trace_inference as trace_inference
 from graphdrop.passes.inline_ops import inline_ops as inline_ops
 from graphdrop.passes.insert_dropout import insert_dropout as insert_dropout

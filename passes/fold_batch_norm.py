@@ -44,6 +44,9 @@ from graphdrop.passes.weights import (
 )
 from graphdrop.rewrite import Skip, analysis, is_private, program_of, rule
 
+# Adding one large number and taking it off again is a way to round.
+MAX_SHIFT = 1024
+
 _STEPS = (ops.batch_norm, ops.scale, ops.add, ops.subtract, ops.multiply, ops.divide)
 
 
@@ -105,6 +108,9 @@ def _followed(linear: Op, axis: int) -> dict[Op, _Chain | Skip]:
                 step = _as_affine(op, y, axis)
                 if isinstance(step, Skip) or not (may_scale or np.all(step[0] == 1)):
                     found[op] = step if isinstance(step, Skip) else SHARED
+                    break
+                if np.size(step[1]) == 1 and np.abs(step[1]).max() > MAX_SHIFT:
+                    found[op] = Skip("so large a shift rounds the result, and may be meant to")
                     break
                 factor, shift = step[0] * factor, step[0] * shift + step[1]
             found[op] = Skip("it is folded along with the op after it")

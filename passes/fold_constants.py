@@ -1,8 +1,8 @@
 """Computes ahead of time what no run can change.
 
 Left alone: an op that is random, writes state, or depends on a run-time size or on the step; one
-that would fail; and one whose result would make the program larger by over `MAX_GROWTH` bytes,
-so that a broadcast stays a broadcast. A weight or a table is never stored twice, or made larger.
+that would fail; and one whose result would take more bytes than what it replaces, so that a
+broadcast stays a broadcast and a shared table is not stored twice.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program
 from graphdrop.runtime.executor import Executor
 from graphdrop.transforms.lowering import lower
 
+# By how much a value on the way to a folded result may exceed what it is computed from.
 MAX_GROWTH = 4096
 # What the values inside an op's formula may take, beyond the size of its own inputs and results.
 MAX_WORKSPACE = 1 << 26
@@ -53,9 +54,13 @@ class _Folding:
         self.known: dict[Variable, Variable | None] = {weight: weight for weight in weights}
         self.values: dict[Variable, Array] = {}
         self.obstacles: dict[Op, Skip] = {}
+        # What a file spends on an op, and on all that only it needs.
+        self.costs: dict[Op, int] = {}
         for op in program.ops:
             if obstacle := self._obstacle(op) or self._fold(op):
                 self.obstacles[op] = obstacle
+            else:
+                self.costs[op] = self._cost(op)
 
     def replacements(self, op: Op) -> Sequence[Variable] | Skip:
         if op in self.obstacles:
@@ -64,7 +69,19 @@ class _Folding:
             return Skip("it is a constant already")
         if not all(y in self.values for y in op.outputs):
             return Skip("it is folded along with its reader")
+        if (growth := sum(map(bytes_of, op.outputs)) - self.costs[op]) > 0:
+            return Skip(f"storing its result would take {growth:,} more bytes")
         return [self._declared(y) for y in op.outputs]
+
+    def _cost(self, op: Op) -> int:
+        if op.definition is ops.constant:
+            return bytes_of(op.outputs[0])
+        own = [x for x in set(op.inputs) if is_private(x)]
+        costs = (
+            self.costs[x.producer] // len(x.producer.outputs) if x.producer else bytes_of(x)
+            for x in own
+        )
+        return NODE_BYTES + sum(costs)
 
     def _obstacle(self, op: Op) -> Skip | None:
         if not all(x in self.known for x in op.inputs):
@@ -79,11 +96,7 @@ class _Folding:
             return Skip("it only gives a constant another name")
         freed = sum(bytes_of(x) for x in set(op.inputs) if is_private(x))
         growth = sum(map(bytes_of, op.outputs)) - freed
-        reads_array = any(self.known[x] is not None or _is_table(x) for x in op.inputs)
-        if (
-            growth > (NODE_BYTES if reads_array else MAX_GROWTH)
-            and op.definition is not ops.constant
-        ):
+        if growth > MAX_GROWTH and op.definition is not ops.constant:
             return Skip(f"storing its result would take {growth:,} more bytes")
         return None
 
@@ -125,12 +138,6 @@ def _of_constants(program: Program) -> _Folding:
 def _of_weights(program: Program) -> _Folding:
     stored = [value for value in program.declarations if value.is_stored]
     return _Folding(program, [value for value in stored if not program.writer(value)])
-
-
-def _is_table(value: Variable) -> bool:
-    """Whether `value` is an array constant that would stay for its other readers."""
-    is_array = value.producer is not None and value.producer.definition is ops.constant
-    return is_array and not is_private(value) and bytes_of(value) > NODE_BYTES
 
 
 def _window_length(op: Op) -> int:

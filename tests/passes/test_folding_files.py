@@ -22,9 +22,10 @@ MATRIX, ROWS, IMAGE = (4, 4), (2, 4, 4), (2, 4, 7, 7)
 def optimized_operators(body, shape, folder, dtype="float32"):
     """Of the written file, which is no larger than its source and agrees with it."""
     arrays = {name: normal(*size, seed=i) for i, (name, size) in enumerate(SHAPES.items())}
-    arrays |= {"v": 0.5 + normal(6) ** 2, "half": np.float32(0.5)}
-    arrays = {name: array.astype(dtype) for name, array in arrays.items()} | SETTINGS
-    used = {name: arrays[name] for name in re.findall(r"\w+", body) if name in arrays}
+    arrays |= {"v": 0.5 + normal(6) ** 2, "half": np.float32(0.5), "huge": np.float32(1.5 * 2**23)}
+    names = re.findall(r"\w+", body)
+    used = {name: arrays[name].astype(dtype) for name in names if name in arrays}
+    used |= {name: SETTINGS[name] for name in names if name in SETTINGS}
     element = "float" if dtype == "float32" else dtype
     source = model_of(f"({element}{list(shape)} x) => ({element}[] y) {{ {body} }}", **used)
     source = onnx.shape_inference.infer_shapes(source)
@@ -102,6 +103,11 @@ def optimized_operators(body, shape, folder, dtype="float32"):
 )
 def test_what_is_left_of_a_chain(body, shape, expected, dtype, tmp_path):
     assert optimized_operators(body, shape, tmp_path, dtype) == expected
+
+
+def test_rounding_by_a_large_shift_stays(tmp_path):
+    body = "a = Conv(x, K, c) h = Add(a, huge) y = Sub(h, huge)"
+    assert optimized_operators(body, IMAGE, tmp_path) == "Conv Add Sub"
 
 
 def test_constants_fold_as_weights_do(program):
