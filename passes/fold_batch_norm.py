@@ -32,12 +32,11 @@ from graphdrop.passes.attention import leads_to_scores
 from graphdrop.passes.merge_chains import slope_and_bias
 from graphdrop.passes.weights import (
     LINEAR,
-    SHARED,
     derived,
     exact,
     freed_bytes,
     is_fixed,
-    is_own,
+    must_stay,
     out_of_range,
     stored_name,
     weight_side,
@@ -95,7 +94,7 @@ def _followed(linear: Op, axis: int) -> dict[Op, _Chain | Skip]:
     (y,), found = linear.outputs, dict[Op, _Chain | Skip]()
     channels = cast(int, y.shape[axis])
     factor, shift, path, longest = np.ones(channels), np.zeros(channels), [], None
-    may_scale = is_own(linear.inputs[cast(int, weight_side(linear))])
+    stays = must_stay(linear.inputs[cast(int, weight_side(linear))])
     while is_private(y):
         (op,) = program_of(y).readers(y)
         path.append(op)
@@ -106,8 +105,10 @@ def _followed(linear: Op, axis: int) -> dict[Op, _Chain | Skip]:
         else:
             with np.errstate(all="ignore"):
                 step = _as_affine(op, y, axis)
-                if isinstance(step, Skip) or not (may_scale or np.all(step[0] == 1)):
-                    found[op] = step if isinstance(step, Skip) else SHARED
+                if stays is not None and not isinstance(step, Skip) and np.any(step[0] != 1):
+                    step = stays
+                if isinstance(step, Skip):
+                    found[op] = step
                     break
                 if np.size(step[1]) == 1 and np.abs(step[1]).max() > MAX_SHIFT:
                     found[op] = Skip("so large a shift rounds the result, and may be meant to")

@@ -18,7 +18,7 @@ from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
-from graphdrop.passes.weights import NODE_BYTES, bytes_of, derived
+from graphdrop.passes.weights import NODE_BYTES, TOO_LARGE, bytes_of, derived, is_too_large
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program_of, rule
 from graphdrop.runtime.executor import Executor
 from graphdrop.transforms.lowering import lower
@@ -94,6 +94,8 @@ class _Folding:
             return IN_A_GRADIENT
         if op.definition is ops.identity and not op.inputs[0].is_temporary:
             return Skip("it only gives a constant another name")
+        if any(map(is_too_large, op.inputs)):
+            return TOO_LARGE
         freed = sum(bytes_of(x) for x in set(op.inputs) if is_private(x))
         growth = sum(map(bytes_of, op.outputs)) - freed
         if growth > MAX_GROWTH and op.definition is not ops.constant:

@@ -24,11 +24,10 @@ from graphdrop.ops.normalization import uses_running_statistics
 from graphdrop.passes.attention import leads_to_scores
 from graphdrop.passes.weights import (
     LINEAR,
-    SHARED,
     derived,
     exact,
     is_fixed,
-    is_own,
+    must_stay,
     out_of_range,
     stored_name,
     weight_side,
@@ -100,8 +99,8 @@ def _receiver(scale: Op) -> tuple[Op, int, list[Op]] | Skip:
     side, bias = weight_side(source), source.inputs[2:3]
     if side is None or source.writes or not all(map(is_fixed, bias)):
         return Skip("the op before it has no weights that stay fixed")
-    if not all(map(is_own, (source.inputs[side], *bias))):
-        return SHARED
+    if reason := must_stay(source.inputs[side], *bias):
+        return reason
     return source, side, crossed
 
 
@@ -112,7 +111,7 @@ def _is_taken_by_every_reader(value: Variable) -> bool:
         while op.inputs[0] is x and _lets_factor_through(op) and is_private(x := op.outputs[0]):
             (op,) = program.readers(x)
         side = weight_side(op) if op.definition in (*LINEAR, ops.batch_norm) else None
-        return side is not None and op.inputs[1 - side] is x and is_own(op.inputs[side])
+        return side is not None and op.inputs[1 - side] is x and not must_stay(op.inputs[side])
 
     program = program_of(value)
     return not program.is_output(value) and all(takes(op, value) for op in program.readers(value))
@@ -174,8 +173,8 @@ def _without_scales(path: Sequence[Op], value: Variable) -> Variable:
 
 def _scaled(inputs: Sequence[Variable], factors: Mapping[int, float]) -> list[Variable] | Skip:
     """`inputs`, with a multiple in place of each weight whose position is in `factors`."""
-    if not all(is_own(x) for i, x in enumerate(inputs) if i in factors):
-        return SHARED
+    if reason := must_stay(*(x for i, x in enumerate(inputs) if i in factors)):
+        return reason
     scaled = {i: exact(x) * factors[i] for i, x in enumerate(inputs) if i in factors}
     return out_of_range(inputs[min(scaled)].dtype, *scaled.values()) or [
         derived(f"{stored_name(x)}.scaled", scaled[i].astype(x.dtype), x) if i in scaled else x

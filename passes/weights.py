@@ -10,6 +10,7 @@ import numpy as np
 
 from graphdrop import ops
 from graphdrop.ir.op import Op
+from graphdrop.ir.program import Program
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import FLOAT16, FLOAT64, Array, DType
@@ -17,13 +18,16 @@ from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import parameter
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
-from graphdrop.rewrite import Skip, is_private, program_of
+from graphdrop.rewrite import Skip, analysis, is_private, program_of
 
 # Ops that multiply their first two inputs, and add the third if there is one.
 LINEAR = (ops.fc, ops.matmul, ops.einsum, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
 # About the least that a file spends on a node, so a pass that removes one may store this much.
 NODE_BYTES = 16
-SHARED = Skip("others read the weight too, so it would be stored twice")
+# Past this, the new weights that are held beside the old ones may add only an eighth to them.
+LARGE_MODEL_BYTES = 2**31 - 1
+TOO_LARGE = Skip("the model is over 2 GiB, so its large weights are not copied")
+_SHARED = Skip("others read the weight too, so it would be stored twice")
 
 _VIEWS = (ops.reshape, ops.transpose, ops.identity)
 
@@ -52,6 +56,23 @@ def is_own(value: Variable) -> bool:
     values = _viewed(value)
     is_fill = (op := values[-1].producer) is not None and op.definition is ops.fill_constant
     return all(map(is_private, values)) and not (is_fill and bytes_of(value) > NODE_BYTES)
+
+
+def is_too_large(value: Variable) -> bool:
+    return value.is_stored and bytes_of(value) > _most_bytes_to_copy(program_of(value))
+
+
+@analysis
+def _most_bytes_to_copy(program: Program) -> float:
+    sizes = [bytes_of(value) for value in program.declarations if value.is_stored]
+    return sum(sizes) / len(sizes) / 8 if sum(sizes) > LARGE_MODEL_BYTES else math.inf
+
+
+def must_stay(*values: Variable) -> Skip | None:
+    """Why these fixed values cannot be replaced by new ones."""
+    if any(is_too_large(_viewed(value)[-1]) for value in values):
+        return TOO_LARGE
+    return None if all(map(is_own, values)) else _SHARED
 
 
 def bytes_of(value: Variable, shortest_axis: int = 0) -> int:
