@@ -18,6 +18,7 @@ from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
+from graphdrop.ops.opaque import OPAQUE
 from graphdrop.passes.weights import NODE_BYTES, TOO_LARGE, bytes_of, derived, is_too_large
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, analysis, is_private, program_of, rule
 from graphdrop.runtime.executor import Executor
@@ -86,6 +87,8 @@ class _Folding:
     def _obstacle(self, op: Op) -> Skip | None:
         if not all(x in self.known for x in op.inputs):
             return _VARIES
+        if op.definition in OPAQUE:
+            return Skip("graphdrop cannot run it")
         if op.is_random or op.writes:
             return Skip("it makes new draws on each run" if op.is_random else "it updates state")
         if op.symbols or symbols_in(tuple(y.shape for y in op.outputs)):

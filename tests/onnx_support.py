@@ -1,5 +1,7 @@
 """Small ONNX models written as text, and ONNX Runtime as the judge of what they compute."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -65,15 +67,23 @@ def floats(*values):
     return np.array(values, "float32")
 
 
+def without_source(program):
+    """A copy knows no file, so the writers export all of it."""
+    return copy.deepcopy(program)
+
+
 def assert_runs_alike(model, folder, *feeds, executor=NODES):
-    """As loaded, as optimized, and as written back, it computes what ONNX Runtime does."""
+    """As loaded, as optimized, and as written in both ways, it computes what ONNX Runtime does."""
     program, original = loaded(model, folder), session(model)
     optimized = gd.optimize_for_inference(program)
-    gd.onnx.save(optimized, folder / "saved.onnx")
-    saved = session(folder / "saved.onnx")
+    gd.onnx.save(optimized, folder / "reused.onnx")
+    gd.onnx.save(without_source(optimized), folder / "saved.onnx")
+    files = [session(folder / name) for name in ("reused.onnx", "saved.onnx")]
     for feed in feeds:
         expected = original.run(None, feed)
         assert_agree(executor.run(program, feed), expected)
         assert_agree(executor.run(optimized, feed), expected)
-        assert_agree(saved.run(None, {x.name: feed[x.name] for x in saved.get_inputs()}), expected)
+        for saved in files:
+            own = {x.name: feed[x.name] for x in saved.get_inputs()}
+            assert_agree(saved.run(None, own), expected)
     return program

@@ -72,7 +72,11 @@ def dropouts(program: Program) -> list[tuple[Op, Op]]:
     """
     forward = [op for op in program.ops if op.role == "forward" and op.outputs]
     pairs = ((holder, op) for holder in forward for op in leaves([holder]))
-    return [(holder, op) for holder, op in pairs if op.is_random or op.definition in FAMILY]
+    return [
+        (holder, op)
+        for holder, op in pairs
+        if op.is_random or op.definition in (*FAMILY, ops.opaque_dropout)
+    ]
 
 
 def outputs_a_loss(program: Program) -> bool:

@@ -27,6 +27,8 @@ class Origin(NamedTuple):
     role: Role = "forward"
     # The name of the result that a backward op differentiates, or the loss an update lowers.
     serves: str | None = None
+    # It is one of several that are a single node in a file, and so cost nothing there as they are.
+    is_sealed: bool = False
 
 
 class Signature(NamedTuple):

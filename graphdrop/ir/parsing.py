@@ -20,7 +20,8 @@ from graphdrop.ir.printing import PLAIN_NAME
 from graphdrop.ir.program import Program
 from graphdrop.ir.registry import definition_of
 from graphdrop.ir.types import (
-    SHORT_NAMES,
+    FOREIGN,
+    TYPE_NAMES,
     Array,
     TensorType,
     as_array,
@@ -59,7 +60,7 @@ _OP = re.compile(
     rf"(?P<type>\w++)\s*+\(\s*+(?P<inputs>(?:{_NAME}[\s,]*+)*+)(?P<attrs>.*)\)"
     rf"(?:\s*+(?P<role>backward|update)(?:\s++for\s++(?P<serves>{_NAME}))?)?"
 )
-_DTYPES = {name: dtype for dtype, name in SHORT_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -163,6 +164,8 @@ class _Reader:
         if kind == "input":
             self.program.declare(name, type, kind, location)
             return
+        if type.dtype == FOREIGN:
+            raise ValueError("only an input can be foreign")
         value = self.invent(type, kind) if self.state is None else _stored(self.state, name)
         if type_of(value) != type:
             raise ValueError(f"the stored array is {type_of(value)}")

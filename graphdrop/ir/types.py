@@ -24,6 +24,9 @@ SHORT_NAMES: dict[DType, str] = {
     FLOAT32: "f32",
     FLOAT64: "f64",
 }
+# For a value of an imported file that is none of those, and that only opaque ops can take.
+FOREIGN = np.dtype("V1")
+TYPE_NAMES: dict[DType, str] = SHORT_NAMES | {FOREIGN: "foreign"}
 _OWN_DTYPES = {dtype: dtype for dtype in SHORT_NAMES}  # `longlong` equals int64, but is not it.
 
 MAX_AXES = 64  # As in NumPy.
@@ -35,7 +38,7 @@ class TensorType(NamedTuple):
     shape: Shape
 
     def __str__(self) -> str:
-        name = SHORT_NAMES.get(self.dtype, self.dtype.name)
+        name = TYPE_NAMES.get(self.dtype, self.dtype.name)
         return f"{name}[{','.join(map(str, self.shape))}]"
 
 

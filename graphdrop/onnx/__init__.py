@@ -15,6 +15,7 @@ def load(path: PathLike) -> Program:
     """The model in an ONNX file, as a training program whose ops each have the file's mode.
 
     Its weights are parameters, and its inputs, outputs and other values keep their names.
+    A node that graphdrop cannot run is an opaque op.
     """
     import_extra("onnx", extra="onnx")
     from graphdrop.onnx.importer.files import read_model
@@ -24,10 +25,12 @@ def load(path: PathLike) -> Program:
     return to_program(read_model(path), source=path, folder=os.path.dirname(os.path.abspath(path)))
 
 
-def save(program: Program, path: PathLike, opset: int = 18) -> None:
+def save(program: Program, path: PathLike, opset: int | None = None) -> None:
     """Write what computes `program.outputs`, with run-time sizes left symbolic.
 
     Each op keeps its mode, so export the result of `optimize_for_inference` to deploy a model.
+    A loaded program keeps its file's opset, and the nodes that no pass has changed. Any other
+    is written at opset 18, unless `opset` says otherwise.
     """
     import_extra("onnx", extra="onnx")
     from graphdrop.onnx.exporter.files import write_model

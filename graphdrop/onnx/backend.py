@@ -48,7 +48,7 @@ class PreparedModel(base.BackendRep):
         model = copy.deepcopy(self._model)
         while True:
             try:
-                return to_program(copy.deepcopy(model), source=model.graph.name)
+                return to_program(copy.deepcopy(model), source=model.graph.name, strict=True)
             except FormatError as error:
                 cause = error.__cause__
                 if not (isinstance(cause, NotKnownError) and cause.culprit.kind == "input"):

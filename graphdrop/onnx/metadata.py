@@ -15,6 +15,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 _PREFIX = "onnx:"
 _FIELDS = ("doc_string", "domain", "model_version", "graph.name", "graph.doc_string")
 _AXIS_NAMES = _PREFIX + "output_axes"
+_INPUT_TYPES = _PREFIX + "input_types"
 
 
 def metadata_of(model: ModelProto) -> dict[str, str]:
@@ -29,8 +30,19 @@ def metadata_of(model: ModelProto) -> dict[str, str]:
     return metadata
 
 
+def note_input_types(metadata: dict[str, str], inputs: Sequence[ValueInfoProto]) -> None:
+    """For the inputs whose types a program cannot express."""
+    if inputs:
+        metadata[_INPUT_TYPES] = json.dumps({x.name: x.SerializeToString().hex() for x in inputs})
+
+
+def input_types(metadata: Mapping[str, str]) -> dict[str, ValueInfoProto]:
+    noted = json.loads(metadata.get(_INPUT_TYPES, "{}"))
+    return {name: ValueInfoProto.FromString(bytes.fromhex(data)) for name, data in noted.items()}
+
+
 def add_metadata(model: ModelProto, metadata: Mapping[str, str]) -> None:
-    rest = dict(metadata)
+    rest = {key: value for key, value in metadata.items() if key != _INPUT_TYPES}
     for path in _FIELDS:
         if _PREFIX + path in rest:
             owner, name = _field(model, path)

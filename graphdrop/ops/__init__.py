@@ -62,6 +62,9 @@ from graphdrop.ops.normalization import layer_norm as layer_norm
 from graphdrop.ops.normalization import lrn as lrn
 from graphdrop.ops.normalization import rms_norm as rms_norm
 from graphdrop.ops.normalization import standardize as standardize
+from graphdrop.ops.opaque import opaque as opaque
+from graphdrop.ops.opaque import opaque_dropout as opaque_dropout
+from graphdrop.ops.opaque import opaque_random as opaque_random
 from graphdrop.ops.padding import pad as pad
 from graphdrop.ops.pooling import pool1d as pool1d
 from graphdrop.ops.pooling import pool2d as pool2d

@@ -36,6 +36,7 @@ class Skip:
 
 # A backward op is the only sign that the op it serves has a gradient, so tidying leaves it.
 IN_A_GRADIENT = Skip("it is part of a gradient")
+_SEALED = Skip("it is part of a single node of its file, which is written back as it came")
 
 
 class Skipped(NamedTuple):
@@ -115,9 +116,14 @@ def program_of(value: Variable) -> Program:
 
 
 def is_private(value: Variable) -> bool:
-    """Whether `value` goes away with its reader: it has only one, and is not an output."""
+    """Whether `value` goes away with its reader: it has only one, and is not an output.
+
+    One that is part of a node which graphdrop loaded as several ops never does.
+    """
     program = program_of(value)
-    return len(program.readers(value)) == 1 and not program.is_output(value)
+    ops = [*program.readers(value), *filter(None, [value.producer])]
+    is_sealed = any(op.origin.is_sealed for op in ops)
+    return len(program.readers(value)) == 1 and not program.is_output(value) and not is_sealed
 
 
 def analysis(function: Callable[[Program], T]) -> Callable[[Program], T]:
@@ -159,6 +165,8 @@ class Rule:
         self.preserves_values = preserves_values
         self.reads_weights = reads_weights
         self.inside = inside
+        # Of the built-in rules, only those that look inside ops have a use for a sealed one.
+        self._tidies = inside is None and function.__module__.startswith("graphdrop.passes.")
 
     def __call__(self, program: Program) -> Program:
         """The rewritten program. `program` and its state are left as they were."""
@@ -209,7 +217,7 @@ class Rule:
                 draft.keep(op)
                 continue
             with Building(draft, op.origin):
-                outcome = self.function(op)
+                outcome = _SEALED if op.origin.is_sealed and self._tidies else self.function(op)
             if outcome is None or isinstance(outcome, Skip):
                 reason = outcome.reason if outcome else "it returned None"
                 skipped.append(Skipped(self.name, op, reason))

@@ -16,6 +16,7 @@ from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, Requirement, Size, substitute, symbols_in
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.opaque import refuse_opaque
 from graphdrop.transforms.attention import find_attention
 from graphdrop.transforms.outlining import Finder, Outline, outline
 
@@ -48,13 +49,20 @@ def lower(
     keep: Keep | None = None,
     update: bool = True,
     whole: Collection[OpDef] = (),
+    given: Sequence[Variable] = (),
 ) -> Lowered:
     """The primitives that compute `fetches` and, in training, the state's `update`.
 
-    The `whole` ops, which a device takes as they are, stay so and replace their patterns.
+    The `whole` ops, which a device takes as they are, stay so and replace their patterns. The
+    results that are `given` are taken as feeds.
     """
     update = update and not program.is_test
-    named = program.needed_ops(fetches) if update else needed_ops(program.ops, fetches)
+    skipped = {value.producer for value in given}
+    others = [op for op in program.ops if op not in skipped]
+    named = program.needed_ops(fetches) if update else needed_ops(others, fetches)
+    declarations = [*program.needed_declarations(named, fetches), *given]
+    if keep is None:
+        refuse_opaque(named, declarations)
     requirements = [(need, op) for op in named for need in op.signature.requirements]
     equal = unify(need for need, _ in requirements)
     finders = [(each, find) for each, find in _FINDERS.items() if each in whole]
@@ -67,9 +75,11 @@ def lower(
     def new(old: Any) -> Any:
         return values[old] if isinstance(old, Variable) else substitute(old, equal)
 
-    for old in program.needed_declarations(named, fetches):
+    for old in declarations:
         type = TensorType(old.dtype, substitute(old.shape, equal))
-        values[old] = graph.declare(old.name, type, old.kind, old.location)
+        values[old] = graph.declare(
+            old.name, type, old.kind if old.is_stored else "input", old.location
+        )
     for op in named:
         attrs = {key: substitute(value, equal) for key, value in op.attrs.items()}
         with Building(graph, op.origin):
@@ -88,7 +98,9 @@ def lower(
     declared = [
         twin
         for old, twin in values.items()
-        if old.kind != "result" and (twin in read or symbols_in(old.shape))
+        if twin.name == old.name
+        and twin.producer is None
+        and (twin in read or symbols_in(old.shape))
     ]
     feeds = [variable for variable in declared if variable.kind == "input"]
     state = [variable for variable in declared if variable.is_stored]

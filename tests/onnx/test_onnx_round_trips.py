@@ -15,6 +15,7 @@ from onnx_support import (
     normal,
     operators,
     session,
+    without_source,
 )
 from support import onnx_runner, op_types
 
@@ -70,7 +71,7 @@ def test_a_node_is_one_op_and_is_written_as_itself(tmp_path, node, opset):
     model, path = one_node(node, opset), tmp_path / "saved.onnx"
     program = loaded(model, tmp_path)
     assert len([kind for kind in op_types(program) if kind != "constant"]) == 1
-    run_exported = onnx_runner(program, path, opset=opset)
+    run_exported = onnx_runner(without_source(program), path, opset=opset)
     assert [kind for kind in operators(path) if kind != "Constant"] == [model.graph.node[0].op_type]
     for feed in (feed_of(1, 4, 5, 6), feed_of(2, 4, 8, 7)):
         expected = session(model).run(None, feed)

@@ -30,6 +30,7 @@ def test_every_op_has_a_sample():
         for name, op in REGISTRY.items()
         if op.function.__module__.startswith("graphdrop")
         and op.function.__module__ != "graphdrop.distributed.collectives"  # They need a job.
+        and op.function.__module__ != "graphdrop.ops.opaque"  # They never run.
     }
     # An internal op cannot stand alone, so it is enough that a sample's lowering has it.
     lowered = {op.type for s in SAMPLES for p in [s.program()] for op in lower(p, p.outputs).ops}

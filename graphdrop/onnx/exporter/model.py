@@ -1,12 +1,14 @@
-"""Writes a program as an ONNX model."""
+"""Writes a program as an ONNX model: by the nodes it was loaded from, or else by the writers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import onnx
-from onnx import helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import located
@@ -15,115 +17,283 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size, symbols_in
-from graphdrop.ir.types import Array
+from graphdrop.ir.types import FOREIGN, Array
 from graphdrop.ir.variable import Variable
+from graphdrop.onnx import graphs
 from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they add to WRITERS)
 from graphdrop.onnx.exporter import indexed as indexed_writers  # noqa: F401
+from graphdrop.onnx.exporter import opaque as opaque_writer  # noqa: F401
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
-from graphdrop.onnx.metadata import add_metadata
+from graphdrop.onnx.exporter.reuse import Reuse
+from graphdrop.onnx.metadata import add_metadata, input_types
+from graphdrop.onnx.source import SOURCES, Source
+from graphdrop.ops.opaque import OPAQUE
 from graphdrop.transforms.lowering import lower
 
-OLDEST_OPSET = 13
+OLDEST_OPSET, USUAL_OPSET = 13, 18
 NEWEST_OPSET = 28  # The newest that ONNX Runtime accepts.
 
 
-def to_model(program: Program, opset: int) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The model, and the values of its initializers that have no data yet."""
+def to_model(program: Program, opset: int | None) -> tuple[ModelProto, dict[str, Array]]:
+    """The model, and by name the arrays of the initializers that it leaves without data."""
     if not isinstance(program, Program):
         raise TypeError(f"expected a Program, got {type(program).__name__}")
-    if not OLDEST_OPSET <= integer("opset", opset) <= NEWEST_OPSET:
-        raise ValueError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, got {opset}")
     program = single_process(program) if is_data_parallel(program) else program
-    opsets = [helper.make_opsetid("", opset)]
-    oldest = helper.find_min_ir_version_for(opsets)  # Runtimes refuse an IR newer than theirs.
-    model = helper.make_model(
-        _to_graph(program, opset),
-        opset_imports=opsets,
-        ir_version=oldest,
-        producer_name="graphdrop",
-    )
-    add_metadata(model, program.metadata)
-    names = [tensor.name for tensor in model.graph.initializer if tensor.name in program.state]
-    return model, program.state.views(names)
-
-
-def _to_graph(program: Program, opset: int) -> onnx.GraphProto:
-    outputs = list(dict.fromkeys(program.outputs))
-    if not outputs:
+    if not program.outputs:
         raise ValueError("the program has no outputs to export")
+    source = SOURCES.get(program.lineage)
+    opaque = (graphs.unpacked(op.attrs["node"]) for op in program.ops if op.definition in OPAQUE)
+    origin = source.model if source else next(opaque, None)
+    own = origin and (graphs.opset_of(origin) or onnx.defs.onnx_opset_version())
+    if own and opset is None and own < USUAL_OPSET:
+        with suppress(ValueError):  # What the passes made may need a later opset.
+            return _Export(program, own, source).model()
+    elif own and (opset is None or integer("opset", opset) == own):
+        return _Export(program, own, source).model()
+    opset = USUAL_OPSET if opset is None else integer("opset", opset)
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise ValueError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, got {opset}")
+    return _Export(program, opset, None).model()
 
-    def has_writer(definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
-        applies = CONDITIONS.get(definition)
-        return bool(WRITERS.get(definition)) and (
-            applies is None or applies(opset, *inputs, **attrs)
+
+class _Export:
+    def __init__(self, program: Program, opset: int, source: Source | None) -> None:
+        self.program, self.source, self.outputs = program, source, dict.fromkeys(program.outputs)
+        self.builder = Builder(opset, program, source.model if source else None)
+        self.reuse = source and Reuse(program, source, self.builder)
+        self.input_types = input_types(program.metadata)
+        # The inputs that the writers read, or take a size from.
+        self.fed: set[str] = set()
+
+    def model(self) -> tuple[ModelProto, dict[str, Array]]:
+        builder, source = self.builder, self.source
+        names = self._give_names(self._add_values())
+        if source:
+            model = _without_nodes(source.model)
+        else:
+            opsets = [helper.make_opsetid("", builder.opset)]
+            oldest = helper.find_min_ir_version_for(opsets)  # Runtimes refuse a newer IR.
+            graph = GraphProto(name="graphdrop")
+            model = helper.make_model(
+                graph, opset_imports=opsets, ir_version=oldest, producer_name="graphdrop"
+            )
+            model.ir_version = max(oldest, builder.ir_version)
+            model.opset_import.extend(
+                helper.make_opsetid(*each) for each in builder.domains.items()
+            )
+        self._fill(model.graph, names)
+        model.functions.extend(graphs.called(model.graph.node, builder.functions).values())
+        if source:
+            order = {key: at for at, key in enumerate(builder.source_functions)}
+            model.functions.sort(key=lambda f: order.get((f.domain, f.name, f.overload), -1))
+        add_metadata(model, self.program.metadata)
+        stored = (tensor.name for tensor in model.graph.initializer)
+        weights = {name: builder.weights[name] for name in stored if name in builder.weights}
+        if source:
+            self._complete_outputs(model, weights)
+            if self.program.is_test and graphs.bytes_of(model, weights) > source.nbytes:
+                model.ClearField("producer_name")  # Even "Identity" is longer than "Dropout".
+        return model, weights
+
+    def _complete_outputs(self, model: ModelProto, weights: Mapping[str, Array]) -> None:
+        """The standard wants each output's shape, but an optimized file must not grow."""
+        for declared, y in zip(model.graph.output, self.outputs, strict=True):
+            if (
+                self.source
+                and y.dtype != FOREIGN
+                and not declared.type.tensor_type.HasField("shape")
+            ):
+                whole = self._described(y).type
+                size = graphs.bytes_of(model, weights) + whole.ByteSize()
+                if not self.program.is_test or size <= self.source.nbytes:
+                    declared.type.CopyFrom(whole)
+
+    def _add_values(self) -> dict[Variable, str]:
+        """Add the nodes, and return what they call the values that have names to keep."""
+        builder, reuse = self.builder, self.reuse
+        needed, reused = self._plan()
+        names = {x: x.name for x in self.program.inputs}
+        for x in self.program.inputs:
+            if x.name in self.input_types and x.dtype != FOREIGN:
+                names[x] = builder.widened_input(x.name)
+        made = [y for y in needed if y.producer and y not in reused]
+        wanted = [y for y in made if y in reused.read or not self._is_unnamed(y)]
+        # The writers go first, in one lowering, so stand-ins name what the file's nodes will give.
+        stand_ins = {y: builder.fresh("#") for y in needed if y in reused}
+        first = len(builder.nodes)
+        written = self._lowered(wanted, names | stand_ins)
+        last, settled = len(builder.nodes), dict[str, str]()
+        builder.check_opset(builder.nodes[first:last])
+        for y in needed:
+            if y.is_stored:
+                names[y] = self._weight(y) if y in self.outputs else ""
+            elif reuse and y in reused:
+                names[y] = settled[stand_ins[y]] = reuse.write(y)
+            elif y in written:
+                names[y] = settled.get(written[y], written[y])
+            if reuse and names.get(y):
+                reuse.note(y, names[y])
+        for node in builder.nodes if settled else ():
+            graphs.rename(node, settled)
+        return {y: names[y] for y in (*self.outputs, *needed) if names.get(y) and (
+            y in self.outputs or (y.producer and not self._is_unnamed(y))
+        )}  # fmt: skip
+
+    def _plan(self) -> tuple[list[Variable], _Reused]:
+        """In order, the values that are needed. Also those that the file's nodes can give."""
+        reused, needed = _Reused(), {*self.outputs, *self.program.inputs}
+        reused.read.update(self.outputs)
+        for op in reversed(self.program.ops):
+            results = [y for y in op.outputs if y in needed]
+            plans = [self.reuse.plan(y) if self.reuse else None for y in results]
+            if results and all(plan is not None for plan in plans):
+                reused.update(results)
+                leaves = [x for plan in plans for x in plan or ()]
+                reused.read.update(leaves)
+                needed.update(leaves)
+            elif results:
+                needed.update(op.inputs)
+        values = [*self.program.declarations, *(y for op in self.program.ops for y in op.outputs)]
+        return [value for value in values if value in needed], reused
+
+    def _is_unnamed(self, value: Variable) -> bool:
+        return value.is_temporary and not (self.source and value.name in self.source.values)
+
+    def _weight(self, value: Variable) -> str:
+        if self.reuse:
+            return self.reuse.weight(value)
+        is_new = value.name not in self.builder.weights
+        return (
+            self.builder.weight(value.name, self.builder.arrays[value.name])
+            if is_new
+            else value.name
         )
 
-    # The values on the way are fetched only to learn which nodes should carry their names.
-    inner = [y for op in needed_ops(program.ops, outputs) for y in op.outputs if not y.is_temporary]
-    lowered = lower(program, outputs + inner, keep=has_writer, update=False)
-    results = lowered.results[: len(outputs)]
-    ops = needed_ops(lowered.ops, results)
-    read = {*results, *(x for op in ops for x in op.inputs)}
-    fed = {x.name for x in lowered.feeds if x in read or symbols_in(x.shape)}
-    # An input that nothing at all reads is part of the interface, as it was in a loaded file.
-    inputs = [x for x in program.inputs if x.name in fed or not program.readers(x)]
-    builder = Builder(opset, program, inputs)
-    names = _add_nodes(builder, ops, lowered.feeds + lowered.state)
-    twins = zip(outputs + inner, lowered.results, strict=True)
-    _give_names(builder, {own: names[twin] for own, twin in twins if twin in names}, outputs)
-    return helper.make_graph(
-        builder.nodes,
-        "graphdrop",
-        [_described(variable) for variable in inputs],
-        [_described(variable) for variable in outputs],
-        [_without_data(x) for x in lowered.state if x in read] + builder.initializers,
-    )
+    def _lowered(
+        self, wanted: Sequence[Variable], given: Mapping[Variable, str]
+    ) -> dict[Variable, str]:
+        """Write `wanted` through the writers, from the values that are `given` these names."""
+        builder, program = self.builder, self.program
+
+        def has_writer(definition: OpDef, inputs: Sequence[Variable], attrs: Any) -> bool:
+            applies = CONDITIONS.get(definition)
+            return bool(WRITERS.get(definition)) and (
+                applies is None or applies(builder.opset, *inputs, **attrs)
+            )
+
+        results = [y for y in given if y.producer]
+        lowered = lower(program, wanted, keep=has_writer, update=False, given=results)
+        ops = needed_ops(lowered.ops, lowered.results)
+        read = {*lowered.results, *(x for op in ops for x in op.inputs)}
+        self.fed = {x.name for x in lowered.feeds if x in read or symbols_in(x.shape)}
+        names = {x: given[program.var(x.name)] for x in lowered.feeds}
+        names |= {x: self._weight(program.var(x.name)) for x in lowered.state if x in read}
+        for x in lowered.feeds:
+            builder.note_sizes(x, names[x])
+        for op in ops:
+            names.update(zip(op.outputs, _written(builder, op, names), strict=True))
+        return {y: names[twin] for y, twin in zip(wanted, lowered.results, strict=True)}
+
+    def _give_names(self, written: Mapping[Variable, str]) -> dict[str, str]:
+        """Name nodes' results after the program's values. An output gets an Identity if need be.
+
+        Returns the former name of each output.
+        """
+        builder, outputs = self.builder, set(self.outputs)
+        free = {name for node in builder.nodes for name in node.output}
+        free.difference_update(y.name for y in outputs if written[y] == y.name)
+        renamed: dict[str, str] = {}
+        for value, name in written.items():
+            if name in free:
+                free.remove(name)
+                renamed[name] = value.name
+            elif value in outputs and name != value.name:
+                renamed[builder.node("Identity", name)] = value.name
+        for name in set(renamed.values()).intersection(builder.taken).difference(renamed):
+            renamed[name] = builder.fresh("")  # It is another value's now.
+        builder.rename({old: new for old, new in renamed.items() if old != new})
+        return {y.name: written[y] for y in self.outputs}
+
+    def _fill(self, graph: GraphProto, former: Mapping[str, str]) -> None:
+        builder, old = self.builder, self.source.model.graph if self.source else GraphProto()
+        ranks = self.reuse.producers if self.reuse else {}
+        builder.fuse_input_casts()
+        nodes = _in_order(builder.nodes, ranks, lambda node: next(filter(None, node.output)))
+        graph.node.extend(graphs.live_nodes(nodes, former))
+        declared = {y.name: y for y in old.output}
+        graph.output.extend(
+            declared.get(y.name) or self._described(y, builder.types.get(former[y.name]))
+            for y in self.outputs
+        )
+        used = set(graphs.read_in(graph))
+        ranks = {tensor.name: at for at, tensor in enumerate(old.initializer)}
+        tensors = [tensor for tensor in builder.initializers if tensor.name in used]
+        graph.initializer.extend(_in_order(tensors, ranks, lambda tensor: tensor.name))
+        graph.sparse_initializer.extend(s for s in builder.sparse if s.values.name in used)
+        graph.input.extend(self._inputs(graph, old, used))
+        own = graphs.own_names(graph).difference(former.keys() - declared)
+        graph.value_info.extend(value for value in old.value_info if value.name in own)
+
+    def _inputs(self, graph: GraphProto, old: GraphProto, used: set[str]) -> list[ValueInfoProto]:
+        """The file's stay, since runtimes refuse a feed for an input that is gone.
+
+        Only a dropout's rate and switch go with it, and what only other outputs needed.
+        """
+        program, in_file = self.program, {x.name for x in old.input}
+        if self.source and {y.name for y in old.output} <= {y.name for y in self.outputs}:
+            recipes, read = self.source.recipes, set(graphs.read_in(old))
+            fed = in_file.intersection(recipes).difference(t.name for t in old.initializer)
+            used = used | {
+                x for x in fed if x not in read or recipes[x].type.shape not in ((), (1,))
+            }
+        inputs = [x for x in old.input if x.name in used]
+        for x in program.inputs:
+            is_kept = x.name in used or x.name in self.fed or not program.readers(x)
+            if x.name not in in_file and is_kept:
+                inputs.append(self.input_types.get(x.name) or self._described(x))
+        if not self.builder.has_initializers:
+            new = (t for t in graph.initializer if t.name not in in_file)
+            inputs += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in new]
+        return inputs
+
+    def _described(self, value: Variable, type: onnx.TypeProto | None = None) -> ValueInfoProto:
+        if value.name in self.input_types:
+            return self.input_types[value.name]
+        if value.dtype == FOREIGN:
+            return ValueInfoProto(name=value.name, type=type)
+        shape = [size.name or str(size) if isinstance(size, Size) else size for size in value.shape]
+        element = helper.np_dtype_to_tensor_dtype(value.dtype)
+        return helper.make_tensor_value_info(value.name, element, shape)
 
 
-def _add_nodes(
-    builder: Builder, ops: Sequence[Op], declared: Sequence[Variable]
-) -> dict[Variable, str]:
-    """Write `ops`, and return what the graph calls each value."""
-    names = {variable: variable.name for variable in declared}
-    for op in ops:
-        try:
-            if WRITERS.get(op.definition) is None:
-                raise ValueError("ONNX has nothing like it")
-            results = WRITERS[op.definition](builder, op, *(names[x] for x in op.inputs))
-        except ValueError as error:
-            raise located(ValueError(f"cannot export {op.type}: {error}"), op.location) from None
-        results = [results] if isinstance(results, str) else results
-        names.update(zip(op.outputs, results, strict=True))
-    return names
+class _Reused(set[Variable]):
+    def __init__(self) -> None:
+        # What they are made of, and the outputs.
+        self.read: set[Variable] = set()
 
 
-def _give_names(
-    builder: Builder, written: Mapping[Variable, str], outputs: Sequence[Variable]
-) -> None:
-    """Name nodes' results after the program's values. An output gets an Identity if need be."""
-    free = {name for node in builder.nodes for name in node.output}
-    renamed: dict[str, str] = {}
-    required = set(outputs)
-    for variable, name in written.items():
-        if name in free:
-            free.remove(name)
-            renamed[name] = variable.name
-        elif variable in required and name != variable.name:
-            renamed[builder.node("Identity", name)] = variable.name
-    for node in builder.nodes:
-        for names in (node.input, node.output):
-            names[:] = [renamed.get(name, name) for name in names]
+def _written(builder: Builder, op: Op, names: Mapping[Variable, str]) -> list[str]:
+    try:
+        if WRITERS.get(op.definition) is None:
+            raise ValueError("ONNX has nothing like it")
+        results = WRITERS[op.definition](builder, op, *(names[x] for x in op.inputs))
+    except ValueError as error:
+        raise located(ValueError(f"cannot export {op.type}: {error}"), op.location) from None
+    return [results] if isinstance(results, str) else results
 
 
-def _without_data(weight: Variable) -> onnx.TensorProto:
-    element = helper.np_dtype_to_tensor_dtype(weight.dtype)
-    return onnx.TensorProto(
-        name=weight.name, data_type=element, dims=cast(Sequence[int], weight.shape)
-    )
+def _in_order(items: Iterable[Any], ranks: Mapping[str, int], name_of: Any) -> list[Any]:
+    """As in the file, and then the new ones."""
+    return sorted(items, key=lambda item: ranks.get(name_of(item), math.inf))
 
 
-def _described(variable: Variable) -> onnx.ValueInfoProto:
-    shape = [size.name or str(size) if isinstance(size, Size) else size for size in variable.shape]
-    element = helper.np_dtype_to_tensor_dtype(variable.dtype)
-    return helper.make_tensor_value_info(variable.name, element, shape)
+def _without_nodes(model: ModelProto) -> ModelProto:
+    """All that the model and its graph say of themselves."""
+    graph = model.graph
+    fields = {field.name: value for field, value in model.ListFields()}
+    for name in ("graph", "functions", "training_info"):
+        fields.pop(name, None)
+    kept = ("name", "doc_string", "metadata_props", "quantization_annotation")
+    inner = {field.name: value for field, value in graph.ListFields() if field.name in kept}
+    return ModelProto(**fields, graph=GraphProto(**inner))

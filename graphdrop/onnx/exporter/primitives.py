@@ -15,7 +15,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import Primitive, Rules, reaches_devices
 from graphdrop.ir.program import Run
-from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product, symbols_in
+from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
 from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
@@ -111,7 +111,9 @@ def _fill(b: Builder, op: Op) -> str:
 
 @writes(ops.constant)
 def _constant(b: Builder, op: Op) -> str:
-    """A node, since an initializer would be taken for a weight."""
+    """A node, since an initializer of floats would be taken for a weight."""
+    if op.outputs[0].dtype.kind != "f" and b.is_tidying:
+        return b.constant(op.attrs["value"], op.outputs[0].dtype)
     return b.node("Constant", value=numpy_helper.from_array(op.attrs["value"]))
 
 
@@ -123,16 +125,7 @@ def _iota(b: Builder, op: Op) -> str:
 
 @writes(ops.reshape)
 def _reshape(b: Builder, op: Op, x: str) -> str:
-    old, new = op.inputs[0].shape, op.outputs[0].shape
-    # A 0 copies the input's size, so that no nodes need look it up.
-    copied = [0 if old[i : i + 1] == (size,) else size for i, size in enumerate(new)]
-    if (
-        sum(isinstance(size, Size) for size in new) > 1
-        and 0 not in new
-        and not symbols_in(tuple(copied))
-    ):
-        return b.node("Reshape", x, b.constant(copied))
-    return b.reshape(x, new)
+    return b.reshape(x, op.outputs[0].shape, op.inputs[0].shape)
 
 
 @writes(ops.broadcast_to)

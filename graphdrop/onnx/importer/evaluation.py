@@ -27,6 +27,7 @@ from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, Size, is_nonnegative
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.opaque import OPAQUE
 from graphdrop.ops.resizing import ratio_of
 
 # No list of sizes is longer, and a tiny file must not make us fill a huge tensor.
@@ -206,7 +207,7 @@ class Evaluator:
 
 def _is_modest(op: Op) -> bool:
     """Whether `op` gives the same in every run and mode, and is cheap to evaluate."""
-    if op.is_random or op.is_test is not None or op.definition.host:
+    if op.is_random or op.is_test is not None or op.definition.host or op.definition in OPAQUE:
         return False
     counts = [sizes.product(size for size in y.shape if size != 0) for y in op.outputs]
     limit = math.inf if op.definition is ops.constant else MAX_ELEMENTS

@@ -35,19 +35,28 @@ def read_model(path: str) -> ModelProto:
     return model
 
 
-def read_tensors(tensors: Sequence[TensorProto], folder: str) -> list[Array]:
+def read_tensors(
+    tensors: Sequence[TensorProto], folder: str, any_type: bool = False
+) -> list[Array]:
     """The tensors' values. The onnx package refuses external data from outside `folder`."""
     if sum(math.prod(map(abs, tensor.dims)) for tensor in tensors) > MAX_WEIGHT_ELEMENTS:
         raise ValueError(f"its tensors hold over {MAX_WEIGHT_ELEMENTS} elements")
     arrays, files, surplus = [], set(), 0
     for tensor in tensors:
-        arrays.append(_read_tensor(tensor, folder))
+        arrays.append(_read_tensor(tensor, folder, any_type))
         if uses_external_data(tensor):
             file = os.stat(os.path.join(folder, ExternalDataInfo(tensor).location))
             surplus += arrays[-1].nbytes - file.st_size * (file.st_ino not in files)
             files.add(file.st_ino)
             check_repeated(surplus)
     return arrays
+
+
+def bring_inside(tensors: Sequence[TensorProto], folder: str) -> None:
+    """Give the tensors that keep their data in other files that data, whatever their type."""
+    outside = list(filter(uses_external_data, tensors))
+    for tensor, array in zip(outside, read_tensors(outside, folder, any_type=True), strict=True):
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 
 def check_repeated(count: int) -> None:
@@ -66,9 +75,10 @@ def type_name(code: int) -> str:
     return TensorProto.DataType.Name(code).lower() if is_named else f"number {code}"
 
 
-def _read_tensor(tensor: TensorProto, folder: str) -> Array:
+def _read_tensor(tensor: TensorProto, folder: str, any_type: bool) -> Array:
     try:
-        dtype_of(tensor.data_type)
+        if not any_type:
+            dtype_of(tensor.data_type)
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
         return numpy_helper.to_array(tensor, folder)

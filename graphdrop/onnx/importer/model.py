@@ -1,75 +1,86 @@
-"""Builds a program from an ONNX model, node by node."""
+"""Builds a program from an ONNX model, node by node. One that cannot be read is an opaque op."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
-import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from graphdrop import ops
 from graphdrop.base.errors import FormatError, reason_at
 from graphdrop.ir.op import Origin, needed_ops
 from graphdrop.ir.program import Program
-from graphdrop.ir.scope import Building
+from graphdrop.ir.scope import Building, current_origin
 from graphdrop.ir.sizes import Dim, symbol
-from graphdrop.ir.types import FLOAT32, Array, TensorType
+from graphdrop.ir.types import FOREIGN, INT32, Array, TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.importer.evaluation import Evaluator
-from graphdrop.onnx.importer.files import dtype_of, read_tensors
-from graphdrop.onnx.importer.idioms import recognised
-from graphdrop.onnx.importer.normalizing import label, normalized
-from graphdrop.onnx.importer.operators import READERS
-from graphdrop.onnx.importer.operators.node import Node, as_typed
+from graphdrop.onnx import graphs
+from graphdrop.onnx.importer.checking import checked
+from graphdrop.onnx.importer.evaluation import MAX_ELEMENTS, NotKnownError
+from graphdrop.onnx.importer.files import DTYPES, type_name
+from graphdrop.onnx.importer.nodes import NodeReader, Operand, value_of
+from graphdrop.onnx.importer.opaque import Opaques
+from graphdrop.onnx.importer.operators.node import InvalidNodeError
 from graphdrop.onnx.importer.operators.random import stream_of
+from graphdrop.onnx.importer.translating import Translator
 from graphdrop.onnx.importer.weights import Tensors
-from graphdrop.onnx.metadata import metadata_of
-from graphdrop.onnx.standard import ATTRIBUTES
+from graphdrop.onnx.metadata import metadata_of, note_input_types
+from graphdrop.onnx.source import SOURCES, Recipe, Source
 
 MAX_AXES = 32
 # What exporters call a size that they know nothing about, and so is not the same everywhere.
 _UNNAMED = ("", "?", "None", "-1")
+_NARROW_INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
+# The readers take a file at its word, so a node may fail in any of these ways.
+_FAILURES = (ValueError, TypeError, ArithmeticError, LookupError)
 
 
-def to_program(model: ModelProto, source: str, folder: str = "") -> Program:
-    """The program that `model` describes, which uses it up. Errors name `source`."""
+def to_program(model: ModelProto, source: str, folder: str = "", strict: bool = False) -> Program:
+    """The program that `model` describes, which uses it up. Errors name `source`.
+
+    If `strict`, a node that cannot be read is an error.
+    """
     with _blaming(source):
-        metadata = metadata_of(model)
-        graph, initializers = normalized(model, folder)
-        importer = _Importer(graph, initializers, source)
-    for node in graph.node:
-        with importer.building(f"the {node.op_type} node {label(node)!r}"):
+        importer = _Importer(*checked(model, folder), source, strict)
+    for node in importer.graph.node:
+        with importer.building(f"the {node.op_type} node {graphs.label(node)!r}"):
             importer.read(node)
-    program = importer.finish()
-    program.metadata = metadata
-    return program
+    return importer.finish()
 
 
 @contextmanager
 def _blaming(location: str) -> Iterator[None]:
-    """The readers take a file at its word, so a malformed node may fail in any of these ways."""
     try:
         yield
-    except (ValueError, TypeError, ArithmeticError, LookupError) as error:
+    except _FAILURES as error:
         reason = reason_at(error, location)
         raise FormatError(f"cannot load {location}: {reason}") from error
 
 
 class _Importer:
-    def __init__(self, graph: GraphProto, initializers: dict[str, Array], source: str) -> None:
-        self.graph, self.source = graph, source
-        self.program = _program_for(graph)
-        self.tensors = Tensors(self.program, initializers, graph)
-        self.values: dict[str, Variable] = {}
-        self.evaluators = Evaluator(self.program.state), Evaluator({})
-        self.read_names = {name for node in graph.node for name in node.input if name}
-        self.read_names.update(output.name for output in graph.output)
-        self._declare([value for value in graph.input if value.name not in initializers])
+    def __init__(
+        self, model: ModelProto, arrays: dict[str, Array], source: str, strict: bool
+    ) -> None:
+        self.model, self.graph, self.source, self.strict = model, model.graph, source, strict
+        self.program = _program_for(model)
+        self.program.metadata = metadata_of(model)
+        self.tensors, self.translator = Tensors(self.program, arrays, self.graph), Translator(model)
+        self.reader = NodeReader(self.program, self.tensors, self.translator)
+        self.values: dict[str, Operand] = {name: name for name in arrays}
+        self.read_names = set(graphs.read_in(self.graph))
+        dims = (dim for value in self.graph.input for dim in value.type.tensor_type.shape.dim)
+        self.fresh_size = partial(self.program.lineage.fresh, taken={dim.dim_param for dim in dims})
+        self.opaques = Opaques(self.translator, self.reader.settings, partial(self.fresh_size, "m"))
+        foreign = dict(_foreign_tensors(self.graph))
+        self._declare([x for x in self.graph.input if x.name not in arrays.keys() | foreign])
+        for name, graph in foreign.items():
+            with self.building(f"the tensor {name!r}"):
+                element = type_name(graph.output[0].type.tensor_type.elem_type)
+                why = "it is sparse" if graph.sparse_initializer else f"it holds {element} values"
+                self._bind(name, self.opaques.add_tensor(graph, why), is_new=True)
 
     @contextmanager
     def building(self, part: str) -> Iterator[None]:
@@ -77,60 +88,128 @@ class _Importer:
         with _blaming(location), Building(self.program, Origin(location)):
             yield
 
-    def read(self, proto: NodeProto) -> None:
-        if self.read_names.isdisjoint(proto.output):
+    def read(self, node: NodeProto) -> None:
+        if self.read_names.isdisjoint(node.output):
             return
-        if proto.op_type == "Identity" and proto.input[0] in self.tensors.arrays:
-            self.tensors.copy(proto.output[0], proto.input[0])
-            return
-        node = Node(proto.op_type, [y in self.read_names for y in proto.output], *self.evaluators)
-        inputs = [self._value(x, node.kind, i) if x else None for i, x in enumerate(proto.input)]
         with self.program.recording() as added:
-            results: Any = READERS[node.kind](node, *inputs, **_attributes(proto))
-            if isinstance(results, Variable):
-                results = [recognised(node, results)]
-        if isinstance(results, np.ndarray):
-            self.tensors.arrays[proto.output[0]] = results
-            return
-        unnamed = {y for op in added for y in op.outputs}
-        for position, name in enumerate(proto.output):
-            if node.wants(position):
-                if position >= len(results):
-                    raise ValueError(f"it has no result for its output {name!r}")
-                self._bind(name, results[position], results[position] in unnamed)
+            results = self._results(node)
+        unnamed = {y for op in added for y in op.outputs if y.is_temporary}
+        for name, result in results.items():
+            if isinstance(result, str):
+                self.values[name] = self.tensors.named(name, result)
+            else:
+                self._bind(name, result, result in unnamed)
+                unnamed.discard(result)
+
+    def _results(self, node: NodeProto) -> dict[str, Operand]:
+        operands = {name: self.values[name] for name in graphs.reads(node)}
+        failure: Exception | None = None
+        if not self.translator.can_read(node):
+            why = "its operator is not supported"
+        elif foreign := self._foreign(operands):
+            why = foreign
+        else:
+            try:
+                with self.program.transaction():
+                    wanted = [name in self.read_names for name in node.output]
+                    return self.reader.results(node, self.values, wanted, self.translator.opset)
+            except InvalidNodeError:
+                raise
+            except _FAILURES as error:
+                failure, why = error, reason_at(error, current_origin().location)
+        inputs = {name: self.reader.variable(x) for name, x in operands.items()}
+        try:
+            if self.strict or (failure and not self.opaques.is_valid(node, inputs)):
+                raise failure or ValueError(why)
+        finally:
+            del failure  # Its traceback holds this frame, and so the program.
+        why = why.partition("\n")[0].replace(f" of {self.source}", "")
+        names = [name for name in node.output if name in self.read_names]
+        return dict(zip(names, self.opaques.add(node, inputs, names, why), strict=True))
+
+    def _foreign(self, operands: dict[str, Operand]) -> str | None:
+        for name, x in operands.items():
+            if isinstance(x, Variable) and x.dtype == FOREIGN:
+                return f"its input {name!r} is {_spelt(self.opaques.foreign[x])}"
+        return None
 
     def finish(self) -> Program:
         """The program without the chains that were evaluated or replaced."""
         program, outputs = self.program, []
         for name in (output.name for output in self.graph.output):
             with self.building(f"the output {name!r}"):
-                value = self._value(name)
+                value = self.reader.variable(self.values[name])
                 is_named = name in program.variables
                 outputs.append(program.var(name) if is_named else ops.identity(value, name=name))
         kept = needed_ops(program.ops, outputs)
         in_use = {*program.inputs, *program.needed_declarations(kept, outputs)}
+        known = self._known()
         for unused in set(program.declarations) - in_use:
             program.state.remove(unused.name)
-        return program.extract(kept, [v for v in program.declarations if v in in_use], outputs)
+        result = program.extract(kept, [v for v in program.declarations if v in in_use], outputs)
+        SOURCES[result.lineage] = self._record(result, known)
+        return result
+
+    def _known(self) -> dict[str, Array]:
+        known = {}
+        for name, value in self.program.variables.items():
+            if value.producer and value.producer.definition is not ops.fill_constant:
+                with suppress(*_FAILURES, NotKnownError):
+                    array = self.reader.constants(value)
+                    if array.dtype != object and array.size <= MAX_ELEMENTS:
+                        known[name] = array
+        return known
+
+    def _record(self, program: Program, known: dict[str, Array]) -> Source:
+        arrays = self.tensors.arrays
+        bare = {
+            t.name: arrays[t.name]
+            for t in self.graph.initializer
+            if t.name in arrays and graphs.is_bare(t)
+        }
+        nbytes = graphs.bytes_of(self.model, bare)
+        weights = [
+            n for n in self.graph.node if n.op_type == "Constant" and n.output[0] in program.state
+        ]
+        for node in weights:
+            node.ClearField("attribute")
+        return Source(
+            graphs.copied(self.model) if weights else self.model,
+            nbytes,
+            {name: array for name, array in bare.items() if name not in program.state},
+            {name: Recipe.of(value) for name, value in program.variables.items()},
+            {name: x if isinstance(x, str) else x.name for name, x in self.values.items()},
+            self.tensors.originals,
+            known,
+        )
 
     def _declare(self, inputs: list[ValueInfoProto]) -> None:
-        taken = {dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim}
-
         def size_of(dim: Any) -> Dim:
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 return int(dim.dim_value)
-            is_named = dim.dim_param not in _UNNAMED
-            return symbol(dim.dim_param if is_named else self.program.lineage.fresh("n", taken))
+            return symbol(self.fresh_size("n") if dim.dim_param in _UNNAMED else dim.dim_param)
 
+        others = [node for node in self.graph.node if graphs.operator_of(node) != "Cast"]
+        not_only_cast = {name for node in others for name in graphs.reads(node)}
+        not_only_cast.update(y.name for y in self.graph.output)
+        unusual = []
         for value in inputs:
             declared = value.type.tensor_type
-            type = TensorType(dtype_of(declared.elem_type), tuple(map(size_of, declared.shape.dim)))
-            self.values[value.name] = self.program.declare(value.name, type, "input", self.source)
-
-    def _value(self, name: str, reader: str = "", position: int = 0) -> Variable:
-        if name in self.tensors.arrays:
-            return self.tensors.variable(name, reader, position)
-        return self.values[name]
+            dtype = DTYPES.get(declared.elem_type) if declared.HasField("shape") else None
+            if dtype is None:
+                unusual.append(value)
+                is_narrow = declared.elem_type in _NARROW_INTEGERS and declared.HasField("shape")
+                dtype = INT32 if is_narrow and value.name not in not_only_cast else FOREIGN
+            type = TensorType(dtype, tuple(map(size_of, declared.shape.dim)))
+            x = self.values[value.name] = self.program.declare(
+                value.name, type, "input", self.source
+            )
+            if dtype == FOREIGN:
+                own = self.opaques.foreign[x] = graphs.copied(value.type)
+                for dim, size in zip(own.tensor_type.shape.dim, x.shape, strict=True):
+                    if not isinstance(size, int):
+                        dim.dim_param = str(size)
+        note_input_types(self.program.metadata, unusual)
 
     def _bind(self, name: str, value: Variable, is_new: bool) -> None:
         """A node that changes nothing leaves no op, so its result goes by its input's name."""
@@ -141,38 +220,34 @@ class _Importer:
         self.values[name] = value
 
 
-def _program_for(graph: GraphProto) -> Program:
+def _foreign_tensors(graph: GraphProto) -> Iterator[tuple[str, GraphProto]]:
+    """Each initializer that no array of ours holds, as a graph of it alone."""
+    for tensor in graph.initializer:
+        if tensor.data_type not in DTYPES:
+            y = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            yield y.name, GraphProto(initializer=[tensor], output=[y])
+    for sparse in graph.sparse_initializer:
+        y = helper.make_tensor_value_info(sparse.values.name, sparse.values.data_type, sparse.dims)
+        yield y.name, GraphProto(sparse_initializer=[sparse], output=[y])
+
+
+def _spelt(type: Any) -> str:
+    if not type.HasField("tensor_type"):
+        return f"a {(type.WhichOneof('value') or 'value of no known').replace('_', ' ')}"
+    element = type_name(type.tensor_type.elem_type)
+    return element if type.tensor_type.HasField("shape") else f"{element} of unknown rank"
+
+
+def _program_for(model: ModelProto) -> Program:
     """An empty program that will not give its own ops the file's names or streams."""
-    seeds = [a for node in graph.node for a in node.attribute if a.name == "seed"]
+    nodes = [n for body in (model.graph, *model.functions) for n in graphs.walk(body.node)]
+    seeds = [
+        a for n in nodes for a in n.attribute if a.name == "seed" and a.type in (a.INT, a.FLOAT)
+    ]
     program = Program(seed=0 if seeds else None)  # A file with seeds asks for repeatable draws.
     for seed in seeds:
-        program.lineage.reserve("#streams", stream_of(_attribute(seed)) or 0)
-    names = [value.name for value in graph.input] + [y for node in graph.node for y in node.output]
-    for name in names:
+        program.lineage.reserve("#streams", stream_of(value_of(seed)) or 0)
+    for name in graphs.own_names(model.graph):
         if name.isdecimal() and len(name) < 19:
             program.lineage.reserve("", int(name))
     return program
-
-
-def _attributes(node: NodeProto) -> dict[str, Any]:
-    attributes = {}
-    for attribute in node.attribute:
-        name = re.sub("([A-Z])", r"_\1", attribute.name).lower()
-        if name not in _understood(node.op_type):
-            raise ValueError(f"its attribute {attribute.name!r} is not supported")
-        attributes[name] = _attribute(attribute)
-    return attributes
-
-
-@functools.cache
-def _understood(kind: str) -> list[str]:
-    return [*inspect.getfullargspec(READERS[kind]).kwonlyargs, *ATTRIBUTES.get(kind, ())]
-
-
-def _attribute(attribute: AttributeProto) -> Any:
-    if attribute.type == AttributeProto.TENSOR:
-        return read_tensors([attribute.t], "")[0]
-    value = helper.get_attribute_value(attribute)
-    if isinstance(value, float):
-        return as_typed(np.array(value, FLOAT32))
-    return value.decode() if isinstance(value, bytes) else value

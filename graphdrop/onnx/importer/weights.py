@@ -13,6 +13,7 @@ from graphdrop.ir.scope import current_origin
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Kind, Variable
 from graphdrop.layers.declarations import constant
+from graphdrop.onnx import graphs
 from graphdrop.onnx.importer.files import check_repeated
 
 # The inputs that are weights even if they have one element, or come from a Constant node.
@@ -59,11 +60,11 @@ class Tensors:
         self.arrays = initializers
         self._program = program
         self._initializers = set(initializers)
-        self._declared: dict[str, Variable] = {}
-        self._seen: set[int] = set()
+        # For each copy of a tensor, that tensor's name.
+        self.originals: dict[str, str] = {}
+        self._first_names: dict[int, str] = {}
         self._repeated = 0
-        self._uses = Counter(name for node in nodes for name in node.input)
-        self._uses.update(output.name for output in graph.output)
+        self._uses = Counter(graphs.read_in(graph))
         self._in_weight_position = {
             name
             for node in nodes
@@ -72,33 +73,43 @@ class Tensors:
         }
         self._biases = _biases(nodes)
 
-    def copy(self, name: str, original: str) -> None:
+    def add(self, array: Array, is_initializer: bool = False) -> str:
+        """The name for a tensor that has none of its own in the main graph."""
+        name = self._program.lineage.fresh("#tensor", self._uses)
+        self.arrays[name] = array
+        self._initializers.update([name] * is_initializer)
+        return name
+
+    def named(self, name: str, original: str) -> str:
         """Exporters store equal weights once and copy them by Identity. They must train apart."""
         self.arrays[name] = self.arrays[original]
         self._initializers.update([name] * (original in self._initializers))
+        if original in self._uses:
+            self.originals[name] = self.originals.get(original, original)
+        return name
 
     def variable(self, name: str, reader: str = "", position: int = 0) -> Variable:
+        is_declared = name in self._program.variables
         if position in _STATISTICS.get(reader, ()):
             # They are updated in training, so one that the file shares is copied.
-            is_own = self._uses[name] == 1
-            return self._declare(name if is_own else self._copy_name(name), name, "state")
-        if name not in self._declared:
-            self._declare(name, name, "parameter" if self._trains(name) else None)
-        return self._declared[name]
-
-    def _copy_name(self, name: str) -> str:
-        return self._program.lineage.fresh(f"{name}#", self._uses)
+            if self._uses[name] <= 1 and not is_declared:
+                return self._declare(name, name, "state")
+            copy = self._program.lineage.fresh(f"{name}#", self._uses)
+            self.originals[copy] = self.originals.get(name, name)
+            return self._declare(copy, name, "state")
+        if is_declared:
+            return self._program.var(name)
+        if position in _WEIGHTS.get(reader, ()):
+            self._in_weight_position.add(name)
+        return self._declare(name, name, "parameter" if self._trains(name) else None)
 
     def _declare(self, name: str, source: str, kind: Kind | None) -> Variable:
         array = self.arrays[source]
-        self._repeated += array.nbytes * (id(array) in self._seen)
-        self._seen.add(id(array))
+        self._repeated += array.nbytes * (self._first_names.setdefault(id(array), name) != name)
         check_repeated(self._repeated)
         if kind is None:
-            self._declared[name] = constant(array, name=name)
-        else:
-            self._declared[name] = self._program.store(name, array, kind, current_origin().location)
-        return self._declared[name]
+            return constant(array, name=name)
+        return self._program.store(name, array, kind, current_origin().location)
 
     def _trains(self, name: str) -> bool:
         array = self.arrays[name]

@@ -309,7 +309,7 @@ def test_a_loaded_model_takes_a_new_head_and_fine_tunes(tmp_path):
     changed = {name for name, value in before.items() if (program.state[name] != value).any()}
     assert changed == {"w", "b", "gain", "shift"}
     gd.onnx.save(gd.optimize_for_inference(program, [logits]), path := tmp_path / "tuned.onnx")
-    assert operators(path) == ["Conv", "Relu", "MaxPool", "Reshape", "Gemm"]
+    assert operators(path) == ["Conv", "Relu", "MaxPool", "Flatten", "Gemm"]
     assert_agree(session(path).run(None, {"x": x}), NODES.run(program, feed, [logits]))
 
 

@@ -1,6 +1,5 @@
 """Files that cannot be read get a FormatError that says why, quickly and in little memory."""
 
-import contextlib
 import os
 import tracemalloc
 
@@ -11,29 +10,11 @@ from onnx import AttributeProto, helper
 from onnx_support import loaded, model_of, normal, written
 
 import graphdrop as gd
+from graphdrop.onnx.importer import checking
 from graphdrop.onnx.importer import files as reading
-from graphdrop.onnx.importer import normalizing
+from graphdrop.onnx.importer.operators import READERS
 
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
-
-
-def test_one_error_lists_all_that_is_unsupported(tmp_path):
-    text = f"""(float[n] x, bool c, uint8[n] bytes, seq(float[n]) many) => (float[n] y) {{
-        [first] a = Det(x)  [second] b = Det(a)  [custom] d = local.Unknown(b)  e = local.inner(d)
-        [branch] y = If(c) <then_branch = t () => (float[n] p) {{ p = Relu(e) }},
-                            else_branch = f () => (float[n] q) {{ q = Neg(e) }}> }}
-        {LOCAL} inner (a) => (b) {{ [deep] b = BitwiseNot(a) }}
-        {LOCAL} never_called (a) => (b) {{ b = NonZero(a) }}"""
-    with pytest.raises(gd.FormatError, match="source.onnx") as error:
-        loaded(model_of(text), tmp_path)
-    assert [line.strip() for line in str(error.value).splitlines()[1:]] == [
-        "BitwiseNot: 'deep'",
-        "Det: 'first', 'second'",
-        "If: 'branch'",
-        "inputs that are not tensors: 'many'",
-        "local.Unknown: 'custom'",
-        "uint8 values: 'bytes'",
-    ]
 
 
 @pytest.mark.parametrize(
@@ -43,10 +24,8 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         ('y = Pad<mode="mirror">(x, pair)', "mode='mirror' is not supported"),
         ('y = MaxPool<kernel_shape=[2], auto_pad="FULL">(x)', "auto_pad='FULL' is not supported"),
         ('y = MaxPool<kernel_shape=[2], auto_pad="VALID", pads=[1,1]>(x)', "cannot go with"),
-        ("y = LayerNormalization<stash_type=10>(x, w)", "stash_type=10 is not supported"),
         ("y = Mod<fmod=2>(x, x)", "fmod=2 is not supported"),
         ("y = Relu<slope=2>(x)", "Unrecognized attribute: slope"),
-        ("y = Reshape(x, shape)", "depends on the input 'shape'"),
         ("y = Transpose<perm=[0, 1]>(x)", "perm must list each of the 3 axes"),
         ("y = Add(x, pair)", "expected one dtype, got float32 and int64"),
         ("y = Relu(missing)", "missing"),
@@ -61,11 +40,11 @@ def test_a_node_that_cannot_be_followed_is_named(tmp_path, body, message):
     assert "culprit" in str(error.value)
 
 
-@pytest.mark.parametrize("opset", [6, 99])
+@pytest.mark.parametrize("opset", [0, 99])
 def test_an_opset_out_of_range_is_refused(tmp_path, opset):
     model = model_of("(float[2] x) => (float[2] y) { y = Dropout(x) }")
     model.opset_import[0].version = opset
-    with pytest.raises(gd.FormatError, match=f"expected an opset from 7 to .*got {opset}"):
+    with pytest.raises(gd.FormatError, match=f"expected an opset from 1 to .*got {opset}"):
         loaded(model, tmp_path)
 
 
@@ -171,8 +150,7 @@ def test_a_huge_declared_tensor_is_never_filled(tmp_path, body, opset):
     path = written(model_of(text, opset, w=normal(2, 2), **numbers), tmp_path)
     tracemalloc.start()
     try:
-        with pytest.raises(gd.FormatError) if "Reshape" in body else contextlib.nullcontext():
-            gd.optimize_for_inference(gd.onnx.load(path))
+        gd.onnx.save(gd.optimize_for_inference(gd.onnx.load(path)), tmp_path / "saved.onnx")
         assert tracemalloc.get_traced_memory()[1] < 1 << 25
     finally:
         tracemalloc.stop()
@@ -182,7 +160,7 @@ def test_a_huge_declared_tensor_is_never_filled(tmp_path, body, opset):
     ("depth", "call", "message"),
     [
         (1, "b = local.f0(a)", "calls itself"),
-        (40, "c = local.f{0}(a)  b = local.f{0}(c)", f"over {normalizing.MAX_NODES} nodes"),
+        (40, "c = local.f{0}(a)  b = local.f{0}(c)", f"over {checking.MAX_NODES} nodes"),
         (2000, "b = local.f{0}(a)", "nest over"),
     ],
 )
@@ -219,7 +197,7 @@ def mutate(model, rng):
     tensor = graph.initializer[rng.integers(len(graph.initializer))]
     match rng.integers(6):
         case 0:
-            node.op_type = rng.choice(sorted(normalizing.READERS))
+            node.op_type = rng.choice(sorted(READERS))
             del node.attribute[:]
         case 1 if node.input:
             node.input[rng.integers(len(node.input))] = rng.choice(["", tensor.name, *other.output])

@@ -24,6 +24,10 @@ _R = TypeVar("_R", bound=Reader)
 READERS: dict[str, Reader] = {}
 
 
+class InvalidNodeError(ValueError):
+    """A node that the standard itself rules out, so that it is not kept as an opaque op."""
+
+
 def reads(*kinds: str) -> Callable[[_R], _R]:
     def register(reader: _R) -> _R:
         READERS.update(dict.fromkeys(kinds, reader))
@@ -76,7 +80,9 @@ def as_typed(number: Array) -> Any:
 
 def supported(name: str, value: Any, *allowed: Any) -> Any:
     if value not in allowed:
-        raise ValueError(f"{name}={value!r} is not supported; expected one of {list(allowed)}")
+        # The readers know all that the standard allows of words and flags, but not of numbers.
+        error = InvalidNodeError if isinstance(value, str) or allowed == (0, 1) else ValueError
+        raise error(f"{name}={value!r} is not supported; expected one of {list(allowed)}")
     return value
 
 

@@ -10,7 +10,7 @@ from graphdrop import layers, ops
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.files import dtype_of
-from graphdrop.onnx.importer.operators.node import Node, filled, reads
+from graphdrop.onnx.importer.operators.node import InvalidNodeError, Node, filled, reads
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.random import UPSCALE
 
@@ -42,6 +42,8 @@ def _dropout(
         switch = reshaped(training_mode, ())
         ratio, is_training = ops.switched_rate(reshaped(ratio, ()), switch), True
     rate = node.scalar(ratio)
+    if rate is not None and not 0 <= rate <= 1:
+        raise InvalidNodeError(f"dropout_prob must be from 0 to 1, got {rate}")
     y = ops.dropout(
         *((x, ratio) if rate is None else (x,)),
         dropout_prob=rate,

@@ -16,7 +16,14 @@ from graphdrop.ir.sizes import (
     symbols_in,
 )
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads, supported
+from graphdrop.onnx.importer.operators.node import (
+    InvalidNodeError,
+    Node,
+    filled,
+    positions,
+    reads,
+    supported,
+)
 from graphdrop.ops.checks import axes_of, axis_of, broadcast
 from graphdrop.ops.padding import MODES, padded_or_cropped
 from graphdrop.ops.primitives.views import reshaped
@@ -56,6 +63,8 @@ def _unsqueeze(node: Node, x: Variable, axes: Variable) -> Variable:
 
 @reads("Transpose")
 def _transpose(node: Node, x: Variable, *, perm: list[int] | None = None) -> Variable:
+    if perm is not None and len(perm) != x.ndim:
+        raise InvalidNodeError(f"perm must list each of the {x.ndim} axes, got {perm}")
     return x.T if perm is None else ops.transpose(x, perm=perm)
 
 

@@ -10,7 +10,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Shape, product
 from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.importer.operators.node import Node, filled, reads, supported
+from graphdrop.onnx.importer.operators.node import InvalidNodeError, Node, filled, reads, supported
 from graphdrop.ops.checks import same_shape
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.pooling import POOLINGS
@@ -37,7 +37,7 @@ def _compact(values: Sequence[int] | None, x: Variable, default: int = 1) -> Any
 def _padding(x: Variable, auto_pad: str, pads: Sequence[int] | None) -> Any:
     if named := _AUTO_PADS[supported("auto_pad", auto_pad, *_AUTO_PADS)]:
         if any(pads or ()):
-            raise ValueError(f"pads={pads} cannot go with auto_pad={auto_pad!r}")
+            raise InvalidNodeError(f"pads={pads} cannot go with auto_pad={auto_pad!r}")
         return named
     rank = x.ndim - 2
     sizes = per_axis("pads", pads or 0, 2 * rank, least=0)

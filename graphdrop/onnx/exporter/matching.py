@@ -1,0 +1,146 @@
+"""Tells whether a value is still computed as it was on loading, and from which values.
+
+Nothing is taken on trust from the passes: the ops are compared, from the value back to those that
+had names in the file. Whatever now stands in those places is what the file's nodes must read.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphdrop import ops
+from graphdrop.ir.attributes import key_of
+from graphdrop.ir.op import Op
+from graphdrop.ir.program import Program
+from graphdrop.ir.sizes import Size
+from graphdrop.ir.types import Array
+from graphdrop.ir.variable import Variable
+from graphdrop.onnx.exporter.builder import constant_shape
+from graphdrop.onnx.source import Recipe, Source
+from graphdrop.ops.noise import FAMILY
+from graphdrop.ops.opaque import OPAQUE, opaque_dropout
+from graphdrop.ops.random import UPSCALE
+
+
+class Leaf(NamedTuple):
+    value: Variable
+    # A pass has folded into this weight the transpose that its node does, as a Gemm can.
+    is_transposed: bool = False
+
+
+class Match(NamedTuple):
+    # By their names in the file, the values that it is made of.
+    leaves: dict[str, Leaf]
+    # A pass has removed a dropout from inside one of its nodes.
+    lacks_dropout: bool
+
+
+class Matcher:
+    def __init__(self, program: Program, source: Source) -> None:
+        self._program, self._source = program, source
+        self.has_dropout = any(op.definition in (*FAMILY, opaque_dropout) for op in program.ops)
+        # A function that ends in a dropout is left to give what that dropout read.
+        self._heirs = {
+            recipe.inputs[0]: name
+            for name, recipe in source.recipes.items()
+            if self._is_removed_dropout(recipe) and not self._is_named(recipe.inputs[0])
+        }
+
+    def name_of(self, value: Variable) -> str:
+        """What the file calls it, if anything."""
+        name = value.name
+        while name in self._heirs:
+            name = self._heirs[name]
+        return name
+
+    def match(self, root: Variable) -> Match | None:
+        """None if `root` has changed."""
+        source, leaves, own = self._source, dict[str, Leaf](), self.name_of(root)
+        recipe = source.recipes.get(own)
+        if recipe is None or own not in source.values or recipe.type != root.type:
+            return None
+        pending, seen = [(own, root)], set[tuple[str, Variable]]()
+        while pending:
+            name, value = pair = pending.pop()
+            if pair in seen:
+                continue
+            seen.add(pair)
+            recipe, op = source.recipes[name], value.producer
+            if name != own and self._is_named(name) and recipe.type == value.type:
+                if value is root or not self._bind(leaves, name, Leaf(value)):
+                    return None
+            elif op and self._is_alike(recipe, op, value):
+                pending += zip(recipe.inputs, op.inputs, strict=True)
+            elif self._is_folded_transpose(recipe, value):
+                if not self._bind(leaves, recipe.inputs[0], Leaf(value, is_transposed=True)):
+                    return None
+            elif self._is_removed_dropout(recipe) or self._is_merged_reshape(recipe, value, root):
+                pending.append((recipe.inputs[0], value))
+            elif not self.is_folded(name, value):
+                return None
+        lacks_dropout = any(
+            self._is_removed_dropout(source.recipes[name]) for name, _ in seen if name not in leaves
+        )
+        return Match(leaves, lacks_dropout)
+
+    def is_folded(self, name: str, value: Variable) -> bool:
+        """Whether `value` is the constant that the value of this name came to."""
+        known, now = self._source.known.get(name), constant_in(value)
+        return known is not None and now is not None and _is_same(known, now)
+
+    def _is_named(self, name: str) -> bool:
+        return name in self._source.values or name in self._source.originals
+
+    def _bind(self, leaves: dict[str, Leaf], name: str, leaf: Leaf) -> bool:
+        """A tensor that was loaded as several copies can be one again only while they are equal."""
+        name = name if name in self._source.values else self._source.originals[name]
+        first, state = leaves.setdefault(name, leaf), self._program.state
+        if first.is_transposed != leaf.is_transposed or first.value is leaf.value:
+            return first.is_transposed == leaf.is_transposed
+        are_stored = first.value.is_stored and leaf.value.is_stored
+        return are_stored and _is_same(state[first.value.name], state[leaf.value.name])
+
+    def _is_alike(self, recipe: Recipe, op: Op, value: Variable) -> bool:
+        # These have their own writer. So has a dropout that a test program keeps live.
+        is_live = self._program.is_test and op.is_test is False
+        if op.definition is not recipe.definition or op.definition in OPAQUE or is_live:
+            return False
+        if len(op.inputs) != len(recipe.inputs) or len(op.outputs) <= recipe.position:
+            return False
+        if op.outputs[recipe.position] is not value:
+            return False
+        pairs = zip(op.attrs.values(), recipe.attrs.values(), strict=True)
+        return recipe.type == value.type and all(a is b or key_of(a) == key_of(b) for a, b in pairs)
+
+    def _is_folded_transpose(self, recipe: Recipe, value: Variable) -> bool:
+        is_transpose = recipe.definition is ops.transpose and recipe.attrs["perm"] == (1, 0)
+        if not (is_transpose and value.is_stored and recipe.type == value.type):
+            return False
+        return self._is_named(recipe.inputs[0]) and self._source.recipes[recipe.inputs[0]].is_stored
+
+    def _is_removed_dropout(self, recipe: Recipe) -> bool:
+        """Inside a function or a branch, which is then written without its Dropout nodes."""
+        is_dropout = recipe.definition is ops.dropout and not self.has_dropout
+        return is_dropout and recipe.attrs["dropout_implementation"] == UPSCALE
+
+    def _is_merged_reshape(self, recipe: Recipe, value: Variable, root: Variable) -> bool:
+        """The file's two nodes may be fewer than it takes to work out the shape for one."""
+        op = root.producer
+        if not (op and op.definition is recipe.definition is ops.reshape and value is op.inputs[0]):
+            return False
+        return constant_shape(value.shape, root.shape) is None
+
+
+def constant_in(value: Variable) -> Array | None:
+    op = value.producer
+    if op and op.definition is ops.fill_constant and not value.shape:
+        number = op.attrs["value"]
+        with np.errstate(over="ignore"):
+            return None if isinstance(number, Size) else np.asarray(number, value.dtype)
+    return op.attrs["value"] if op and op.definition is ops.constant else None
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes()

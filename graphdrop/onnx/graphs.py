@@ -1,0 +1,166 @@
+"""Walks and edits ONNX nodes, whose bodies may read values from the graphs around them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from graphdrop.ir.printing import LARGEST_INLINE_ARRAY
+from graphdrop.ir.types import INT32, Array
+
+M = TypeVar("M")
+Callee: TypeAlias = tuple[str, str, str]
+Functions: TypeAlias = Mapping[Callee, FunctionProto]
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+RANDOM_OPERATORS = frozenset(
+    {"Bernoulli", "Multinomial"}
+    | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}
+)
+
+
+def copied(message: M) -> M:
+    """A copy that does not keep alive the model it was part of."""
+    return copy.deepcopy(message)
+
+
+def callee(node: NodeProto) -> Callee:
+    return node.domain, node.op_type, node.overload
+
+
+def functions_of(model: ModelProto) -> dict[Callee, FunctionProto]:
+    return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+def opset_of(model: ModelProto | FunctionProto) -> int | None:
+    versions = (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
+    return max(versions, default=None)
+
+
+def operator_of(node: NodeProto) -> str:
+    """Its type, after its domain unless that is the standard one."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def label(node: NodeProto) -> str:
+    """What a message calls a node: its name or, failing that, its result's."""
+    return node.name or next(iter(node.output), "")
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    found = [a.g for a in node.attribute if a.type == AttributeProto.GRAPH and a.HasField("g")]
+    return found + [g for a in node.attribute if a.type == AttributeProto.GRAPHS for g in a.graphs]
+
+
+def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """`nodes`, and those in their bodies."""
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from walk(body.node)
+
+
+def called(nodes: Iterable[NodeProto], functions: Functions) -> dict[Callee, FunctionProto]:
+    """The functions that `nodes` reach, in the order of `functions`."""
+    reached: set[Callee] = set()
+    pending = list(walk(nodes)) if functions else []
+    while pending:
+        if (key := callee(pending.pop())) in functions and key not in reached:
+            reached.add(key)
+            pending += walk(functions[key].node)
+    return {key: function for key, function in functions.items() if key in reached}
+
+
+def own_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in (*graph.input, *graph.initializer)}
+    names.update(tensor.values.name for tensor in graph.sparse_initializer)
+    return names.union(*(node.output for node in graph.node))
+
+
+def all_names(graph: GraphProto) -> set[str]:
+    """Those of its bodies too."""
+    return own_names(graph).union(*(own_names(g) for n in walk(graph.node) for g in bodies(n)))
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Its inputs, and then the outer values that its bodies capture."""
+    names = [name for name in node.input if name]
+    for body in bodies(node):
+        own = own_names(body)
+        names += [name for name in read_in(body) if name not in own]
+    return names
+
+
+def read_in(graph: GraphProto) -> list[str]:
+    return [name for node in graph.node for name in reads(node)] + [y.name for y in graph.output]
+
+
+def rename(node: NodeProto, names: Mapping[str, str]) -> None:
+    """Change what it reads and gives."""
+    for field in (node.input, node.output):
+        if any(name in names for name in field):
+            field[:] = [names.get(name, name) for name in field]
+    for body in bodies(node):
+        own = own_names(body)
+        outer = {name: names[name] for name in read_in(body) if name in names and name not in own}
+        for inner in body.node if outer else ():
+            rename(inner, outer)
+        for output in body.output:
+            output.name = outer.get(output.name, output.name)
+
+
+def is_bare(tensor: TensorProto) -> bool:
+    """Whether it has elements, but no data for them."""
+    return 0 not in tensor.dims and not any(
+        field.name.endswith("_data") for field, _ in tensor.ListFields()
+    )
+
+
+def bytes_of(model: ModelProto, arrays: Mapping[str, Array]) -> int:
+    """Its size once its bare initializers hold `arrays`, but for a few bytes of their lengths."""
+    return int(model.ByteSize() + sum(array.nbytes + 2 for array in arrays.values()))
+
+
+def live_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """Those behind `outputs`, in their own order as far as each then follows what it reads."""
+    producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    needs: dict[int, list[int]] = {}
+    pending = [producers[name] for name in outputs if name in producers]
+    while pending:
+        if (at := pending.pop()) not in needs:
+            needs[at] = [producers[name] for name in reads(nodes[at]) if name in producers]
+            pending += needs[at]
+    order: dict[int, None] = {}
+    pending = sorted(needs, reverse=True)
+    while pending:
+        if missing := [at for at in needs[pending[-1]] if at not in order]:
+            pending += missing[::-1]
+        else:
+            order[pending.pop()] = None
+    return [nodes[at] for at in order]
+
+
+def replace_all(field: MutableSequence[Any], items: Iterable[Any]) -> None:
+    """Fill a repeated field anew, perhaps with some of its own messages."""
+    items = list(items)
+    del field[:]
+    field.extend(items)
+
+
+def packed(model: ModelProto) -> Array:
+    """`model` as an array that an attribute can hold, too long for a listing to spell out."""
+    data = model.SerializeToString(deterministic=True)
+    words = max(-(-len(data) // INT32.itemsize), LARGEST_INLINE_ARRAY)
+    padded = data.ljust(words * INT32.itemsize, b"\0")
+    return np.frombuffer(len(data).to_bytes(INT32.itemsize, "little") + padded, "<i4")
+
+
+def unpacked(array: Array) -> ModelProto:
+    data = array.astype("<i4").tobytes()
+    length = int.from_bytes(data[: INT32.itemsize], "little")
+    model: ModelProto = ModelProto.FromString(data[INT32.itemsize :][:length])
+    return model

@@ -1,0 +1,55 @@
+"""What the importer leaves for the exporter: the file, and the ops that its nodes became."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from onnx import ModelProto
+
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.graph import Lineage
+from graphdrop.ir.types import Array, TensorType
+from graphdrop.ir.variable import Variable
+
+
+class Recipe(NamedTuple):
+    """How the program computed a value when it was loaded. It holds no part of that program."""
+
+    type: TensorType
+    is_stored: bool = False
+    definition: OpDef | None = None
+    attrs: Mapping[str, Any] = {}
+    inputs: tuple[str, ...] = ()
+    # Which of the op's results it is.
+    position: int = 0
+
+    @classmethod
+    def of(cls, value: Variable) -> Recipe:
+        if (op := value.producer) is None:
+            return cls(value.type, value.is_stored)
+        position = [y.name for y in op.outputs].index(value.name)
+        inputs = tuple([x.name for x in op.inputs])
+        return cls(value.type, False, op.definition, op.attrs, inputs, position)
+
+
+@dataclass(frozen=True)
+class Source:
+    # The file. Its large tensors have no data: that is in the program's state, or else in `arrays`.
+    model: ModelProto
+    nbytes: int
+    arrays: Mapping[str, Array]
+    # By the name of each value of the program as it was loaded.
+    recipes: Mapping[str, Recipe]
+    # The program's name for each of the file's values. An idle node's result has its input's.
+    values: Mapping[str, str]
+    # For each stored value that began as a copy of one of the file's tensors, that tensor's name.
+    originals: Mapping[str, str]
+    # The small values that follow from constants and fixed sizes alone.
+    known: Mapping[str, Array]
+
+
+# A program's clones, and the results of passes, share its lineage.
+SOURCES: WeakKeyDictionary[Lineage, Source] = WeakKeyDictionary()
