@@ -7,6 +7,7 @@ import warnings
 
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.program import FetchList, Program
+from graphdrop.ops.opaque import OPAQUE
 from graphdrop.passes.fold_batch_norm import fold_batch_norm
 from graphdrop.passes.fold_constants import fold_constants, fold_weights
 from graphdrop.passes.fold_scale import fold_scale, fold_scale_backward, fold_scale_forward
@@ -90,8 +91,11 @@ def _pipeline(fetch_list: FetchList, keep_dropout: bool) -> Pipeline:
 def _warn_if_random(model: Program) -> None:
     for op in model.ops:
         if op.is_random:
+            if op.definition in OPAQUE:
+                reason = f"its {op.attrs['operator']} node is opaque, as {op.attrs['why']}"
+            else:
+                reason = f"its {op.type} op has no test mode that stops it drawing\n  {op!r}"
             warnings.warn(
-                f"the inference model is still random: its {op.type} op has no test mode that "
-                f"stops it drawing\n  {op!r}\n  built at {op.location}",
+                f"the inference model is still random: {reason}\n  built at {op.location}",
                 stacklevel=3,
             )

@@ -11,12 +11,13 @@ import typer
 from typer import Argument, Option
 
 import graphdrop
-from graphdrop import onnx, passes, storage, testing
-from graphdrop.cli import array_files, reports
+from graphdrop import passes
+from graphdrop.cli import array_files, models, reports
+from graphdrop.cli.optimizing import Job
 from graphdrop.inspection.diffing import diff as compare
 from graphdrop.ir.printing import format_program
-from graphdrop.ir.program import Program
 from graphdrop.runtime.executor import Executor
+from graphdrop.testing.size_search import NoFeedError
 
 # Plain help starts faster than rich's, and can be piped.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -38,6 +39,7 @@ Fetch = Annotated[
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     with warnings.catch_warnings():
+        warnings.filterwarnings("always", module=r"graphdrop\.cli\.")
         warnings.showwarning = lambda message, *_, **__: _complain("warning", str(message))
         try:
             sys.exit(app(arguments, prog_name="graphdrop", standalone_mode=False) or 0)
@@ -72,12 +74,12 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """List the ops, shapes, parameters and dropouts."""
-    program = _read(model)
+    program = models.read(model)
     if as_json:
         return _print_json(reports.describe(program))
     if not summary:
         header, body = format_program(program, arrays={}).split("\n", 1)
-        typer.echo(f"{body}\n" if _is_onnx(model) else f"{header}\n{body}\n")
+        typer.echo(f"{body}\n" if models.is_onnx(model) else f"{header}\n{body}\n")
     typer.echo(reports.summarize(program))
 
 
@@ -99,50 +101,32 @@ def optimize(
         list[str] | None,
         Option(metavar="NAME", help="Say why this value, or type of op, is still there."),
     ] = None,
-    opset: Annotated[int, Option(help="The opset of an ONNX result.")] = 18,
+    opset: Annotated[
+        int | None, Option(help="The opset of an ONNX result. By default the source's, or 18.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Turn a model into an inference model with no dropout.
 
     It prints what each pass changed, and writes the result only if its outputs match those of
-    the original in test mode.
+    the original in test mode. An ONNX result is checked in ONNX Runtime.
     """
-    _check_destination(output, model)
-    program = _read(model)
-    if not fetch and _is_checkpoint(program, model) and reports.outputs_a_loss(program):
-        likely = ", ".join(f"{x.name} ({x.type})" for x in reports.predictions(program))
-        raise ValueError(
-            f"the outputs of {model} include its training loss, so say what to compute with "
-            f"--fetch NAME. " + (f"Likely values: {likely}" if likely else "`show` lists the names")
-        )
-    trace = passes.trace_inference(program, fetch, keep_dropout)
-    live = sum(op.is_test is False for _, op in reports.dropouts(program))
-    if keep_dropout:
-        _warn_if_no_dropout(trace.after, model)
-    elif live and not _is_checkpoint(program, model):
-        _complain("warning", f"switching off {live} live dropout ops; see --keep-dropout")
-    reasons = {name: trace.why(name) for name in why or ()}
-    if not as_json:
-        typer.echo("\n\n".join([str(trace), *reasons.values()]) + "\n")
-    original = program.clone(for_test=True, keep_dropout=keep_dropout)
-    names = [y.name for y in trace.after.outputs]
-    given = array_files.read_feed(feed or (), passes.prune(original, names))
+    _check_destination(output, model, *(models.data_files(model) if output.exists() else ()))
+    echo = None if as_json else typer.echo
+    job = Job(model, output, fetch, keep_dropout, feed or (), rtol, atol, why or (), opset, echo)
     try:
-        check = testing.assert_same_outputs(original, trace.after, given, names, rtol, atol)
+        verdict = job.run()
     except AssertionError as error:
         _complain("error", f"the check failed, so {output} was not written: {error}")
         raise typer.Exit(1) from None
-    if _is_onnx(output):
-        onnx.save(trace.after, output, opset)
-    else:
-        storage.save(trace.after, output)
+    except NoFeedError as error:
+        reason = str(error).replace("pass a feed", "pass --feed")
+        raise ValueError(f"{output} was not written, as its check needs inputs: {reason}") from None
     if as_json:
-        steps = reports.describe_steps(trace)
-        return _print_json(
-            {"passes": steps, "why": reasons, "check": check._asdict(), "output": str(output)}
-        )
-    typer.echo(reports.summarize(trace.after))
-    typer.echo(f"\nThe outputs match, with a largest error of {check.largest_error:.2g}.")
+        return _print_json({**job.report, "check": verdict._asdict(), "output": str(output)})
+    typer.echo("\n".join([job.summary, *reports.bulk_lines(job.report), "", *verdict.proved]))
+    for sentence in verdict.unproved:
+        typer.echo(f"Not proved: {sentence}")
     typer.echo(f"Wrote {output}")
 
 
@@ -153,9 +137,11 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Compare two models' graphs and weights. Exits with 1 if they differ."""
-    difference = compare(_read(before), _read(after))
+    difference = compare(models.read(before), models.read(after))
     # An ONNX file has no mode or seed of its own.
-    report = reports.describe_diff(difference, not (_is_onnx(before) or _is_onnx(after)))
+    report = reports.describe_diff(
+        difference, not (models.is_onnx(before) or models.is_onnx(after))
+    )
     if as_json:
         _print_json(report)
     else:
@@ -176,7 +162,7 @@ def draw(
     ] = None,
 ) -> None:
     """Draw a model, or the difference between two."""
-    (compare(_read(model), _read(after)) if after else _read(model)).draw(output)
+    (compare(models.read(model), models.read(after)) if after else models.read(model)).draw(output)
 
 
 @app.command()
@@ -200,16 +186,16 @@ def run(
 
     A training checkpoint runs in test mode. Any other model runs as it was saved.
     """
-    program = _read(model)
+    program = models.read(model)
     names = [y.name for y in program.fetches(fetch)]
     if output:
         _check_destination(output, model, *array_files.paths_in(feeds or (), program))
         array_files.check_destination(output, names)
-    if keep_dropout or _is_checkpoint(program, model):
+    if keep_dropout or models.is_checkpoint(program, model):
         program = program.clone(for_test=True, keep_dropout=keep_dropout)
     program = passes.prune(program, names)
     if keep_dropout:
-        _warn_if_no_dropout(program, model)
+        models.warn_if_no_dropout(program, model)
     program.seed = program.seed if seed is None else seed
     feed = array_files.read_feed(feeds or (), program)
     results = dict(zip(names, Executor(device, jit).run(program, feed), strict=True))
@@ -219,24 +205,6 @@ def run(
         _print_json(reports.describe_arrays(results, with_values=not output))
     else:
         typer.echo(reports.list_arrays(results, with_values=not output))
-
-
-def _is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
-
-
-def _is_checkpoint(program: Program, path: Path) -> bool:
-    """In any other file, a live dropout was left live on purpose."""
-    return not program.is_test and not _is_onnx(path)
-
-
-def _warn_if_no_dropout(program: Program, path: Path) -> None:
-    if not reports.dropouts(program):
-        _complain("warning", f"{path} has no dropout to keep; passes.insert_dropout adds some")
-
-
-def _read(path: Path) -> Program:
-    return onnx.load(path) if _is_onnx(path) else storage.load(path)
 
 
 def _check_destination(output: Path, *sources: Path) -> None:
@@ -254,5 +222,7 @@ def _print_json(report: Any) -> None:
 
 
 def _complain(kind: str, message: str) -> None:
-    line = "; ".join(part.strip() for part in message.splitlines() if part.strip())
+    line = ""
+    for part in filter(None, map(str.strip, message.splitlines())):
+        line += (" " if line.endswith(tuple(":;,.")) else "; " * bool(line)) + part
     typer.echo(f"graphdrop: {kind}: {line}", err=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -14,9 +15,10 @@ from graphdrop.ir.formula import leaves
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.printing import format_attrs, format_name, format_value
 from graphdrop.ir.program import Program
-from graphdrop.ir.types import Array, type_of
+from graphdrop.ir.types import FOREIGN, Array, type_of
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.noise import FAMILY
+from graphdrop.ops.opaque import OPAQUE
 from graphdrop.optimizer import losses
 from graphdrop.rewrite.pipeline import Trace
 from graphdrop.testing import op_counts
@@ -43,6 +45,8 @@ def summarize(program: Program) -> str:
         "other state": [_stock(program, "state")],
         "dropouts": [_dropout_line(*pair) for pair in dropouts(program)],
     }
+    if opaque := Counter((op.attrs["operator"], op.attrs["why"]) for op in _opaque(program)):
+        rows["opaque ops"] = [f"{n} {operator}: {why}" for (operator, why), n in opaque.items()]
     return "\n".join(
         f"{'' if number else heading:<13}{line}"
         for heading, lines in rows.items()
@@ -61,6 +65,7 @@ def describe(program: Program) -> dict[str, Any]:
         "state": [{**_value(v), "kind": v.kind} for v in program.declarations if v.is_stored],
         "op_counts": op_counts(program),
         "dropouts": [_dropout(*pair) for pair in dropouts(program)],
+        "opaque": [_op(op) for op in _opaque(program)],
         "ops": [_op(op) for op in program.ops],
     }
 
@@ -71,12 +76,22 @@ def dropouts(program: Program) -> list[tuple[Op, Op]]:
     Each comes after the program's op that holds it in its formula, or else after itself.
     """
     forward = [op for op in program.ops if op.role == "forward" and op.outputs]
-    pairs = ((holder, op) for holder in forward for op in leaves([holder]))
-    return [
-        (holder, op)
-        for holder, op in pairs
-        if op.is_random or op.definition in (*FAMILY, ops.opaque_dropout)
-    ]
+    whole = (ops.opaque_dropout,)  # Its formula no longer tells that it holds any.
+    pairs = ((h, op) for h in forward for op in ([h] if h.definition in whole else leaves([h])))
+    return [(h, op) for h, op in pairs if op.is_random or op.definition in (*FAMILY, *whole)]
+
+
+def count_live_dropouts(program: Program) -> int:
+    return sum(op.is_test is False for _, op in dropouts(program))
+
+
+def bulk_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    """The sizes of the ONNX files that `optimize` read and wrote."""
+    sides = [report[side] for side in ("before", "after") if side in report]
+    for unit in ("nodes", "bytes") if sides else ():
+        yield f"{unit:<13}" + ", now ".join(f"{side[unit]:,}" for side in sides)
+    if report.get("dropout_only"):
+        yield "\nOnly the dropout was removed: the other passes would have made the file larger."
 
 
 def outputs_a_loss(program: Program) -> bool:
@@ -152,6 +167,10 @@ def list_arrays(arrays: Mapping[str, Array], with_values: bool) -> str:
     )
 
 
+def _opaque(program: Program) -> list[Op]:
+    return [op for op in program.ops if op.definition in OPAQUE]
+
+
 def _mode(program: Program) -> str:
     """An ONNX model always loads as a training program, so there the ops must tell."""
     if program.is_test:
@@ -168,6 +187,12 @@ def _dropout(holder: Op, op: Op) -> dict[str, Any]:
 
 
 def _dropout_line(holder: Op, op: Op) -> str:
+    if op.definition in OPAQUE:
+        kind = op.attrs["operator"]
+        if op.definition is ops.opaque_dropout and kind != "Dropout":
+            kind = f"Dropout in {kind}"
+        mode = "test mode" if op.is_test else "live"
+        return f"{format_name(op.outputs[0].name)}: {kind}, opaque, {mode}"
     attrs = [text for text in format_attrs(op, {}) if not text.startswith(("is_test=", "stream="))]
     fed = [f"rate from {format_name(rate.name)}" for rate in op.inputs[1:]]
     kind = op.type
@@ -189,7 +214,8 @@ def _elements(value: Variable) -> int:
 
 
 def _value(value: Variable) -> dict[str, Any]:
-    return {"name": value.name, "dtype": value.dtype.name, "shape": _plain(value.shape)}
+    dtype = "foreign" if value.dtype == FOREIGN else value.dtype.name
+    return {"name": value.name, "dtype": dtype, "shape": _plain(value.shape)}
 
 
 def _op(op: Op) -> dict[str, Any]:

@@ -239,12 +239,14 @@ class Program(Graph):
         """The op that updates a stored value, if any does."""
         return self._writers.get(variable.name)
 
-    def store(self, name: str, value: Array, kind: Kind, location: str) -> Variable:
-        """Declare a stored value, and put `value` in the state."""
+    def store(
+        self, name: str, value: Array, kind: Kind, location: str, is_fixed: bool = False
+    ) -> Variable:
+        """Declare a stored value, and put `value` in the state: itself, if it `is_fixed`."""
         with self.transaction():
             # Not yet of its kind, or a failure would remove a clone's state of the same name.
             variable = self.declare(name, type_of(value), "result", location)
-            self._state.create(name, value, location)
+            self._state.create(name, value, location, is_fixed)
             variable.kind = kind
         return variable
 

@@ -12,7 +12,7 @@ import numpy as np
 from graphdrop.base.arguments import checked_integer
 from graphdrop.base.errors import DTypeError, ShapeError, unknown_name
 from graphdrop.base.interruptions import NativeCall, fork_safe_lock, in_one_go
-from graphdrop.base.memory import HOST, Memory
+from graphdrop.base.memory import CACHE_LINE, HOST, Memory
 from graphdrop.base.philox import STEP_BITS
 from graphdrop.ir.graph import repeated_name
 from graphdrop.ir.types import Array, TensorType, type_of
@@ -170,11 +170,14 @@ class State(Mapping[str, Array]):
             epoch if last_epoch is None else last_epoch,
         )
 
-    def create(self, name: str, value: Array, location: str) -> None:
+    def create(self, name: str, value: Array, location: str, is_fixed: bool = False) -> None:
+        """If `is_fixed`, nobody will write `value`, so it is copied only to align it."""
+        is_kept = is_fixed and value.flags.c_contiguous and not HOST.address(value) % CACHE_LINE
         with self.lock:
             if name in self._entries:
                 raise repeated_name(name, self._entries[name].location, location)
-            self._entries[name] = _Entry(type_of(value), location, {HOST: HOST.copy_in(value)})
+            array = value if is_kept else HOST.copy_in(value)
+            self._entries[name] = _Entry(type_of(value), location, {HOST: array}, is_kept)
 
     def branch(self, names: Iterable[str]) -> State:
         """A state of its own, that starts with these arrays and this one's counters."""

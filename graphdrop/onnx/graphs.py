@@ -64,6 +64,18 @@ def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from walk(body.node)
 
 
+def nodes_in(model: ModelProto) -> list[NodeProto]:
+    """Those of its bodies and functions too."""
+    return [node for body in (model.graph, *model.functions) for node in walk(body.node)]
+
+
+def tensors_in(model: ModelProto) -> list[TensorProto]:
+    nodes = nodes_in(model)
+    inner = [body for node in nodes for body in bodies(node)]
+    tensors = [tensor for graph in (model.graph, *inner) for tensor in graph.initializer]
+    return tensors + [a.t for node in nodes for a in node.attribute if a.HasField("t")]
+
+
 def called(nodes: Iterable[NodeProto], functions: Functions) -> dict[Callee, FunctionProto]:
     """The functions that `nodes` reach, in the order of `functions`."""
     reached: set[Callee] = set()

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.base.errors import located
 from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import carried
 from graphdrop.ir.program import FetchList, Program
-from graphdrop.ir.sizes import Dim, Requirement, Size, Sizes, substitute, symbols_in
-from graphdrop.ir.types import Array
+from graphdrop.ir.sizes import Shape, Sizes, substitute
+from graphdrop.ir.types import Array, DType
 from graphdrop.ir.variable import Variable
+from graphdrop.runtime.executor import Executor
 from graphdrop.runtime.feeds import by_name
+from graphdrop.testing.size_search import NoFeedError, SizeSearch
+from graphdrop.testing.stand_ins import is_runnable, with_stand_ins
 from graphdrop.transforms.lowering import Lowered, lower
 
+Feed: TypeAlias = dict[str, Any]
+
 BATCH_SIZES = (3, 1, 8)
-# Sizes are searched for up to here, and among the numbers that the requirements mention.
-_LARGEST_GUESS = 1024
 _MOST_ELEMENTS = 1 << 28
+_MOST_ELEMENTS_TO_RETRY = 1 << 22
+# For a program that refuses the usual values: a range for the floats, and one for the integers.
+_OTHER_VALUES = [((0.05, 1), (1, 1)), ((0.05, 1), (0, 0)), ((1, 2), (2, 2))]
 
 
 def made_up_feeds(
@@ -40,17 +44,97 @@ def made_up_feeds(
     >>> [feed["x"].shape for feed in made_up_feeds(program)]
     [(4,), (2,), (8,)]
     """
-    fixed = _by_name(program, given or {})
-    lowered = lower(program, program.fetches(fetch_list))
-    missing = [x for x in lowered.feeds if x.name not in fixed]
-    if fixed and not missing:
-        return [fixed]
-    generator, uses, feeds = np.random.default_rng(0), Uses(lowered), []
-    for batch in BATCH_SIZES:
-        sizes = _SizeSearch(program, lowered, fixed, batch).solve()
-        is_last = batch == BATCH_SIZES[-1]
-        feeds.append(fixed | {x.name: _values(x, sizes, uses, generator, is_last) for x in missing})
-    return feeds
+    maker = FeedMaker(program, fetch_list, given)
+    if not (maker.checks_sizes and is_runnable(program)):
+        return maker.accepted(lambda feed: [])[0]
+    copy = program.extract(program.ops, program.declarations, program.outputs, snapshot=True)
+    names = [y.name for y in program.fetches(fetch_list)]
+    return maker.accepted(lambda feed: Executor(jit=False).run(copy, feed, names))[0]
+
+
+class FeedMaker:
+    """Makes up feeds, and others for as long as those are refused. It does not hold the program."""
+
+    def __init__(
+        self, program: Program, fetch_list: FetchList, given: Mapping[Any, Any] | None
+    ) -> None:
+        self._fixed = _by_name(program, given or {})
+        names, runnable = [y.name for y in program.fetches(fetch_list)], with_stand_ins(program)
+        if runnable is not program:
+            names += [y.name for y in runnable.outputs]
+        lowered = lower(runnable, runnable.fetches(names))
+        uses = Uses(lowered)
+        # What an opaque op reads may be a count or a length.
+        integers = (-9, 9) if runnable is program else (1, 3)
+        self._missing = [
+            _Input(x.name, x.dtype, x.shape, uses.bounds_of(x), x in uses.interpreted, integers)
+            for x in lowered.feeds
+            if x.name not in self._fixed
+        ]
+        self._search = SizeSearch(runnable, lowered, self._fixed)
+        self.checks_sizes = _checks_sizes(lowered)
+
+    def accepted(self, run: Callable[[Feed], list[Any]]) -> tuple[list[Feed], list[list[Any]]]:
+        """Up to one feed per batch size on which `run` raises no ValueError, and its results."""
+        if not self._missing:
+            return [self._fixed], [run(self._fixed)]
+        generator, feeds, results = np.random.default_rng(0), [], []
+        errors: list[ValueError] = []
+        for batch in BATCH_SIZES:
+            for sizes in self._sizes(batch):
+                best = None
+                for feed in self._feeds(sizes, batch, generator):
+                    try:
+                        outputs = run(feed)
+                    except NoFeedError:
+                        raise
+                    except ValueError as error:
+                        errors = errors or [error]
+                        continue
+                    is_telling = not any(map(_is_all_nan, outputs))
+                    best = (feed, outputs) if is_telling or not best else best
+                    if is_telling:
+                        break
+                if best:
+                    feeds.append(best[0])
+                    results.append(best[1])
+                    break
+        if not feeds:
+            reason = "cannot make up inputs that go together; pass a feed"
+            if self._fixed:
+                reason += f" for each\n  with those given, the first try ended in: {errors[0]}"
+            raise NoFeedError(reason) from errors[0]
+        return feeds, results
+
+    def _sizes(self, batch: int) -> Iterator[Sizes]:
+        for number, sizes in enumerate(self._search.candidates(batch)):
+            counts = (math.prod(sizes.of(x.shape)) for x in self._missing)
+            if not number or sum(counts) <= _MOST_ELEMENTS_TO_RETRY:
+                yield sizes
+
+    def _feeds(self, sizes: Sizes, batch: int, generator: np.random.Generator) -> Iterator[Feed]:
+        usual = (0.05, 1) if batch == BATCH_SIZES[-1] else None
+        for floats, integers in [(usual, None), *_OTHER_VALUES]:
+            made = {x.name: x.values(sizes, generator, floats, integers) for x in self._missing}
+            # A switch must be seen both ways.
+            flags = (x.name for x in self._missing if x.dtype.kind == "b" and not integers)
+            for name in (name for name in flags if made[name].size == 1 and "mask" not in name):
+                made[name][...] = batch != BATCH_SIZES[1]
+            yield self._fixed | made
+
+
+def _is_all_nan(value: Any) -> bool:
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return bool(is_float and value.size and np.isnan(value).all())
+
+
+def _checks_sizes(lowered: Lowered) -> bool:
+    """Whether a range check may fail for some sizes, whatever the values."""
+    fed = set(lowered.feeds)
+    for op in lowered.ops:
+        if not fed.isdisjoint(op.inputs):
+            fed.update(op.outputs)
+    return any(op.definition is ops.guard and op.inputs[0] not in fed for op in lowered.ops)
 
 
 def _by_name(program: Program, feed: Mapping[Any, Any]) -> dict[str, Any]:
@@ -76,104 +160,59 @@ class Uses:
             if guards or any(y in self.interpreted or y.dtype.kind != "i" for y in op.outputs):
                 self.interpreted.update(op.inputs)
 
+    def bounds_of(self, x: Variable) -> list[tuple[Any, Any]]:
+        return [(guard.attrs["low"], guard.attrs["high"]) for guard in self.guards.get(x, ())]
+
     def range_of(self, x: Variable, sizes: Sizes) -> tuple[float, float]:
-        """What all of `x`'s checks allow, without negative indices."""
-        bounds = [
-            substitute((guard.attrs["low"], guard.attrs["high"]), sizes.symbols)
-            for guard in self.guards[x]
-        ]
-        low, high = max(low for low, _ in bounds), min(high for _, high in bounds)
-        return (0 if x.dtype.kind == "i" and low < 0 <= high else low), high
+        return _range(self.bounds_of(x), x.dtype, sizes)
+
+
+def _range(bounds: Sequence[tuple[Any, Any]], dtype: DType, sizes: Sizes) -> tuple[float, float]:
+    """What all the checks allow, without negative indices."""
+    bounds = [substitute(pair, sizes.symbols) for pair in bounds]
+    low, high = max(low for low, _ in bounds), min(high for _, high in bounds)
+    return (0 if dtype.kind == "i" and low < 0 <= high else low), high
 
 
 def _carried(op: Op) -> Sequence[Variable]:
     return op.inputs if op.definition is ops.cast else carried(op)
 
 
-def _values(
-    x: Variable, sizes: Sizes, uses: Uses, generator: np.random.Generator, is_positive: bool
-) -> Array:
-    shape, kind = sizes.of(x.shape), x.dtype.kind
-    if math.prod(shape) > _MOST_ELEMENTS:
-        raise ValueError(f"{x!r} is too large to make up values for; pass a feed")
-    values: Array
-    if x in uses.guards and kind != "b":
-        low, high = uses.range_of(x, sizes)
-        if kind == "i":
-            low = max(low, np.iinfo(x.dtype).min)
-            high = max(low, min(high, np.iinfo(x.dtype).max))
-            values = generator.integers(math.ceil(low), math.floor(high), shape, endpoint=True)
+class _Input(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    bounds: Sequence[tuple[Any, Any]]
+    is_interpreted: bool
+    integers: tuple[int, int]
+
+    def values(
+        self,
+        sizes: Sizes,
+        generator: np.random.Generator,
+        floats: tuple[float, float] | None,
+        integers: tuple[int, int] | None,
+    ) -> Array:
+        shape, kind = sizes.of(self.shape), self.dtype.kind
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise NoFeedError(f"{self.name!r} is too large to make up values for; pass a feed")
+        is_flag = kind == "b" or "mask" in self.name.lower()
+        values: Array
+        if self.bounds and kind != "b":
+            low, high = _range(self.bounds, self.dtype, sizes)
+            if kind == "i":
+                low = max(low, np.iinfo(self.dtype).min)
+                high = max(low, min(high, np.iinfo(self.dtype).max))
+                values = generator.integers(math.ceil(low), math.floor(high), shape, endpoint=True)
+            else:
+                low = max(low, min(high, 0) - 1)
+                values = low + generator.uniform(0.05, 0.95, shape) * min(high - low, 1 + abs(low))
+        elif is_flag or (kind == "i" and self.is_interpreted and not integers):
+            values = np.array(generator.random(shape) < (1 if integers == (1, 1) else 0.7))
+            if len(shape) > 1:  # Attention over no position at all has no meaning.
+                values[..., :1] = True
+        elif kind == "i":
+            values = generator.integers(*(integers or self.integers), shape, endpoint=True)
         else:
-            low = max(low, min(high, 0) - 1)
-            values = low + generator.uniform(0.05, 0.95, shape) * min(high - low, 1 + abs(low))
-    elif kind == "b" or "mask" in x.name.lower() or (kind == "i" and x in uses.interpreted):
-        values = np.array(generator.random(shape) < 0.7)
-        if len(shape) > 1:  # Attention over no position at all has no meaning.
-            values[..., :1] = True
-    elif kind == "i":
-        values = generator.integers(-9, 10, shape)
-    else:
-        values = generator.uniform(0.05, 1, shape) if is_positive else generator.normal(size=shape)
-    return np.asarray(values, x.dtype)
-
-
-class _SizeSearch:
-    """Starts from small, distinct sizes, and moves them until no requirement is left unmet."""
-
-    def __init__(
-        self, program: Program, lowered: Lowered, fixed: Mapping[str, Any], batch: int
-    ) -> None:
-        self.symbols: dict[str, int] = {}
-        self.pinned: set[str] = set()
-        # Lowering has already given one name to the sizes that must be equal.
-        equal: dict[str, Dim] = {}
-        others = itertools.count(5 + batch // 2)
-        for x in sorted(lowered.feeds, key=lambda x: x.name not in fixed):
-            fed = np.shape(fixed[x.name]) if x.name in fixed else ()
-            for axis, (old, new) in enumerate(zip(program.var(x.name).shape, x.shape, strict=True)):
-                equal.update(dict.fromkeys(symbols_in(old), new))
-                if isinstance(new, Size) and new.name and axis < len(fed):
-                    self.symbols[new.name] = fed[axis]
-                    self.pinned.add(new.name)
-                for name in sorted(symbols_in(new).difference(self.symbols)):
-                    self.symbols[name] = next(others) if axis else batch
-        self.requirements = {
-            Requirement(substitute(left, equal), relation, substitute(right, equal), complaint): op
-            for (left, relation, right, complaint), op in dict(lowered.requirements).items()
-        }
-
-    def solve(self) -> Sizes:
-        for _ in range(4 * len(self.requirements) + 1):
-            if not (unmet := self._unmet(self.symbols)):
-                return Sizes(self.symbols)
-            best, fewest = None, math.inf
-            for symbols in self._fixes(unmet[0]):
-                if (count := len(self._unmet(symbols))) < fewest:
-                    best, fewest = symbols, count
-                if count < len(unmet):
-                    break
-            if best is None:
-                break
-            self.symbols = best
-        op, (left, relation, right, _complaint) = self.requirements[unmet[0]], unmet[0]
-        reason = (
-            f"cannot make up sizes with {left} {relation} {right}, which {op.type} needs; "
-            "pass a feed"
-        )
-        raise located(ValueError(reason), op.location)
-
-    def _unmet(self, symbols: Mapping[str, int]) -> list[Requirement]:
-        sizes = Sizes(symbols)
-        return [requirement for requirement in self.requirements if not requirement.holds(sizes)]
-
-    def _fixes(self, requirement: Requirement) -> Iterator[dict[str, int]]:
-        """Sizes that meet `requirement`, by moving all its symbols alike or one alone."""
-        sides = requirement.left, requirement.right
-        names = sorted(symbols_in(sides) - self.pinned)
-        for moved in dict.fromkeys([tuple(names), *zip(names)] if names else []):
-            now = max(self.symbols[name] for name in moved)
-            guesses = [*range(now, _LARGEST_GUESS + 1), *range(now - 1, 0, -1)]
-            for guess in [*guesses, *Sizes(self.symbols).of(sides)]:
-                symbols = self.symbols | dict.fromkeys(moved, guess)
-                if guess > 0 and requirement.holds(Sizes(symbols)):
-                    yield symbols
+            values = generator.uniform(*floats, shape) if floats else generator.normal(size=shape)
+        return np.asarray(values, self.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, Array, type_of
 from graphdrop.ir.variable import Variable
 from graphdrop.runtime.executor import Executor
 from graphdrop.testing.graphs import checked_program
-from graphdrop.testing.made_up import made_up_feeds
+from graphdrop.testing.made_up import FeedMaker
 
 # By the narrowest float that the computation passes through.
 TOLERANCES = {FLOAT16: 1e-2, FLOAT32: 1e-4, FLOAT64: 1e-9}
@@ -51,30 +51,53 @@ def assert_same_outputs(
     labels = [f"the output {y.name!r}" for y in new] + [f"the updated {name!r}" for name in updated]
     if not labels:
         raise AssertionError("there is nothing to compare: no outputs and no updates")
-    feeds, reference = made_up_feeds(before, old, feed), Executor(jit=False)
-    expected = list(_replayed(before, before, reference, feeds, old, updated))
+    reference = Executor(jit=False)
+    feeds, expected = FeedMaker(before, old, feed).accepted(
+        _replayer(before, before, reference, old, updated)
+    )
     try:
-        actual = list(_replayed(after, before, executor or reference, feeds, new, updated))
+        actual = list(map(_replayer(after, before, executor or reference, new, updated), feeds))
     except ValueError as error:
         raise AssertionError(f"only the first program runs; the second fails: {error}") from error
-    default, largest = _tolerance(before, old), 0.0
+    hint = "\n  only one is a test program; compare with a clone(for_test=True) of the other"
+    hint *= before.is_test != after.is_test
+    default = tolerance_of(before, old)
+    largest = assert_close(labels, feeds, expected, actual, default, rtol, atol, len(new), hint)
+    if not any(np.isfinite(value).any() for results in expected for value in results):
+        raise AssertionError("there is nothing to compare: no output has a finite element")
+    return Agreement([y.name for y in new], len(feeds), largest)
+
+
+def assert_close(
+    labels: Sequence[str],
+    feeds: Sequence[Mapping[str, Any]],
+    expected: Sequence[Sequence[Array]],
+    actual: Sequence[Sequence[Array]],
+    default: float,
+    rtol: float | None,
+    atol: float | None,
+    outputs: int,
+    hint: str = "",
+) -> float:
+    """The largest error in each feed's results, of which those after the `outputs` are state."""
+    __tracebackhide__ = True
+    largest = 0.0
     # A weight that starts at zero may get only rounding noise, so the state is sized as a whole.
-    state_size = _typical_size([array for results in expected for array in results[len(new) :]])
+    state_size = _typical_size([array for results in expected for array in results[outputs:]])
     for position, label in enumerate(labels):
         wanted = [results[position] for results in expected]
-        size = _typical_size(wanted) if position < len(new) else state_size
+        size = _typical_size(wanted) if position < outputs else state_size
         tolerance = _Tolerance(
             default if rtol is None else rtol, default * size if atol is None else atol
         )
         for inputs, results, value in zip(feeds, actual, wanted, strict=True):
             if complaint := tolerance.complaint(results[position], value):
-                raise AssertionError(f"{label} {complaint}{_context(before, after, inputs)}")
+                raise AssertionError(f"{label} {complaint}{_context(inputs)}{hint}")
             largest = max(largest, float(_errors(results[position], value).max(initial=0)))
-        if any(value.size for value in wanted) and all(np.isnan(value).all() for value in wanted):
+        is_nan = all(value.dtype.kind == "f" and np.isnan(value).all() for value in wanted)
+        if is_nan and any(value.size for value in wanted):
             raise AssertionError(f"there is nothing to compare: {label} is NaN throughout")
-    if not any(np.isfinite(value).any() for results in expected for value in results):
-        raise AssertionError("there is nothing to compare: no output has a finite element")
-    return Agreement([y.name for y in new], len(feeds), largest)
+    return largest
 
 
 @dataclass(frozen=True)
@@ -107,6 +130,8 @@ class _Tolerance:
 
 
 def _errors(actual: Array, expected: Array) -> Array:
+    if expected.dtype == object:
+        return np.asarray(actual != expected, FLOAT64)
     is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
     with np.errstate(all="ignore"):
         return np.where(is_same, 0, np.abs(actual.astype(FLOAT64) - expected))
@@ -114,12 +139,14 @@ def _errors(actual: Array, expected: Array) -> Array:
 
 def _typical_size(arrays: Sequence[Array]) -> float:
     """Small outputs get a small allowance, and a few huge entries do not widen it."""
-    sizes = np.abs(np.concatenate([[], *(array.ravel() for array in arrays)]))
+    sizes = np.abs(
+        np.concatenate([[], *(array.ravel() for array in arrays if array.dtype != object)])
+    )
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(max(np.median(sizes), min(sizes.max(), 1))) if sizes.size else 0.0
 
 
-def _tolerance(program: Program, fetches: Sequence[Variable]) -> float:
+def tolerance_of(program: Program, fetches: Sequence[Variable]) -> float:
     values = [*fetches, *(x for op in program.needed_ops(fetches) for x in op.inputs)]
     return max([TOLERANCES.get(value.dtype, 0.0) for value in values], default=0.0)
 
@@ -167,28 +194,27 @@ def _updated(before: Program, after: Program) -> list[str]:
     return [name for name in names if name in before.state and name in after.state]
 
 
-def _replayed(
+def _replayer(
     program: Program,
     like: Program,
     executor: Executor,
-    feeds: Sequence[Mapping[str, Any]],
     fetches: Sequence[Variable],
     updated: Sequence[str],
-) -> Iterator[list[Array]]:
-    """Each feed's results, from the state as it is now and with the masks that `like` is at."""
+) -> Callable[[Mapping[str, Any]], list[Array]]:
+    """Gives a feed's results, from the state as it is now and with the masks that `like` is at."""
     copy = program.extract(program.ops, program.declarations, program.outputs, snapshot=True)
     written = {x.name: copy.state[x.name] for op in copy.ops for x in op.writes}
-    for feed in feeds:
+
+    def run(feed: Mapping[str, Any]) -> list[Array]:
         copy.state.update(written)
         copy.state.counters, copy.draws = like.state.counters, like.draws
         wanted = {x.name: feed[x.name] for x in copy.inputs if x.name in feed}
         results = executor.run(copy, wanted, fetches)
-        yield results + [(copy if n in copy.state else program).state[n] for n in updated]
+        return results + [(copy if n in copy.state else program).state[n] for n in updated]
+
+    return run
 
 
-def _context(before: Program, after: Program, feed: Mapping[str, Any]) -> str:
+def _context(feed: Mapping[str, Any]) -> str:
     shapes = ", ".join(f"{name}: {list(np.shape(value))}" for name, value in feed.items())
-    text = f"\n  fed {shapes}" if feed else ""
-    if before.is_test != after.is_test:
-        text += "\n  only one is a test program; compare with a clone(for_test=True) of the other"
-    return text
+    return f"\n  fed {shapes}" if feed else ""

@@ -41,7 +41,7 @@ def checked(model: ModelProto, folder: str) -> tuple[ModelProto, dict[str, Array
             tensor.CopyFrom(
                 TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
             )
-    bring_inside(_tensors_in(model), folder)
+    bring_inside(graphs.tensors_in(model), folder)
     model = graphs.copied(model)
     try:
         onnx.checker.check_model(_for_the_checker(model, opset))
@@ -53,13 +53,6 @@ def checked(model: ModelProto, folder: str) -> tuple[ModelProto, dict[str, Array
 def _is_large_float(tensor: TensorProto) -> bool:
     """Integers keep their data, since the file may hold them in fewer bytes than an array."""
     return DTYPES[tensor.data_type].kind == "f" and math.prod(tensor.dims) > MAX_ELEMENTS
-
-
-def _tensors_in(model: ModelProto) -> list[TensorProto]:
-    nodes = [node for body in (model.graph, *model.functions) for node in graphs.walk(body.node)]
-    inner = [body for node in nodes for body in graphs.bodies(node)]
-    tensors = [tensor for graph in (model.graph, *inner) for tensor in graph.initializer]
-    return tensors + [a.t for node in nodes for a in node.attribute if a.HasField("t")]
 
 
 def _check_functions(model: ModelProto) -> None:

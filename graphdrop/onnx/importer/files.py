@@ -5,19 +5,24 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from graphdrop.base.errors import FormatError
+from graphdrop.base.memory import HOST
 from graphdrop.ir.types import SHORT_NAMES, Array, DType
+from graphdrop.onnx import graphs
 from graphdrop.onnx.standard import MAX_FILE_BYTES
 
 MAX_WEIGHT_ELEMENTS = 1 << 32
 # What a model may take beyond its size on disk, by using the same data for several tensors.
 MAX_REPEATED_BYTES = 1 << 28
+_PIECE_BYTES = 1 << 24
 
 DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SHORT_NAMES}
 
@@ -33,6 +38,11 @@ def read_model(path: str) -> ModelProto:
     if not (model.graph.output and model.opset_import):
         raise FormatError(f"{path} is damaged, or is not an ONNX file: it has no outputs or opset")
     return model
+
+
+def data_files(model: ModelProto, folder: Path) -> set[Path]:
+    outside = filter(uses_external_data, graphs.tensors_in(model))
+    return {folder / ExternalDataInfo(tensor).location for tensor in outside}
 
 
 def read_tensors(
@@ -81,6 +91,33 @@ def _read_tensor(tensor: TensorProto, folder: str, any_type: bool) -> Array:
             dtype_of(tensor.data_type)
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
-        return numpy_helper.to_array(tensor, folder)
+        if uses_external_data(tensor) and tensor.data_type in DTYPES:
+            return _read_external(tensor, folder)
+        array = numpy_helper.to_array(tensor, folder)
+        # Aligned now, so that the state need not hold a second copy.
+        return HOST.copy_in(array) if array.dtype.kind == "f" and not any_type else array
     except (ValueError, OSError, onnx.checker.ValidationError) as error:
         raise ValueError(f"cannot read the tensor {tensor.name!r}: {error}") from error
+
+
+def _read_external(tensor: TensorProto, folder: str) -> Array:
+    """Piece by piece, so that a large tensor is never in memory twice."""
+    info, dtype = ExternalDataInfo(tensor), DTYPES[tensor.data_type]
+    start, size = info.offset or 0, math.prod(tensor.dims) * dtype.itemsize
+
+    def piece(offset: int, length: int) -> Array:
+        part = TensorProto(name=tensor.name, data_type=TensorProto.UINT8, dims=[length])
+        part.data_location = TensorProto.EXTERNAL
+        for key, value in {"location": info.location, "offset": offset, "length": length}.items():
+            part.external_data.add(key=key, value=str(value))
+        return numpy_helper.to_array(part, folder)
+
+    piece(start, 0)  # It vets the location.
+    available = os.path.getsize(os.path.join(folder, info.location)) - start
+    if size > available or size != (available if info.length is None else info.length):
+        raise ValueError(f"its external data does not have the length of {size} bytes it needs")
+    array: Array = HOST.empty(tuple(tensor.dims), dtype)
+    data = array.reshape(-1).view(np.uint8)
+    for at in range(0, size, _PIECE_BYTES):
+        data[at : at + _PIECE_BYTES] = piece(start + at, min(_PIECE_BYTES, size - at))
+    return array

@@ -109,7 +109,7 @@ class Tensors:
         check_repeated(self._repeated)
         if kind is None:
             return constant(array, name=name)
-        return self._program.store(name, array, kind, current_origin().location)
+        return self._program.store(name, array, kind, current_origin().location, is_fixed=True)
 
     def _trains(self, name: str) -> bool:
         array = self.arrays[name]

@@ -1,0 +1,31 @@
+"""How many nodes and bytes an ONNX model has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx import ModelProto
+
+from graphdrop.ir.types import Array
+from graphdrop.onnx import graphs
+from graphdrop.onnx.exporter.files import file_size
+from graphdrop.onnx.importer.files import data_files, read_model
+
+
+class Bulk(NamedTuple):
+    """With those in its bodies, functions and external data."""
+
+    nodes: int
+    bytes: int
+
+    @classmethod
+    def of_model(cls, model: ModelProto, weights: Mapping[str, Array]) -> Bulk:
+        return cls(len(graphs.nodes_in(model)), file_size(model, weights))
+
+    @classmethod
+    def of_file(cls, path: Path) -> Bulk:
+        model = read_model(str(path))
+        files = {path, *data_files(model, path.parent)}
+        return cls(len(graphs.nodes_in(model)), sum(file.stat().st_size for file in files))
