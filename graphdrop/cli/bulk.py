@@ -29,3 +29,6 @@ class Bulk(NamedTuple):
         model = read_model(str(path))
         files = {path, *data_files(model, path.parent)}
         return cls(len(graphs.nodes_in(model)), sum(file.stat().st_size for file in files))
+
+    def exceeds(self, other: Bulk) -> bool:
+        return self.nodes > other.nodes or self.bytes > other.bytes

@@ -17,6 +17,7 @@ from graphdrop.cli.optimizing import Job
 from graphdrop.inspection.diffing import diff as compare
 from graphdrop.ir.printing import format_program
 from graphdrop.runtime.executor import Executor
+from graphdrop.testing.outputs import NoEvidenceError
 from graphdrop.testing.size_search import NoFeedError
 
 # Plain help starts faster than rich's, and can be piped.
@@ -116,12 +117,13 @@ def optimize(
     job = Job(model, output, fetch, keep_dropout, feed or (), rtol, atol, why or (), opset, echo)
     try:
         verdict = job.run()
+    except (NoFeedError, NoEvidenceError) as error:
+        reason = str(error).replace("pass a feed", "pass --feed")
+        reason += " on those tried; pass --feed" * isinstance(error, NoEvidenceError)
+        raise ValueError(f"{output} was not written, as its check needs inputs: {reason}") from None
     except AssertionError as error:
         _complain("error", f"the check failed, so {output} was not written: {error}")
         raise typer.Exit(1) from None
-    except NoFeedError as error:
-        reason = str(error).replace("pass a feed", "pass --feed")
-        raise ValueError(f"{output} was not written, as its check needs inputs: {reason}") from None
     if as_json:
         return _print_json({**job.report, "check": verdict._asdict(), "output": str(output)})
     typer.echo("\n".join([job.summary, *reports.bulk_lines(job.report), "", *verdict.proved]))

@@ -69,10 +69,11 @@ class Job:
             before, after = Bulk.of_file(source), Bulk.of_model(*written)
             self.report["before"] = before._asdict()
             is_plain = not (self.keep_dropout or self.fetch or self.opset is not None)
-            if is_plain and (after.nodes > before.nodes or after.bytes > before.bytes):
-                self.is_dropout_only = True
-                trace = _without_dropout(trace)
-                written = to_model(trace.after, None)
+            if is_plain and after.exceeds(before):
+                least = _without_dropout(trace)
+                # A mask that is read takes more nodes than its Dropout did, whatever else is done.
+                if after.exceeds(Bulk.of_model(*(other := to_model(least.after, None)))):
+                    self.is_dropout_only, trace, written = True, least, other
         self.report["dropout_only"] = self.is_dropout_only
         result = self._announced(trace)
         original = self._original(loaded, result)

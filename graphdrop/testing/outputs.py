@@ -19,6 +19,10 @@ from graphdrop.testing.made_up import FeedMaker
 TOLERANCES = {FLOAT16: 1e-2, FLOAT32: 1e-4, FLOAT64: 1e-9}
 
 
+class NoEvidenceError(AssertionError):
+    """The feeds gave results that any two programs might share."""
+
+
 class Agreement(NamedTuple):
     """What a comparison covered, and the largest absolute error that it let pass."""
 
@@ -64,7 +68,7 @@ def assert_same_outputs(
     default = tolerance_of(before, old)
     largest = assert_close(labels, feeds, expected, actual, default, rtol, atol, len(new), hint)
     if not any(np.isfinite(value).any() for results in expected for value in results):
-        raise AssertionError("there is nothing to compare: no output has a finite element")
+        raise NoEvidenceError("there is nothing to compare: no output has a finite element")
     return Agreement([y.name for y in new], len(feeds), largest)
 
 
@@ -96,7 +100,7 @@ def assert_close(
             largest = max(largest, float(_errors(results[position], value).max(initial=0)))
         is_nan = all(value.dtype.kind == "f" and np.isnan(value).all() for value in wanted)
         if is_nan and any(value.size for value in wanted):
-            raise AssertionError(f"there is nothing to compare: {label} is NaN throughout")
+            raise NoEvidenceError(f"there is nothing to compare: {label} is NaN throughout")
     return largest
 
 

@@ -152,6 +152,14 @@ def test_a_feed_is_asked_for_when_none_can_be_made_up(graphdrop):
     assert graphdrop(None, "optimize in.onnx -o out.onnx --feed shape=shape.npy")[0] == 0
 
 
+def test_outputs_that_are_all_nan_prove_nothing(graphdrop):
+    model = net("d = Dropout(x, rate, on)  s = Sub(d, far)  y = Sqrt(s)", far=np.float32(99))
+    code, _, err = graphdrop(model)
+    assert (code, err.endswith("is NaN throughout on those tried; pass --feed\n")) == (2, True)
+    np.save("x.npy", W + 99)
+    assert graphdrop(None, "optimize in.onnx -o out.onnx --feed x.npy")[0] == 0
+
+
 def test_a_loop_that_does_not_end_is_stopped(graphdrop, monkeypatch):
     monkeypatch.setattr(file_proof, "_SECONDS_FOR_A_LOOP", 0.05)
     loop = """y = Loop("", on, d) <body = g (int64 i, bool go, float[n,4] a) =>
@@ -248,6 +256,14 @@ def test_the_library_makes_up_feeds_for_a_cache(tmp_path):
     assert gd.testing.assert_same_outputs(test, gd.optimize_for_inference(test)).feeds == 3
 
 
+# `getrusage` would count the peak of the process that started it.
+MEASURED = """
+import atexit, graphdrop.cli
+atexit.register(lambda: print(open("/proc/self/status").read()))
+graphdrop.cli.main()
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 8])
 def test_a_model_over_2_gib_takes_little_more_memory_than_its_size(tmp_path, count):
@@ -270,12 +286,12 @@ def test_a_model_over_2_gib_takes_little_more_memory_than_its_size(tmp_path, cou
         size = file.tell()
     onnx.save(model, tmp_path / "in.onnx")
     try:
-        command = [sys.executable, "-m", "graphdrop", "optimize", "in.onnx", "-o", "out.onnx"]
-        child = subprocess.Popen(command, cwd=tmp_path)
-        _, status, usage = os.wait4(child.pid, 0)
-        print(f"peak {usage.ru_maxrss * 1024 / size:.2f} times {size / 2**30:.2f} GiB")
-        assert (status, size > 2**31) == (0, True)
-        assert usage.ru_maxrss * 1024 < 1.5 * size
+        command = [sys.executable, "-c", MEASURED, "optimize", "in.onnx", "-o", "out.onnx"]
+        out = subprocess.check_output(command, cwd=tmp_path, text=True)
+        peak = int(out.partition("VmHWM:")[2].split()[0]) * 1024
+        print(f"peak {peak / size:.2f} times {size / 2**30:.2f} GiB")
+        assert "The outputs match in ONNX Runtime" in out
+        assert 2**31 < size < peak < 1.5 * size
         assert_agree(session(tmp_path / "out.onnx").run(None, {"x": x}), [np.hstack(expected)])
     finally:
         for path in tmp_path.iterdir():
