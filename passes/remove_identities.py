@@ -39,8 +39,8 @@ _NEUTRAL: dict[OpDef, tuple[int, tuple[int, ...]]] = {
 @rule(*_IS_IDLE, *_NEUTRAL, preserves_values=True)
 def remove_identities(op: Op) -> Variable | Skip:
     """Replace an op that changes nothing by its input."""
-    x, (y,) = _passed_on(op), op.outputs
-    if x is None or x.type != y.type:
+    x, (y,) = passed_on(op), op.outputs
+    if x is None:
         return Skip("it changes its input")
     if op.role == "backward":
         return IN_A_GRADIENT
@@ -55,7 +55,13 @@ def keeps_order(perm: tuple[int, ...]) -> bool:
     return axes_of(perm, len(perm)) == tuple(range(len(perm)))
 
 
-def _passed_on(op: Op) -> Variable | None:
+def passed_on(op: Op) -> Variable | None:
+    """The input that is the op's result, if it changes nothing."""
+    x = _same_values(op) if op.definition in _IS_IDLE or op.definition in _NEUTRAL else None
+    return x if x is not None and x.type == op.outputs[0].type else None
+
+
+def _same_values(op: Op) -> Variable | None:
     if op.definition in _IS_IDLE:
         return op.inputs[0] if _IS_IDLE[op.definition](op) else None
     neutral, sides = _NEUTRAL[op.definition]

@@ -13,6 +13,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.graph import Lineage
 from graphdrop.ir.types import Array, TensorType
 from graphdrop.ir.variable import Variable
+from graphdrop.passes.remove_identities import passed_on
 
 
 class Recipe(NamedTuple):
@@ -25,6 +26,8 @@ class Recipe(NamedTuple):
     inputs: tuple[str, ...] = ()
     # Which of the op's results it is.
     position: int = 0
+    # The input that it only passes on, if it is idle.
+    passes_on: str | None = None
 
     @classmethod
     def of(cls, value: Variable) -> Recipe:
@@ -32,7 +35,9 @@ class Recipe(NamedTuple):
             return cls(value.type, value.is_stored)
         position = [y.name for y in op.outputs].index(value.name)
         inputs = tuple([x.name for x in op.inputs])
-        return cls(value.type, False, op.definition, op.attrs, inputs, position)
+        idle = passed_on(op)
+        passes_on = None if idle is None else idle.name
+        return cls(value.type, False, op.definition, op.attrs, inputs, position, passes_on)
 
 
 @dataclass(frozen=True)

@@ -226,7 +226,8 @@ class Builder:
         """A vector of sizes."""
         if all(isinstance(dim, int) for dim in dims):
             return self.constant(dims)
-        return self.node("Concat", *map(self._size, dims), axis=0)
+        parts = [self._size(dim) for dim in dims]
+        return self.node("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def scalar(self, dim: Dim) -> str:
         return self.constant(dim) if isinstance(dim, int) else self.reshape(self._size(dim), ())
@@ -247,7 +248,11 @@ class Builder:
     def _factor(self, factor: sizes.Factor) -> str:
         if factor.function is None:
             name, axis = self._axes[factor.name]
-            return self.node("Gather", self.node("Shape", name), self.constant([axis]))
+            if self.opset >= 15:
+                return self.node("Shape", name, start=axis, end=axis + 1)
+            if (key := ("Shape", name)) not in self._known:
+                self._known[key] = self.node("Shape", name)
+            return self.node("Gather", self._known[key], self.constant([axis]))
         a, b = map(self._size, factor.operands)
         if factor.function is not sizes.floor_divide:
             return self.node("Max" if factor.function is sizes.maximum else "Min", a, b)

@@ -41,17 +41,15 @@ class Matcher:
     def __init__(self, program: Program, source: Source) -> None:
         self._program, self._source = program, source
         self.has_dropout = any(op.definition in (*FAMILY, opaque_dropout) for op in program.ops)
-        # A function that ends in a dropout is left to give what that dropout read.
-        self._heirs = {
-            recipe.inputs[0]: name
-            for name, recipe in source.recipes.items()
-            if self._is_removed_dropout(recipe) and not self._is_named(recipe.inputs[0])
-        }
+        # Where a node's last op is gone, as when a function ends in a dropout, the one before it
+        # gives the node's result.
+        before = ((self._input_if_removed(recipe), name) for name, recipe in source.recipes.items())
+        self._heirs = {x: name for x, name in before if x and not self._is_named(x)}
 
     def name_of(self, value: Variable) -> str:
         """What the file calls it, if anything."""
         name = value.name
-        while name in self._heirs:
+        while name in self._heirs and self._heirs[name] not in self._program.variables:
             name = self._heirs[name]
         return name
 
@@ -76,7 +74,9 @@ class Matcher:
             elif self._is_folded_transpose(recipe, value):
                 if not self._bind(leaves, recipe.inputs[0], Leaf(value, is_transposed=True)):
                     return None
-            elif self._is_removed_dropout(recipe) or self._is_merged_reshape(recipe, value, root):
+            elif (before := self._input_if_removed(recipe)) is not None:
+                pending.append((before, value))
+            elif self._is_merged_reshape(recipe, value, root):
                 pending.append((recipe.inputs[0], value))
             elif not self.is_folded(name, value):
                 return None
@@ -119,6 +119,9 @@ class Matcher:
         if not (is_transpose and value.is_stored and recipe.type == value.type):
             return False
         return self._is_named(recipe.inputs[0]) and self._source.recipes[recipe.inputs[0]].is_stored
+
+    def _input_if_removed(self, recipe: Recipe) -> str | None:
+        return recipe.inputs[0] if self._is_removed_dropout(recipe) else recipe.passes_on
 
     def _is_removed_dropout(self, recipe: Recipe) -> bool:
         """Inside a function or a branch, which is then written without its Dropout nodes."""

@@ -16,7 +16,7 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import Primitive, Rules, reaches_devices
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Shape, Size, maximum, minimum, product
-from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, TensorType
+from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.ops.checks import axes_of, spliced
@@ -105,8 +105,11 @@ def _unchecked(b: Builder, op: Op, x: str, *is_valid: str) -> str:
 @writes(ops.fill_constant)
 def _fill(b: Builder, op: Op) -> str:
     (dtype, shape), value = op.outputs[0].type, op.attrs["value"]
-    scalar = b.cast(b.scalar(value), dtype) if isinstance(value, Size) else b.constant(value, dtype)
-    return b.expand(scalar, shape)
+    if not isinstance(value, Size):
+        return b.expand(b.constant(value, dtype), shape)
+    size = b.shape([value]) if shape else b.scalar(value)
+    size = size if dtype == INT64 else b.cast(size, dtype)
+    return size if shape == (1,) else b.expand(size, shape)
 
 
 @writes(ops.constant)

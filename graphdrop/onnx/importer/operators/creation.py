@@ -43,7 +43,8 @@ def _shape(node: Node, x: Variable, *, start: int = 0, end: int | None = None) -
     sizes = x.shape[start:end]
     if all(isinstance(size, int) for size in sizes):
         return ops.constant(value=np.array(sizes, INT64))
-    return ops.concat(*(filled((1,), INT64, size) for size in sizes))
+    parts = [filled((1,), INT64, size) for size in sizes]
+    return ops.concat(*parts) if len(parts) > 1 else parts[0]
 
 
 @reads("Size")
