@@ -27,7 +27,7 @@ class Origin(NamedTuple):
     role: Role = "forward"
     # The name of the result that a backward op differentiates, or the loss an update lowers.
     serves: str | None = None
-    # It is one of several that are a single node in a file, and so cost nothing there as they are.
+    # Tidying it would harm the file it came from: it is part of one node, or of a fused pattern.
     is_sealed: bool = False
 
 

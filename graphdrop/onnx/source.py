@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -54,6 +54,8 @@ class Source:
     originals: Mapping[str, str]
     # The small values that follow from constants and fixed sizes alone.
     known: Mapping[str, Array]
+    # The values whose nodes must keep their form.
+    sealed: Set[str]
 
 
 # A program's clones, and the results of passes, share its lineage.

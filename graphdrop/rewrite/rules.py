@@ -36,7 +36,7 @@ class Skip:
 
 # A backward op is the only sign that the op it serves has a gradient, so tidying leaves it.
 IN_A_GRADIENT = Skip("it is part of a gradient")
-_SEALED = Skip("it is part of a single node of its file, which is written back as it came")
+_SEALED = Skip("runtimes do best with the form that it has in its file")
 
 
 class Skipped(NamedTuple):
@@ -118,7 +118,7 @@ def program_of(value: Variable) -> Program:
 def is_private(value: Variable) -> bool:
     """Whether `value` goes away with its reader: it has only one, and is not an output.
 
-    One that is part of a node which graphdrop loaded as several ops never does.
+    One that touches a sealed op never does.
     """
     program = program_of(value)
     ops = [*program.readers(value), *filter(None, [value.producer])]

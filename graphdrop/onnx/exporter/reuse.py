@@ -84,7 +84,8 @@ class Reuse:
                 if (operand := self._operand(name, node, leaves, is_aside)) is None:
                     return None
                 operands[name] = operand
-            self._fix_shape(node, operands, value)
+            if value.name not in self._source.sealed:
+                self._fix_shape(node, operands, value)
             is_aside |= node.op_type in _READS_SHAPE
             results = [x for x in operands.values() if isinstance(x, str) and x in self.producers]
             pending += [(self.producers[x], is_aside) for x in results]
@@ -164,14 +165,15 @@ class Reuse:
     ) -> _Operand | None:
         """A node `is_aside` if only the shape of what it leads to is read."""
         source, operator = self._source, graphs.operator_of(node)
-        own = source.values.get(name, name)
-        if leaf := leaves.get(name) or (self._is_tidy and leaves.get(own)):
+        own, is_tidy = source.values.get(name, name), self._is_tidy and name not in source.sealed
+        if leaf := leaves.get(name) or (is_tidy and leaves.get(own)):
             return leaf
         recipe, known = source.recipes.get(own), source.known.get(own)
-        if self._is_tidy and known is not None and self._is_worth_storing(name, known):
+        if is_tidy and known is not None and self._is_worth_storing(name, known):
             return _Fixed(known)
+        plain = own if is_tidy and own in source.values else name
         if recipe is None or name in self._inputs:
-            return name
+            return plain
         position = _READS_SHAPE.get(operator, _READS_TYPE.get(operator))
         if [at for at, x in enumerate(node.input) if x == name] == [position]:
             return _Like(own, operator in _READS_TYPE)
@@ -184,7 +186,7 @@ class Reuse:
         if recipe.is_stored or is_data:
             twin = self._program.variables.get(own)
             return Leaf(twin) if twin is not None and twin.type == recipe.type else None
-        return own if self._is_tidy and own in source.values else name
+        return plain
 
     def _fix_shape(self, node: NodeProto, operands: dict[str, _Operand], value: Variable) -> None:
         """Give a Reshape a constant in place of the nodes that work out its shape, if one does."""

@@ -18,6 +18,7 @@ from graphdrop.ir.sizes import Dim, symbol
 from graphdrop.ir.types import FOREIGN, INT32, Array, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx import graphs
+from graphdrop.onnx.importer.attention_masks import mask_values
 from graphdrop.onnx.importer.checking import checked
 from graphdrop.onnx.importer.evaluation import MAX_ELEMENTS, NotKnownError
 from graphdrop.onnx.importer.files import DTYPES, type_name
@@ -46,7 +47,8 @@ def to_program(model: ModelProto, source: str, folder: str = "", strict: bool = 
     with _blaming(source):
         importer = _Importer(*checked(model, folder), source, strict)
     for node in importer.graph.node:
-        with importer.building(f"the {node.op_type} node {graphs.label(node)!r}"):
+        is_sealed = not importer.masks.isdisjoint(node.output)
+        with importer.building(f"the {node.op_type} node {graphs.label(node)!r}", is_sealed):
             importer.read(node)
     return importer.finish()
 
@@ -70,6 +72,7 @@ class _Importer:
         self.tensors, self.translator = Tensors(self.program, arrays, self.graph), Translator(model)
         self.reader = NodeReader(self.program, self.tensors, self.translator)
         self.values: dict[str, Operand] = {name: name for name in arrays}
+        self.masks = mask_values(self.graph)
         self.read_names = set(graphs.read_in(self.graph))
         dims = (dim for value in self.graph.input for dim in value.type.tensor_type.shape.dim)
         self.fresh_size = partial(self.program.lineage.fresh, taken={dim.dim_param for dim in dims})
@@ -83,9 +86,9 @@ class _Importer:
                 self._bind(name, self.opaques.add_tensor(graph, why), is_new=True)
 
     @contextmanager
-    def building(self, part: str) -> Iterator[None]:
+    def building(self, part: str, is_sealed: bool = False) -> Iterator[None]:
         location = f"{part} of {self.source}"
-        with _blaming(location), Building(self.program, Origin(location)):
+        with _blaming(location), Building(self.program, Origin(location, is_sealed=is_sealed)):
             yield
 
     def read(self, node: NodeProto) -> None:
@@ -181,6 +184,7 @@ class _Importer:
             {name: x if isinstance(x, str) else x.name for name, x in self.values.items()},
             self.tensors.originals,
             known,
+            self.masks,
         )
 
     def _declare(self, inputs: list[ValueInfoProto]) -> None:
