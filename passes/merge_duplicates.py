@@ -20,9 +20,9 @@ def merge_duplicates(op: Op) -> Sequence[Variable] | Skip:
     """Replace an op by the results of an earlier one that does the same work."""
     if op.is_random or op.writes:
         return Skip("it makes its own draws" if op.is_random else "it updates state")
-    if op.definition is ops.identity:
-        return Skip("it does no work")
     original = _originals(program_of(op.outputs[0])).get(op, op)
+    if not op.inputs and original.outputs[0].is_temporary and not op.outputs[0].is_temporary:
+        return Skip("it does no work, and the earlier one has no name")
     return Skip("no earlier op does the same") if original is op else original.outputs
 
 

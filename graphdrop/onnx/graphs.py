@@ -132,11 +132,6 @@ def is_bare(tensor: TensorProto) -> bool:
     )
 
 
-def bytes_of(model: ModelProto, arrays: Mapping[str, Array]) -> int:
-    """Its size once its bare initializers hold `arrays`, but for a few bytes of their lengths."""
-    return int(model.ByteSize() + sum(array.nbytes + 2 for array in arrays.values()))
-
-
 def live_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
     """Those behind `outputs`, in their own order as far as each then follows what it reads."""
     producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}

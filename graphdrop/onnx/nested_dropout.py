@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, helper, numpy_helper
@@ -17,21 +17,39 @@ def is_dropout(node: NodeProto) -> bool:
     return graphs.operator_of(node) == "Dropout"
 
 
+def is_training_norm(node: NodeProto) -> bool:
+    """Whether it is a batch norm that uses the batch's statistics."""
+    is_told = any(a.name == "training_mode" and a.i for a in node.attribute)
+    return graphs.operator_of(node) == "BatchNormalization" and (is_told or any(node.output[1:]))
+
+
+def _use_running_statistics(node: NodeProto, read: Set[str]) -> None:
+    if is_training_norm(node) and read.isdisjoint(node.output[1:]):
+        del node.output[1:]
+        graphs.replace_all(node.attribute, [a for a in node.attribute if a.name != "training_mode"])
+
+
+def _read_in(body: GraphProto | FunctionProto) -> set[str]:
+    outputs = (getattr(y, "name", y) for y in body.output)
+    return {*outputs, *(name for node in body.node for name in graphs.reads(node))}
+
+
 def may_draw(dropout: NodeProto, false: Iterable[str]) -> bool:
     """Whether it has a `training_mode` that is not among the names known to be `false`."""
     return len(dropout.input) > 2 and dropout.input[2] not in ("", *false)
 
 
 def strip(body: GraphProto | FunctionProto, opset: int) -> None:
-    """Remove every Dropout, at any depth, with what only they read."""
-    if not any(map(is_dropout, graphs.walk(body.node))):
+    """Remove every Dropout, at any depth, with what only they read. Batch norms stop training."""
+    if not any(is_dropout(node) or is_training_norm(node) for node in graphs.walk(body.node)):
         return
     outputs = [getattr(y, "name", y) for y in body.output]
-    read = {*outputs, *(name for node in body.node for name in graphs.reads(node))}
+    read = _read_in(body)
     nodes: list[NodeProto] = []
     bypassed: dict[str, str] = {}
     for node in body.node:
         graphs.rename(node, bypassed)
+        _use_running_statistics(node, read)
         for inner in graphs.bodies(node):
             strip(inner, opset)
         if not is_dropout(node):
@@ -64,9 +82,10 @@ def _full_mask(x: str, mask: Sequence[str]) -> list[NodeProto]:
 
 
 def make_live(body: GraphProto | FunctionProto, opset: int) -> None:
-    """Put every Dropout, at any depth, in training mode."""
-    nodes: list[NodeProto] = []
+    """Put every Dropout, at any depth, in training mode. Batch norms stop training."""
+    nodes, read = list[NodeProto](), _read_in(body)
     for node in body.node:
+        _use_running_statistics(node, read)
         for inner in graphs.bodies(node):
             make_live(inner, opset)
         if is_dropout(node):

@@ -58,7 +58,7 @@ def opaque_dropout(
     is_test: bool,
     draws_anyway: bool = False,
 ) -> Any:
-    """An opaque node that is a Dropout, or holds some in its bodies or functions."""
+    """An opaque node that is a Dropout, or holds one or a batch norm that trains."""
     plain = opaque if is_test and not draws_anyway else opaque_random
     return plain.apply(
         *inputs, operator=operator, why=why, results=results, node=node, without_dropout=is_test

@@ -203,6 +203,23 @@ def test_a_batch_norm_with_statistics_for_each_position(tmp_path):
     assert_runs_alike(model, tmp_path, {"x": normal(3, 2, 4)})
 
 
+def test_a_batch_norm_in_a_body_stops_training(tmp_path):
+    def model(norm):
+        choice = branches(f"{norm}(x, b, b, b, v)", "q = Dropout(x)")
+        return graph(f"{POSITIVE}  y = If(c) {choice}", v=abs(normal(4)) + 1)
+
+    path = written(model("p, mean, var = BatchNormalization<training_mode=1>"), tmp_path)
+    feed = {"x": abs(X["x"])}
+    assert_harmless(path, tmp_path, feed, reference=model("p = BatchNormalization"))
+
+
+def test_an_attention_mask_keeps_its_form(tmp_path):
+    body = """i = Cast<to=1>(x)  s = Shape(x)  e = Expand(i, s)  m = Mul(e, rate)
+              p = MatMul(x, w)  j = Cast<to=1>(p)  a = Add(j, m)  y = Softmax(a)"""
+    saved = assert_harmless(written(graph(body), tmp_path), tmp_path, X)
+    assert [node.output[0] for node in saved.graph.node] == [*"isempay"]
+
+
 def test_what_is_still_random_is_named(tmp_path):
     model = graph(f"{POSITIVE}  y = If(c) {branches('p = RandomNormalLike(x)', 'q = Dropout(x)')}")
     with pytest.warns(UserWarning, match="(?s)still random.*holds RandomNormalLike"):

@@ -150,7 +150,7 @@ class Builder:
 
     def require(self, model: ModelProto) -> None:
         """Note the domains and the IR version that a part of another model needs."""
-        used = {n.domain for b in (model.graph, *model.functions) for n in graphs.walk(b.node)}
+        used = {node.domain for node in graphs.nodes_in(model)}
         used.difference_update(graphs.STANDARD_DOMAINS)
         self.domains |= {x.domain: x.version for x in model.opset_import if x.domain in used}
         self.ir_version = max(self.ir_version, model.ir_version)
@@ -173,11 +173,11 @@ class Builder:
             tensor.name = names.get(tensor.name, tensor.name)
         self.weights = {names.get(name, name): array for name, array in self.weights.items()}
 
-    def check_opset(self, nodes: Iterable[NodeProto]) -> None:
+    def check_opset(self) -> None:
         """Refuse the writers' nodes that an old opset lacks."""
         context = checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
-        for node in nodes if self.opset < _WRITERS_OPSET else ():
+        for node in self.nodes if self.opset < _WRITERS_OPSET else ():
             if (NodeProto, *node.output) in self._known:
                 continue
             if node.op_type not in _STABLE or self.opset < _NUMPY_BROADCASTING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
@@ -24,6 +24,7 @@ from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they 
 from graphdrop.onnx.exporter import indexed as indexed_writers  # noqa: F401
 from graphdrop.onnx.exporter import opaque as opaque_writer  # noqa: F401
 from graphdrop.onnx.exporter.builder import Builder
+from graphdrop.onnx.exporter.files import file_size
 from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
 from graphdrop.onnx.exporter.reuse import Reuse
 from graphdrop.onnx.metadata import add_metadata, input_types
@@ -55,6 +56,14 @@ def to_model(program: Program, opset: int | None) -> tuple[ModelProto, dict[str,
     if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise ValueError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, got {opset}")
     return _Export(program, opset, None).model()
+
+
+class _Plan(NamedTuple):
+    # In the program's order.
+    needed: list[Variable]
+    # The values that the file's nodes will give, and those that they read or that are outputs.
+    reused: set[Variable]
+    leaves: set[Variable]
 
 
 class _Export:
@@ -92,7 +101,7 @@ class _Export:
         weights = {name: builder.weights[name] for name in stored if name in builder.weights}
         if source:
             self._complete_outputs(model, weights)
-            if self.program.is_test and graphs.bytes_of(model, weights) > source.nbytes:
+            if self.program.is_test and file_size(model, weights) > source.nbytes:
                 model.ClearField("producer_name")  # Even "Identity" is longer than "Dropout".
         return model, weights
 
@@ -105,57 +114,52 @@ class _Export:
                 and not declared.type.tensor_type.HasField("shape")
             ):
                 whole = self._described(y).type
-                size = graphs.bytes_of(model, weights) + whole.ByteSize()
+                size = file_size(model, weights) + whole.ByteSize()
                 if not self.program.is_test or size <= self.source.nbytes:
                     declared.type.CopyFrom(whole)
 
     def _add_values(self) -> dict[Variable, str]:
-        """Add the nodes, and return what they call the values that have names to keep."""
-        builder, reuse = self.builder, self.reuse
-        needed, reused = self._plan()
-        names = {x: x.name for x in self.program.inputs}
-        for x in self.program.inputs:
-            if x.name in self.input_types and x.dtype != FOREIGN:
-                names[x] = builder.widened_input(x.name)
-        made = [y for y in needed if y.producer and y not in reused]
-        wanted = [y for y in made if y in reused.read or not self._is_unnamed(y)]
+        """Add the nodes. Returns what they call the outputs, and the results that have names."""
+        builder, reuse, plan = self.builder, self.reuse, self._plan()
+        names = {x: self._input(x) for x in self.program.inputs}
+        made = [y for y in plan.needed if y.producer and y not in plan.reused]
+        wanted = [y for y in made if y in plan.leaves or not self._is_unnamed(y)]
         # The writers go first, in one lowering, so stand-ins name what the file's nodes will give.
-        stand_ins = {y: builder.fresh("#") for y in needed if y in reused}
-        first = len(builder.nodes)
-        written = self._lowered(wanted, names | stand_ins)
-        last, settled = len(builder.nodes), dict[str, str]()
-        builder.check_opset(builder.nodes[first:last])
-        for y in needed:
-            if y.is_stored:
-                names[y] = self._weight(y) if y in self.outputs else ""
-            elif reuse and y in reused:
+        stand_ins = {y: builder.fresh("#") for y in plan.needed if y in plan.reused}
+        written, settled = self._lowered(wanted, names | stand_ins), dict[str, str]()
+        builder.check_opset()
+        for y in plan.needed:
+            if reuse and y in plan.reused:
                 names[y] = settled[stand_ins[y]] = reuse.write(y)
             elif y in written:
                 names[y] = settled.get(written[y], written[y])
-            if reuse and names.get(y):
+            elif y.is_stored and y in self.outputs:
+                names[y] = self._weight(y)
+            if reuse and y in names:
                 reuse.note(y, names[y])
-        for node in builder.nodes if settled else ():
-            graphs.rename(node, settled)
-        return {y: names[y] for y in (*self.outputs, *needed) if names.get(y) and (
-            y in self.outputs or (y.producer and not self._is_unnamed(y))
-        )}  # fmt: skip
+        builder.rename(settled)
+        named = (y for y in names if y.producer and not self._is_unnamed(y))
+        return {y: names[y] for y in (*self.outputs, *named)}
 
-    def _plan(self) -> tuple[list[Variable], _Reused]:
-        """In order, the values that are needed. Also those that the file's nodes can give."""
-        reused, needed = _Reused(), {*self.outputs, *self.program.inputs}
-        reused.read.update(self.outputs)
+    def _plan(self) -> _Plan:
+        reused, leaves = set[Variable](), set(self.outputs)
+        needed = {*self.outputs, *self.program.inputs}
         for op in reversed(self.program.ops):
             results = [y for y in op.outputs if y in needed]
             plans = [self.reuse.plan(y) if self.reuse else None for y in results]
-            if results and all(plan is not None for plan in plans):
+            if all(plan is not None for plan in plans):
                 reused.update(results)
-                leaves = [x for plan in plans for x in plan or ()]
-                reused.read.update(leaves)
-                needed.update(leaves)
-            elif results:
+                for plan in plans:
+                    leaves.update(plan or ())
+                    needed.update(plan or ())
+            else:
                 needed.update(op.inputs)
         values = [*self.program.declarations, *(y for op in self.program.ops for y in op.outputs)]
-        return [value for value in values if value in needed], reused
+        return _Plan([value for value in values if value in needed], reused, leaves)
+
+    def _input(self, x: Variable) -> str:
+        is_narrow = x.name in self.input_types and x.dtype != FOREIGN
+        return self.builder.widened_input(x.name) if is_narrow else x.name
 
     def _is_unnamed(self, value: Variable) -> bool:
         return value.is_temporary and not (self.source and value.name in self.source.values)
@@ -265,12 +269,6 @@ class _Export:
         shape = [size.name or str(size) if isinstance(size, Size) else size for size in value.shape]
         element = helper.np_dtype_to_tensor_dtype(value.dtype)
         return helper.make_tensor_value_info(value.name, element, shape)
-
-
-class _Reused(set[Variable]):
-    def __init__(self) -> None:
-        # What they are made of, and the outputs.
-        self.read: set[Variable] = set()
 
 
 def _written(builder: Builder, op: Op, names: Mapping[Variable, str]) -> list[str]:

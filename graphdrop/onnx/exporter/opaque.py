@@ -5,7 +5,6 @@ from __future__ import annotations
 from onnx import ModelProto, version_converter
 
 from graphdrop.ir.op import Op
-from graphdrop.ir.variable import Variable
 from graphdrop.onnx import graphs, nested_dropout
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import writes
@@ -26,7 +25,6 @@ def _opaque(b: Builder, op: Op, *inputs: str) -> list[str]:
         for body in (graph, *functions) if is_test is False else ():
             nested_dropout.make_live(body, b.opset)
         results = b.include_graph(graph, functions, names)
-    y: Variable
     for y, declared, name in zip(op.outputs, graph.output, results, strict=True):
         b.note_sizes(y, name)
         b.types[name] = graphs.copied(declared.type)
@@ -34,7 +32,7 @@ def _opaque(b: Builder, op: Op, *inputs: str) -> list[str]:
 
 
 def _at_opset(model: ModelProto, opset: int, operator: str) -> ModelProto:
-    nodes = [node for body in (model.graph, *model.functions) for node in graphs.walk(body.node)]
+    nodes = graphs.nodes_in(model)
     own = graphs.opset_of(model)
     if own == opset or not any(node.domain in graphs.STANDARD_DOMAINS for node in nodes):
         return model

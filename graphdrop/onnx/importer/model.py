@@ -170,7 +170,7 @@ class _Importer:
             for t in self.graph.initializer
             if t.name in arrays and graphs.is_bare(t)
         }
-        nbytes = graphs.bytes_of(self.model, bare)
+        nbytes = self.model.ByteSize() + sum(array.nbytes + 2 for array in bare.values())
         weights = [
             n for n in self.graph.node if n.op_type == "Constant" and n.output[0] in program.state
         ]
@@ -244,7 +244,7 @@ def _spelt(type: Any) -> str:
 
 def _program_for(model: ModelProto) -> Program:
     """An empty program that will not give its own ops the file's names or streams."""
-    nodes = [n for body in (model.graph, *model.functions) for n in graphs.walk(body.node)]
+    nodes = graphs.nodes_in(model)
     seeds = [
         a for n in nodes for a in n.attribute if a.name == "seed" and a.type in (a.INT, a.FLOAT)
     ]

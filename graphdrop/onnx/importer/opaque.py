@@ -59,14 +59,15 @@ class Opaques:
                 found.type if _has_rank(found.type) else self._fallback(y.name, found.type)
             )
         graphs.replace_all(model.graph.output, [y for y in model.graph.output if y.name in wanted])
-        nodes = [n for body in (model.graph, *model.functions) for n in graphs.walk(body.node)]
+        nodes = graphs.nodes_in(model)
         draws = sorted(graphs.RANDOM_OPERATORS.intersection(map(graphs.operator_of, nodes)))
         if draws and node.op_type not in draws:
             why += f", and it holds {', '.join(draws)}"
         definition, mode = opaque_random if draws else opaque, dict[str, Any]()
-        if dropouts := list(filter(nested_dropout.is_dropout, nodes)):
+        dropouts = list(filter(nested_dropout.is_dropout, nodes))
+        if (trains := any(map(nested_dropout.is_training_norm, nodes))) or dropouts:
             false = self._known_false(model, nodes, inputs)
-            is_live = any(nested_dropout.may_draw(dropout, false) for dropout in dropouts)
+            is_live = trains or any(nested_dropout.may_draw(dropout, false) for dropout in dropouts)
             definition, mode = opaque_dropout, {"is_test": not is_live, "draws_anyway": bool(draws)}
         sizes = {str(size): size for x in inputs.values() for size in x.shape}
         return self._results(

@@ -1,0 +1,24 @@
+"""Optimizing does no harm to the files of real exporters."""
+
+import onnx
+import pytest
+from exported_models import MODELS
+from harmless import assert_harmless
+
+NEEDS = {"torch": "torch", "keras": "keras", "paddle": "paddle2onnx", "quantized": "onnxruntime"}
+# With their batch norms training or their dropout spelt out, these are judged by an eval export.
+HAVE_A_TWIN = ("cnn_train", "cnn_float16_train", "stochastic_depth_train")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if "quantized" in n else pytest.mark.peers) for n in MODELS],
+)
+def test_a_real_file(name, tmp_path):
+    pytest.importorskip(NEEDS[name.partition("_")[0]])
+    if "gpt2" in name:
+        pytest.importorskip("transformers")
+    path, feed = MODELS[name](tmp_path)
+    twin = name.endswith(HAVE_A_TWIN) and MODELS[name.replace("_train", "_eval")](tmp_path)[0]
+    reference, tolerance = twin and onnx.load(twin), 1e-2 if "float16" in name else 1e-5
+    assert_harmless(path, tmp_path, feed, reference=reference, tolerance=tolerance)
