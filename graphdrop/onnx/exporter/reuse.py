@@ -205,7 +205,9 @@ class Reuse:
         if isinstance(operand, _Like):
             return results.get(name) or self._latest.get(name) or self._like(*operand)
         if isinstance(operand, str):
-            return self._tensor(name) if name in self._tensors else results.get(name, name)
+            if operand in self._tensors:
+                return self._tensor(operand)
+            return operand if operand in self._inputs else results[operand]
         value = operand.value
         if not operand.is_transposed:
             return self.weight(value) if value.is_stored else self._names[value]
