@@ -52,7 +52,8 @@ def assert_harmless(
         assert model.opset_import == original.opset_import
         assert optimized(gd.onnx.load(first), folder / "second.onnx") == model
     if feeds:
-        before, after = session(reference or in_test_mode(original)), session(model)
+        # ONNX Runtime's own rewrites break some originals that have Identity nodes.
+        before, after = session(reference or in_test_mode(original), rewrites=False), session(model)
         for feed in feeds:
             own = {x.name: feed[x.name] for x in after.get_inputs()}
             assert_agree(after.run(None, own), before.run(None, feed), tolerance)

@@ -34,8 +34,10 @@ def loaded(model, folder):
     return program
 
 
-def session(source):
+def session(source, rewrites=True):
     settings = onnxruntime.SessionOptions()
+    if not rewrites:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.intra_op_num_threads, settings.log_severity_level = 1, 3
     is_model = isinstance(source, onnx.ModelProto)
     return onnxruntime.InferenceSession(

@@ -102,8 +102,25 @@ class _Export:
         if source:
             self._complete_outputs(model, weights)
             if self.program.is_test and file_size(model, weights) > source.nbytes:
-                model.ClearField("producer_name")  # Even "Identity" is longer than "Dropout".
+                weights = self._save_bytes(model, weights, source)
         return model, weights
+
+    def _save_bytes(
+        self, model: ModelProto, weights: dict[str, Array], source: Source
+    ) -> dict[str, Array]:
+        """A tiny model can grow by its names alone: even "Identity" is longer than "Dropout"."""
+        model.ClearField("producer_name")
+        new = (
+            weights.keys()
+            - source.values.keys()
+            - {x.name for x in (*model.graph.input, *model.graph.output)}
+        )
+        names = {name: self.builder.fresh("w") for name in weights if name in new}
+        for node in model.graph.node:
+            graphs.rename(node, names)
+        for tensor in model.graph.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        return {names.get(name, name): array for name, array in weights.items()}
 
     def _complete_outputs(self, model: ModelProto, weights: Mapping[str, Array]) -> None:
         """The standard wants each output's shape, but an optimized file must not grow."""

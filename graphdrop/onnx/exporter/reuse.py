@@ -169,7 +169,9 @@ class Reuse:
         if leaf := leaves.get(name) or (is_tidy and leaves.get(own)):
             return leaf
         recipe, known = source.recipes.get(own), source.known.get(own)
-        if is_tidy and known is not None and self._is_worth_storing(name, known):
+        is_shape = name in self.producers and self._nodes[self.producers[name]].op_type == "Shape"
+        may_fold = is_tidy or (self._is_tidy and is_shape)
+        if may_fold and known is not None and self._is_worth_storing(name, known):
             return _Fixed(known)
         plain = own if is_tidy and own in source.values else name
         if recipe is None or name in self._inputs:
@@ -225,8 +227,10 @@ class Reuse:
             if not recipes[name].inputs:
                 break
             name = recipes[name].inputs[0]
-        other = self._by_type.get(type if needs_dtype else (type.shape,))
-        return other or self._builder.expand(self._builder.constant(0, type.dtype), type.shape)
+        if (key := type if needs_dtype else (type.shape,)) not in self._by_type:
+            zero = self._builder.constant(0, type.dtype)
+            self._by_type[key] = self._builder.expand(zero, type.shape)
+        return self._by_type[key]
 
     def _tensor(self, name: str) -> str:
         if name not in self._written:

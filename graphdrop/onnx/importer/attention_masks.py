@@ -8,19 +8,24 @@ from __future__ import annotations
 
 from onnx import GraphProto
 
+from graphdrop.onnx import graphs
+
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
 _READS_SHAPE = ("Shape", "Size")
 
 
 def mask_values(graph: GraphProto) -> set[str]:
     """What joins a product on its way to a Softmax, and is not itself made of one."""
-    producers = {y: node for node in graph.node for y in node.output}
+    if not any(node.op_type == "Softmax" for node in graph.node):
+        return set()
+    nodes = graphs.live_nodes(graph.node, [y.name for y in graph.output])
+    producers = {y: node for node in nodes for y in node.output}
     computed: set[str] = set()
-    for node in graph.node:
+    for node in nodes:
         reads_one = node.op_type not in _READS_SHAPE and not computed.isdisjoint(node.input)
         if reads_one or node.op_type in _PRODUCTS:
             computed.update(node.output)
-    scores = [n.input[0] for n in graph.node if n.op_type == "Softmax" and n.input[0] in computed]
+    scores = [n.input[0] for n in nodes if n.op_type == "Softmax" and n.input[0] in computed]
     masks: set[str] = set()
     seen: set[str] = set()
     while scores:
