@@ -21,6 +21,11 @@ def in_test_mode(model):
     for node in nodes_in(model):
         if node.op_type == "Dropout":
             del node.input[1:]
+        if node.op_type == "BatchNormalization":
+            del node.output[1:]
+            for attribute in node.attribute:
+                if attribute.name == "training_mode":
+                    attribute.i = 0
     return model
 
 

@@ -10,8 +10,8 @@ from onnx import ModelProto
 
 from graphdrop.ir.types import Array
 from graphdrop.onnx import graphs
-from graphdrop.onnx.exporter.files import file_size
 from graphdrop.onnx.importer.files import data_files, read_model
+from graphdrop.onnx.wire import file_size
 
 
 class Bulk(NamedTuple):

@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
 class Source:
     # The file. Its large tensors have no data: that is in the program's state, or else in `arrays`.
     model: ModelProto
-    # Its size with that data, at the least.
+    # Its size with that data.
     nbytes: int
     arrays: Mapping[str, Array]
     # By the name of each value of the program as it was loaded.

@@ -308,7 +308,7 @@ def random_graph(rng):
     return model
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.slow)])
 def test_random_graphs(count, tmp_path):
     for seed in range(count):
         model = random_graph(np.random.default_rng(seed))

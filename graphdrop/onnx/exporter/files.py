@@ -11,10 +11,9 @@ import hashlib
 import mmap
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import ModelProto, TensorProto
@@ -23,13 +22,11 @@ from graphdrop.base.files import Part, PathLike, drafted, replace
 from graphdrop.ir.types import Array
 from graphdrop.onnx import graphs
 from graphdrop.onnx.standard import MAX_FILE_BYTES
+from graphdrop.onnx.wire import Piece, data_of, encoded, file_size, size_of
 
 # Smaller tensors stay inside, since shape inference reads no external data.
 SMALLEST_EXTERNAL_BYTES = 1024
 _DIGITS = 16
-
-# An array stays one until it is written, since a transposed one must then be copied.
-_Piece: TypeAlias = bytes | Array
 
 
 def write_model(path: PathLike, model: ModelProto, weights: Mapping[str, Array]) -> None:
@@ -49,7 +46,7 @@ def drafted_model(
     try:
         if file_size(model, weights) > MAX_FILE_BYTES:
             weights = _move_out(path, model, weights, data_files)
-        with drafted(path, map(_bytes, _encoded(model, weights))) as draft:
+        with drafted(path, map(_bytes, encoded(model, weights))) as draft:
             del model, weights  # The block may need their memory.
             yield draft
     finally:
@@ -61,23 +58,7 @@ def drafted_model(
                     data.unlink()
 
 
-def file_size(model: ModelProto, weights: Mapping[str, Array]) -> int:
-    """The bytes of the model as one file or, if that cannot be, a smaller number over the limit."""
-    data = sum(_size(_data(tensor, weights)) for tensor in graphs.tensors_in(model))
-    return data if data > MAX_FILE_BYTES else sum(map(_size, _encoded(model, weights)))
-
-
-def _data(tensor: TensorProto, weights: Mapping[str, Array]) -> _Piece:
-    # A body's tensor may have a weight's name.
-    is_weight = tensor.name in weights and graphs.is_bare(tensor)
-    return weights[tensor.name] if is_weight else tensor.raw_data
-
-
-def _size(piece: _Piece) -> int:
-    return len(piece) if isinstance(piece, bytes) else piece.nbytes
-
-
-def _bytes(piece: _Piece) -> Part:
+def _bytes(piece: Piece) -> Part:
     if isinstance(piece, bytes):
         return piece
     return np.ascontiguousarray(piece, piece.dtype.newbyteorder("<")).ravel().view(np.uint8).data
@@ -91,17 +72,17 @@ def _move_out(
     is_beside = target.parent == Path(path).parent.resolve()
     if not is_beside or (target.exists() and not target.is_file()):
         raise ValueError(f"cannot write {path}: a model over 2 GiB needs a plain file in a folder")
-    sized = [(tensor, _size(_data(tensor, weights))) for tensor in graphs.tensors_in(model)]
+    sized = [(tensor, size_of(data_of(tensor, weights))) for tensor in graphs.tensors_in(model)]
     # In this order, each tensor is aligned as well as its length allows, with no padding.
     sized.sort(key=lambda pair: -min(pair[1] & -pair[1], mmap.PAGESIZE))
     large = [(tensor, length) for tensor, length in sized if length >= SMALLEST_EXTERNAL_BYTES]
     digest = hashlib.sha256()
     for tensor, _ in large:
-        digest.update(_bytes(_data(tensor, weights)))
+        digest.update(_bytes(data_of(tensor, weights)))
     data = target.with_name(f"{_stem(target)}.{digest.hexdigest()[:_DIGITS]}.data")
     written += [data] * (not data.exists())
     mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
-    replace(data, (_bytes(_data(tensor, weights)) for tensor, _ in large), mode, durable=True)
+    replace(data, (_bytes(data_of(tensor, weights)) for tensor, _ in large), mode, durable=True)
     moved, start = {tensor.name for tensor, _ in large if not tensor.HasField("raw_data")}, 0
     for tensor, length in large:
         tensor.ClearField("raw_data")
@@ -124,29 +105,3 @@ def _names(model: Path, data: Path) -> bool:
         return False
     with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
         return view.find(data.name.encode()) >= 0
-
-
-def _encoded(model: ModelProto, weights: Mapping[str, Array]) -> list[_Piece]:
-    """What protobuf would make of the model with its weights, which are only referred to."""
-    tensors: list[list[_Piece]] = [
-        _with_field(tensor, "raw_data", [[_data(tensor, weights)]])
-        if tensor.name in weights
-        else [tensor.SerializeToString()]
-        for tensor in model.graph.initializer
-    ]
-    return _with_field(model, "graph", [_with_field(model.graph, "initializer", tensors)])
-
-
-def _with_field(message: Any, name: str, values: Iterable[Sequence[_Piece]]) -> list[_Piece]:
-    """`message` on the wire, with the encoded `values` in place of those of one field."""
-    number, fields = message.DESCRIPTOR.fields_by_name[name].number, message.ListFields()
-    before = type(message)(**{f.name: value for f, value in fields if f.number < number})
-    after = type(message)(**{f.name: value for f, value in fields if f.number > number})
-    parts: list[_Piece] = [before.SerializeToString()]
-    for value in values:
-        parts += [_varint(number << 3 | 2) + _varint(sum(map(_size, value))), *value]
-    return [*parts, after.SerializeToString()]
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -24,11 +24,11 @@ from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they 
 from graphdrop.onnx.exporter import indexed as indexed_writers  # noqa: F401
 from graphdrop.onnx.exporter import opaque as opaque_writer  # noqa: F401
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.files import file_size
 from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
 from graphdrop.onnx.exporter.reuse import Reuse
 from graphdrop.onnx.metadata import add_metadata, input_types
 from graphdrop.onnx.source import SOURCES, Source
+from graphdrop.onnx.wire import file_size
 from graphdrop.ops.opaque import OPAQUE
 from graphdrop.transforms.lowering import lower
 

@@ -30,6 +30,7 @@ from graphdrop.onnx.importer.translating import Translator
 from graphdrop.onnx.importer.weights import Tensors
 from graphdrop.onnx.metadata import metadata_of, note_input_types
 from graphdrop.onnx.source import SOURCES, Recipe, Source
+from graphdrop.onnx.wire import file_size
 
 MAX_AXES = 32
 # What exporters call a size that they know nothing about, and so is not the same everywhere.
@@ -170,7 +171,7 @@ class _Importer:
             for t in self.graph.initializer
             if t.name in arrays and graphs.is_bare(t)
         }
-        nbytes = self.model.ByteSize() + sum(array.nbytes + 2 for array in bare.values())
+        nbytes = file_size(self.model, bare)
         weights = [
             n for n in self.graph.node if n.op_type == "Constant" and n.output[0] in program.state
         ]
