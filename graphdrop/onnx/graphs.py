@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
+from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial"}
     | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}
+    # ONNX Runtime's fused dropouts, which no pass removes.
+    | {f"com.microsoft.{kind}Dropout" for kind in ("Bias", "BiasSoftmax", "Bitmask", "BitmaskBias")}
 )
 
 
@@ -119,10 +122,29 @@ def rename(node: NodeProto, names: Mapping[str, str]) -> None:
     for body in bodies(node):
         own = own_names(body)
         outer = {name: names[name] for name in read_in(body) if name in names and name not in own}
-        for inner in body.node if outer else ():
-            rename(inner, outer)
-        for output in body.output:
-            output.name = outer.get(output.name, output.name)
+        if outer:
+            _rename_inside(
+                body, outer | _moved_aside(body, own.intersection(outer.values()), outer)
+            )
+
+
+def _moved_aside(body: GraphProto, shadowing: set[str], outer: Mapping[str, str]) -> dict[str, str]:
+    """New names for those of a body's own that would shadow a value that it captures."""
+    taken = {*all_names(body), *read_in(body), *outer.values()} if shadowing else set()
+    moved = {}
+    for name in sorted(shadowing):
+        moved[name] = next(new for n in count() if (new := f"{name}#{n}") not in taken)
+        taken.add(moved[name])
+    return moved
+
+
+def _rename_inside(body: GraphProto, names: Mapping[str, str]) -> None:
+    for node in body.node:
+        rename(node, names)
+    sparse = (tensor.values for tensor in body.sparse_initializer)
+    for value in (*body.input, *body.output, *body.value_info, *body.initializer, *sparse):
+        if value.name in names:
+            value.name = names[value.name]
 
 
 def is_bare(tensor: TensorProto) -> bool:

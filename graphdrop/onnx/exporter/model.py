@@ -34,6 +34,7 @@ from graphdrop.transforms.lowering import lower
 
 OLDEST_OPSET, USUAL_OPSET = 13, 18
 NEWEST_OPSET = 28  # The newest that ONNX Runtime accepts.
+_NEWEST_WITH_DRAWS = 21  # ONNX Runtime has no kernels for the later random operators.
 
 
 def to_model(program: Program, opset: int | None) -> tuple[ModelProto, dict[str, Array]]:
@@ -50,12 +51,26 @@ def to_model(program: Program, opset: int | None) -> tuple[ModelProto, dict[str,
     if own and opset is None and own < USUAL_OPSET:
         with suppress(ValueError):  # What the passes made may need a later opset.
             return _Export(program, own, source).model()
+    elif own and opset is None and own > _NEWEST_WITH_DRAWS and _adds_draws(program, source):
+        opset = _NEWEST_WITH_DRAWS
     elif own and (opset is None or integer("opset", opset) == own):
         return _Export(program, own, source).model()
     opset = USUAL_OPSET if opset is None else integer("opset", opset)
     if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise ValueError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, got {opset}")
     return _Export(program, opset, None).model()
+
+
+def _adds_draws(program: Program, source: Source | None) -> bool:
+    """Whether a live dropout will be written as a random operator, of which its file had none."""
+    nodes = graphs.nodes_in(source.model) if source else []
+    if not graphs.RANDOM_OPERATORS.isdisjoint(map(graphs.operator_of, nodes)):
+        return False
+    needed = needed_ops(program.ops, program.outputs)
+    live = [op for op in needed if op.is_random and op.definition not in OPAQUE]
+    if source and not program.is_test:  # The file's own Dropout nodes are written as they were.
+        return any(op.outputs[0].name not in source.recipes for op in live)
+    return bool(live)
 
 
 class _Plan(NamedTuple):
@@ -124,7 +139,7 @@ class _Export:
 
     def _complete_outputs(self, model: ModelProto, weights: Mapping[str, Array]) -> None:
         """The standard wants each output's shape, but an optimized file must not grow."""
-        for declared, y in zip(model.graph.output, self.outputs, strict=True):
+        for declared, y in zip(model.graph.output, self.program.outputs, strict=True):
             if (
                 self.source
                 and y.dtype != FOREIGN
@@ -245,7 +260,7 @@ class _Export:
         declared = {y.name: y for y in old.output}
         graph.output.extend(
             declared.get(y.name) or self._described(y, builder.types.get(former[y.name]))
-            for y in self.outputs
+            for y in self.program.outputs
         )
         used = set(graphs.read_in(graph))
         ranks = {tensor.name: at for at, tensor in enumerate(old.initializer)}

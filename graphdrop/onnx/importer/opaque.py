@@ -61,7 +61,7 @@ class Opaques:
         graphs.replace_all(model.graph.output, [y for y in model.graph.output if y.name in wanted])
         nodes = graphs.nodes_in(model)
         draws = sorted(graphs.RANDOM_OPERATORS.intersection(map(graphs.operator_of, nodes)))
-        if draws and node.op_type not in draws:
+        if draws and graphs.operator_of(node) not in draws:
             why += f", and it holds {', '.join(draws)}"
         definition, mode = opaque_random if draws else opaque, dict[str, Any]()
         dropouts = list(filter(nested_dropout.is_dropout, nodes))

@@ -105,6 +105,7 @@ class Translator:
     ) -> tuple[GraphProto, int]:
         (node,) = model.graph.node
         if model.functions:
+            _pass_defaults(model)
             return inliner.inline_local_functions(model, convert_version=True).graph, opset
         if opset < READERS_OPSET:
             # Older operators broadcast, and choose their mode, in ways that the converter loses.
@@ -117,6 +118,23 @@ class Translator:
         if any(inner.op_type == node.op_type for inner in graph.node):
             raise ValueError("the standard gives no definition of it for these inputs")
         return graph, opset
+
+
+def _pass_defaults(model: ModelProto) -> None:
+    """Spell out in each call the function's default attributes, which the inliner ignores."""
+    functions = graphs.functions_of(model)
+    for caller in (model.graph, *model.functions):
+        may_be_absent = getattr(caller, "attribute", ())
+        for call in graphs.walk(caller.node):
+            function, given = (
+                functions.get(graphs.callee(call)),
+                {a.name: a for a in call.attribute},
+            )
+            for default in function.attribute_proto if function else ():
+                if default.name not in given:
+                    call.attribute.append(default)
+                elif given[default.name].ref_attr_name in may_be_absent:
+                    raise ValueError(f"its attribute {default.name!r} may fall back on a default")
 
 
 @functools.cache

@@ -70,7 +70,8 @@ def _transpose(node: Node, x: Variable, *, perm: list[int] | None = None) -> Var
 
 @reads("Expand")
 def _expand(node: Node, x: Variable, shape: Variable) -> Variable:
-    target, value = broadcast(x.shape, tuple(node.sizes(shape))), node.scalar(x)
+    # The target's run-time sizes win: where x has another, which may be fed as 1, it is not idle.
+    target, value = broadcast(tuple(node.sizes(shape)), x.shape), node.scalar(x)
     if value is not None:
         return filled(target, x.dtype, value)
     return x if target == x.shape else ops.broadcast_to(x, shape=target)
