@@ -4,7 +4,17 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx_support import NODES, assert_runs_alike, floats, loaded, model_of, normal, session
+from onnx_support import (
+    NODES,
+    assert_agree,
+    assert_runs_alike,
+    floats,
+    loaded,
+    model_of,
+    normal,
+    operators,
+    session,
+)
 
 import graphdrop as gd
 
@@ -102,3 +112,13 @@ def test_a_files_own_live_dropout_keeps_its_opset(tmp_path):
     model = graph("y = Dropout(x, rate, on)", 23, rate=np.float32(0.5), on=np.True_)
     saved(loaded(model, tmp_path), tmp_path)
     assert onnx.load(tmp_path / "written.onnx").opset_import == model.opset_import
+
+
+def test_nodes_after_a_squeeze_without_axes_take_either_rank(tmp_path):
+    body = "a = Squeeze(x)  m = MatMul(a, w)  e = Add(m, b)  d = Dropout(e)  y = Mul(d, b)"
+    w, b = normal(4, 4), normal(4)
+    model = graph(body, inputs="float[n,4,1] x", outputs="float[] y", w=w, b=b)
+    file = saved(gd.optimize_for_inference(loaded(model, tmp_path)), tmp_path)
+    assert "Dropout" not in operators(tmp_path / "written.onnx")
+    for x in (normal(1, 4, 1), normal(3, 4, 1)):
+        assert_agree(file.run(None, {"x": x}), [(x.squeeze() @ w + b) * b])

@@ -48,7 +48,7 @@ def to_program(model: ModelProto, source: str, folder: str = "", strict: bool = 
     with _blaming(source):
         importer = _Importer(*checked(model, folder), source, strict)
     for node in importer.graph.node:
-        is_sealed = not importer.masks.isdisjoint(node.output)
+        is_sealed = importer.seals(node)
         with importer.building(f"the {node.op_type} node {graphs.label(node)!r}", is_sealed):
             importer.read(node)
     return importer.finish()
@@ -74,6 +74,8 @@ class _Importer:
         self.reader = NodeReader(self.program, self.tensors, self.translator)
         self.values: dict[str, Operand] = {name: name for name in arrays}
         self.masks = mask_values(self.graph)
+        # What follows from a Squeeze without axes, which at run time may remove more of them.
+        self.of_unsure_rank: set[str] = set()
         self.read_names = set(graphs.read_in(self.graph))
         dims = (dim for value in self.graph.input for dim in value.type.tensor_type.shape.dim)
         self.fresh_size = partial(self.program.lineage.fresh, taken={dim.dim_param for dim in dims})
@@ -92,11 +94,20 @@ class _Importer:
         with _blaming(location), Building(self.program, Origin(location, is_sealed=is_sealed)):
             yield
 
+    def seals(self, node: NodeProto) -> bool:
+        """Whether passes must leave the node as it is."""
+        if self.of_unsure_rank and not self.of_unsure_rank.isdisjoint(graphs.reads(node)):
+            self.of_unsure_rank.update(node.output)
+            return True
+        return not self.masks.isdisjoint(node.output)
+
     def read(self, node: NodeProto) -> None:
         if self.read_names.isdisjoint(node.output):
             return
         with self.program.recording() as added:
             results = self._results(node)
+        if any(op.definition is ops.squeeze_all for op in added):
+            self.of_unsure_rank.update(node.output)
         unnamed = {y for op in added for y in op.outputs if y.is_temporary}
         for name, result in results.items():
             if isinstance(result, str):
@@ -185,7 +196,7 @@ class _Importer:
             {name: x if isinstance(x, str) else x.name for name, x in self.values.items()},
             self.tensors.originals,
             known,
-            self.masks,
+            self.masks | self.of_unsure_rank,
         )
 
     def _declare(self, inputs: list[ValueInfoProto]) -> None:
