@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from graphdrop.ir.types import Array
 from graphdrop.onnx import graphs
-from graphdrop.onnx.importer.files import data_files, read_model
+from graphdrop.onnx.importer.files import outline_of
 from graphdrop.onnx.wire import file_size
 
 
@@ -26,9 +26,8 @@ class Bulk(NamedTuple):
 
     @classmethod
     def of_file(cls, path: Path) -> Bulk:
-        model = read_model(str(path))
-        files = {path, *data_files(model, path.parent)}
-        return cls(len(graphs.nodes_in(model)), sum(file.stat().st_size for file in files))
+        nodes, data_files = outline_of(path)
+        return cls(nodes, sum(file.stat().st_size for file in (path, *data_files)))
 
     def exceeds(self, other: Bulk) -> bool:
         return self.nodes > other.nodes or self.bytes > other.bytes

@@ -14,7 +14,7 @@ from graphdrop.cli.proof import Settings, Verdict
 from graphdrop.cli.runtime_values import Inputs, flattened
 from graphdrop.ir.program import Program
 from graphdrop.onnx import graphs, reference
-from graphdrop.onnx.importer.files import data_files, read_model
+from graphdrop.onnx.importer.files import outline_of, read_model
 from graphdrop.onnx.runtime import Session, UnsupportedError
 from graphdrop.runtime.executor import Executor
 from graphdrop.testing.made_up import Feed, FeedMaker
@@ -185,9 +185,9 @@ def _time_limit(model: ModelProto) -> float | None:
 
 def _are_same(source: Path, draft: Path) -> bool:
     """Whether two files hold one computation, which is in test mode."""
-    before, after = read_model(str(source)), read_model(str(draft))
-    if data_files(before, source.parent):
+    if outline_of(source).data_files or outline_of(source) != outline_of(draft):
         return False
+    before, after = read_model(str(source)), read_model(str(draft))
 
     def parts(model: ModelProto) -> Iterable[Any]:
         fields = ("node", "input", "output", "initializer", "sparse_initializer")

@@ -26,7 +26,7 @@ def data_files(path: Path) -> set[Path]:
     import_extra("onnx", extra="onnx")
     from graphdrop.onnx.importer import files
 
-    return files.data_files(files.read_model(str(path)), path.parent)
+    return set(files.outline_of(path).data_files)
 
 
 def is_checkpoint(program: Program, path: Path) -> bool:

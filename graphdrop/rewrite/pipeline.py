@@ -144,7 +144,8 @@ def _is_called(op: Op, name: str) -> bool:
 
 def _row(step: PassResult, width: int) -> str:
     size, milliseconds = len(step.after.ops), step.seconds * 1000
-    return f"{step.name:<{width}} {size:>6} ops {milliseconds:>8.1f} ms  {step.diff.summary}"
+    summary = "no change" if step.after is step.before else step.diff.summary
+    return f"{step.name:<{width}} {size:>6} ops {milliseconds:>8.1f} ms  {summary}"
 
 
 def _run(graph_pass: Pass, program: Program, original: Program) -> PassResult:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import mmap
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -32,12 +35,40 @@ def read_model(path: str) -> ModelProto:
     if os.path.getsize(path) > MAX_FILE_BYTES:
         raise FormatError(f"{path} is over 2 GiB, which no ONNX file can be")
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = _parsed(path)
     except DecodeError as error:
         raise FormatError(f"{path} is damaged, or is not an ONNX file: {error}") from error
     if not (model.graph.output and model.opset_import):
         raise FormatError(f"{path} is damaged, or is not an ONNX file: it has no outputs or opset")
     return model
+
+
+def _parsed(path: str) -> ModelProto:
+    model = ModelProto()
+    with open(path, "rb") as file:
+        if not os.path.getsize(path):  # An empty file, or a pipe, cannot be mapped.
+            model.ParseFromString(file.read())
+        else:
+            model.ParseFromString(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+    return model
+
+
+class Outline(NamedTuple):
+    # With those in its bodies and functions.
+    nodes: int
+    data_files: frozenset[Path]
+
+
+def outline_of(path: Path) -> Outline:
+    """A command asks several times, and each answer would take a reading of the whole file."""
+    status = path.stat()
+    return _outline(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=4)
+def _outline(path: Path, *version: int) -> Outline:
+    model = read_model(str(path))
+    return Outline(len(graphs.nodes_in(model)), frozenset(data_files(model, path.parent)))
 
 
 def data_files(model: ModelProto, folder: Path) -> set[Path]:

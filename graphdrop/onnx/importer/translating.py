@@ -32,8 +32,13 @@ ONNX_ERRORS = (
     version_converter.ConvertError,
     RuntimeError,
 )
-# The later versions of these only add types.
-_AS_EVER = ("Constant", "Identity", "If")
+# From the oldest opset on, later versions of these only add types and optional attributes. The
+# converter takes milliseconds to say so.
+_AS_EVER = frozenset(
+    """Add And Cast Concat Constant Conv Div Equal Erf Exp Expand Flatten Gather Gemm Greater
+    Identity If Less MatMul Mul Neg Not Pow Relu Reshape Shape Sigmoid Sqrt Sub Tanh Transpose
+    Where""".split()  # noqa: SIM905
+)
 
 
 class Translator:
@@ -52,7 +57,8 @@ class Translator:
         """Whether a reader takes it as it is."""
         if graphs.callee(node) in self.functions or node.op_type in EXPANDED:
             return False
-        return node.op_type in _AS_EVER or _is_unchanged(node.op_type, opset, READERS_OPSET)
+        is_as_ever = node.op_type in _AS_EVER and _is_unchanged(node.op_type, opset, OLDEST_OPSET)
+        return is_as_ever or _is_unchanged(node.op_type, opset, READERS_OPSET)
 
     def alone(self, node: NodeProto, types: Mapping[str, TypeProto], opset: int) -> ModelProto:
         """A model of `node`, with an input for each of `types`, named by its position."""
