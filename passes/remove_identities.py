@@ -64,6 +64,8 @@ def passed_on(op: Op) -> Variable | None:
 def _same_values(op: Op) -> Variable | None:
     if op.definition in _IS_IDLE:
         return op.inputs[0] if _IS_IDLE[op.definition](op) else None
+    if op.signature.requirements:  # Its operand's run-time size may be the one that counts.
+        return None
     neutral, sides = _NEUTRAL[op.definition]
     return next((op.inputs[1 - i] for i in sides if _is_filled_with(op.inputs[i], neutral)), None)
 

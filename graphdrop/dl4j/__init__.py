@@ -161,7 +161,8 @@ class IDropout(ABC):
             setting = fields[key] if schedule is None else json_form.to_schedule(schedule)
             return kind._from_fields(setting, fields, seed)
         except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-            raise FormatError(f"cannot read this JSON as a {cls.__name__}: {error}") from error
+            reason = "it passes the recursion limit" if isinstance(error, RecursionError) else error
+            raise FormatError(f"cannot read this JSON as a {cls.__name__}: {reason}") from error
 
     def __eq__(self, other: object) -> bool:
         return self._identity == other._identity if isinstance(other, IDropout) else NotImplemented

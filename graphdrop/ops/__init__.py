@@ -168,6 +168,7 @@ from graphdrop.ops.scattering import scatter_elements as scatter_elements
 from graphdrop.ops.scattering import scatter_nd as scatter_nd
 from graphdrop.ops.scattering import segment_reduce as segment_reduce
 from graphdrop.ops.shaping import squeeze_all as squeeze_all
+from graphdrop.ops.shaping import with_sizes_of as with_sizes_of
 from graphdrop.ops.slicing import split as split
 from graphdrop.ops.tiling import tile as tile
 from graphdrop.ops.transposed_convolution import conv1d_transpose as conv1d_transpose

@@ -21,3 +21,9 @@ def squeeze_all(x: Variable) -> Variable:
         if isinstance(size, Size) and not has_shard(size):
             require_at_least(maximum(size - 1, 1 - size), 1, complaint)
     return reshaped(x, tuple(size for size in x.shape if size != 1))
+
+
+@op(**MOVES_ELEMENTS)
+def with_sizes_of(x: Variable, *others: Variable) -> Variable:
+    """`x`, in a run whose sizes suit the ops behind `others` too. Those are not computed."""
+    return x

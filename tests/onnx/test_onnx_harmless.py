@@ -342,3 +342,20 @@ def test_every_model_of_the_backend_suite(every, tmp_path):
         except Exception as error:
             failures[name] = repr(error)[:200]
     assert failures == {}
+
+
+TWO = {"inputs": "float[a,4] x, float[c,4] z"}
+UNEVEN = {"x": normal(1, 4), "z": normal(3, 4)}
+
+
+def test_a_sum_with_zeros_that_may_broadcast_stays(tmp_path):
+    model = graph("s = Shape(z)  t = ConstantOfShape(s)  u = Add(x, t)  y = Relu(u)", **TWO)
+    assert_harmless(written(model, tmp_path), tmp_path, UNEVEN)
+
+
+def test_what_is_assumed_of_a_value_read_for_its_shape_is_checked(tmp_path):
+    model = graph("t = Add(x, z)  s = Shape(t)  y = Expand(b, s)", **TWO)
+    assert_harmless(written(model, tmp_path), tmp_path, UNEVEN)
+    program = assert_runs_alike(model, tmp_path, {"x": normal(3, 4), "z": normal(3, 4)})
+    with pytest.raises(gd.ShapeError, match="add"):
+        NODES.run(program, UNEVEN)

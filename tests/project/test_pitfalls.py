@@ -44,8 +44,9 @@ def test_every_op_with_a_mode_is_switched_by_a_test_clone():
     ours = (op for op in REGISTRY.values() if op.function.__module__.startswith("graphdrop"))
     with_mode = {op.name for op in ours if has_mode(op) and not op.is_internal}
     samples = [sample for sample in all_samples() if sample.op in with_mode]
-    # by_mode, which the data-parallel pass makes, is tested with that pass.
-    assert {sample.op for sample in samples} | {"by_mode"} == with_mode
+    # by_mode, which the data-parallel pass makes, is tested with that pass, and opaque_dropout,
+    # which never runs, with ONNX files.
+    assert {sample.op for sample in samples} | {"by_mode", "opaque_dropout"} == with_mode
     for sample in samples:
         *_, feed = sample.feeds()
         assert_test_clone_ignores_the_seed(with_gradients(sample, "float32"), feed)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_support import loaded, model_of, normal, operators
+from onnx_support import loaded, model_of, normal, operators, without_source
 from scipy import special
 
 import graphdrop as gd
@@ -36,7 +36,7 @@ NUMBERS = {"two": np.float32(2), "half": np.float32(0.5), "tiny": np.float32(1e-
 )
 def test_an_imported_norm_has_a_gradient_of_0_at_0(exe, tmp_path, body):
     program = imported(tmp_path, "float[n,2] x", body, **NUMBERS)
-    gd.onnx.save(program, tmp_path / "again.onnx")
+    gd.onnx.save(without_source(program), tmp_path / "again.onnx")
     assert operators(tmp_path / "again.onnx") == ["ReduceL2"]
     first, second = two_orders(exe, program.var("y"), program.var("x"), {"x": ROWS})
     np.testing.assert_allclose(first, [[0, 0], [0.6, 0.8]], rtol=1e-6)

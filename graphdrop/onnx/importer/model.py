@@ -11,10 +11,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from graphdrop import ops
 from graphdrop.base.errors import FormatError, reason_at
-from graphdrop.ir.op import Origin, needed_ops
+from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin
-from graphdrop.ir.sizes import Dim, symbol
+from graphdrop.ir.sizes import Dim, Requirement, Size, symbol
 from graphdrop.ir.types import FOREIGN, INT32, Array, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx import graphs
@@ -156,6 +156,7 @@ class _Importer:
                 value = self.reader.variable(self.values[name])
                 is_named = name in program.variables
                 outputs.append(program.var(name) if is_named else ops.identity(value, name=name))
+        outputs = self._with_assumptions(outputs)
         kept = needed_ops(program.ops, outputs)
         in_use = {*program.inputs, *program.needed_declarations(kept, outputs)}
         known = self._known()
@@ -164,6 +165,28 @@ class _Importer:
         result = program.extract(kept, [v for v in program.declarations if v in in_use], outputs)
         SOURCES[result.lineage] = self._record(result, known)
         return result
+
+    def _with_assumptions(self, outputs: list[Variable]) -> list[Variable]:
+        """The outputs, which still check what was assumed of the values read only for a shape."""
+        program = self.program
+        kept = needed_ops(program.ops, outputs)
+        checked = {need[:3] for op in kept for need in op.signature.requirements}
+        shapes = (n.input[0] for n in self.graph.node if n.op_type in ("Shape", "Size"))
+        read = [x for name in shapes if isinstance(x := self.values.get(name), Variable)]
+        assumed = [
+            op.outputs[0]
+            for op in needed_ops(program.ops, read)
+            for need in op.signature.requirements
+            if need[:3] not in checked and _is_a_guess(op, need)
+        ]
+        wrapped = {}
+        for y in dict.fromkeys(outputs) if assumed else ():
+            if y.producer and y.dtype != FOREIGN:
+                with self.building(f"the output {y.name!r}"):
+                    name, temporary = y.name, program.fresh_name("")
+                    program.rename(y, Variable(program, temporary, y.type, "result", ""))
+                    wrapped[y] = self.values[name] = ops.with_sizes_of(y, *assumed, name=name)
+        return [wrapped.get(y, y) for y in outputs]
 
     def _known(self) -> dict[str, Array]:
         known = {}
@@ -234,6 +257,12 @@ class _Importer:
         if is_new:
             self.program.rename(value, Variable(self.program, name, value.type, "result", ""))
         self.values[name] = value
+
+
+def _is_a_guess(op: Op, need: Requirement) -> bool:
+    """Whether the file is valid without it: a size may be fed as 1, to broadcast or be squeezed."""
+    are_inputs = all(isinstance(size, Size) and size.name for size in (need.left, need.right))
+    return (need.relation == "==" and are_inputs) or op.definition is ops.squeeze_all
 
 
 def _foreign_tensors(graph: GraphProto) -> Iterator[tuple[str, GraphProto]]:
