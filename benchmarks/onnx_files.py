@@ -94,7 +94,12 @@ def runtime_seconds(paths, feed):
 def fusions(path, transformer):
     """The fused operators in the optimizer's result. Level 0 has it match the file as written."""
     logging.disable(logging.WARNING)  # The optimizer reports every pattern that it gives up on.
-    counts = optimize_model(str(path), *transformer, opt_level=0).get_fused_operator_statistics()
+    try:
+        counts = optimize_model(
+            str(path), *transformer, opt_level=0
+        ).get_fused_operator_statistics()
+    except RuntimeError:  # It can make a cycle of a form that it did not expect.
+        return "fails"
     return f"{sum(counts.values())} ({counts['Attention'] + counts['MultiHeadAttention']})"
 
 
