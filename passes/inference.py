@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
@@ -18,23 +17,17 @@ from graphdrop.passes.prune import prune
 from graphdrop.passes.remove_identities import remove_identities
 from graphdrop.passes.simplify_dropout import simplify_dropout
 from graphdrop.rewrite.pipeline import Pipeline, Trace
-from graphdrop.rewrite.rules import opened
+from graphdrop.rewrite.rules import Together, opened
 
 _TIDYING = (
     *(fold_constants, remove_identities, merge_duplicates),
     *(merge_scales, merge_reshapes, merge_transposes),
 )
 
-
-def repeat_until_settled(program: Program) -> Program:
-    """Run the rules again while any has work: one's result may open the way for an earlier one."""
-    rules = (*_TIDYING, fold_weights, fold_scale_forward, fold_scale_backward, fold_batch_norm)
-    turns, idle, original = itertools.cycle(rules), 0, program
-    while idle < len(rules):
-        before, program = program, next(turns).settled(program)
-        idle = idle + 1 if program is before else 1
-    return fold_constants.detached(program, original)
-
+repeat_until_settled = Together(
+    "repeat_until_settled",
+    [*_TIDYING, fold_weights, fold_scale_forward, fold_scale_backward, fold_batch_norm],
+)
 
 # What follows the switch to test mode.
 SIMPLIFICATIONS = Pipeline(

@@ -18,6 +18,7 @@ Callee: TypeAlias = tuple[str, str, str]
 Functions: TypeAlias = Mapping[Callee, FunctionProto]
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_PLAIN = frozenset({"Add", "Cast", "Concat", "Constant", "Gather", "MatMul", "Mul", "Unsqueeze"})
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial"}
     | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}
@@ -55,6 +56,10 @@ def label(node: NodeProto) -> str:
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
+    if (
+        node.op_type in _PLAIN and not node.domain
+    ):  # Reading attributes is slow, and most nodes are of these.
+        return []
     found = [a.g for a in node.attribute if a.type == AttributeProto.GRAPH and a.HasField("g")]
     return found + [g for a in node.attribute if a.type == AttributeProto.GRAPHS for g in a.graphs]
 

@@ -16,7 +16,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.registry import REGISTRY
 from graphdrop.ir.variable import Variable
 from graphdrop.ir.verify import VerifyError, verify
-from graphdrop.rewrite.rules import Rule, Skipped, recording_skips
+from graphdrop.rewrite.rules import Rule, Skipped, Together, recording_skips
 
 Pass: TypeAlias = Callable[[Program], Program]
 
@@ -152,7 +152,8 @@ def _run(graph_pass: Pass, program: Program, original: Program) -> PassResult:
     name, start = _name_of(graph_pass), time.perf_counter()
     try:
         with recording_skips() as skipped:
-            if isinstance(graph_pass, Rule):  # It need not copy what is the pipeline's own.
+            # These need not copy what is the pipeline's own.
+            if isinstance(graph_pass, Rule | Together):
                 result = graph_pass.detached(graph_pass.settled(program), original)
             else:
                 result = graph_pass(program)
@@ -163,7 +164,7 @@ def _run(graph_pass: Pass, program: Program, original: Program) -> PassResult:
     if not isinstance(result, Program):
         raise TypeError(f"the pass {name} must return a Program, not {type(result).__name__}")
     try:
-        if result is not program or not isinstance(graph_pass, Rule):
+        if result is not program or not isinstance(graph_pass, Rule | Together):
             verify(result)
     except VerifyError as error:
         raise VerifyError(f"the pass {name} broke the program: {error}") from error

@@ -189,10 +189,10 @@ class Rule:
         if self.inside:
             program = opened(program, functools.partial(self._opens, program))
         stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
-        while True:
+        while any(map(self._sees, program.ops)):
             draft, rewrites = self._sweep(program)
             if not rewrites:
-                return program
+                break
             program = draft.finished(snapshot=self.reads_weights)
             stalls += len(program.ops) >= len(draft.old.ops)
             if stalls >= MAX_SWEEPS or rewrites > most_rewrites:
@@ -200,9 +200,16 @@ class Rule:
                     f"{self.name} never settles: it keeps rewriting its own results; "
                     "return Skip for an op that is already as it should be"
                 )
+        program.analysis(_settled_by).add(self)
+        return program
 
     def _sees(self, op: Op) -> bool:
-        return not self.types or _key(op.definition) in self.types
+        types, definition = self.types, op.definition
+        return (
+            not types
+            or definition in types
+            or (definition.name in types and _key(definition) in types)
+        )
 
     def _opens(self, program: Program, op: Op) -> bool:
         assert self.inside is not None
@@ -272,6 +279,35 @@ def opened(program: Program, is_chosen: Callable[[Op], bool] = lambda op: True) 
         for result, replacement in zip(op.outputs, results, strict=True):
             draft.replace(result, replacement)
     return draft.finished(snapshot=False)
+
+
+class Together:
+    """A pass that runs rules in turn while any has work: one's result may open another's way."""
+
+    def __init__(self, name: str, rules: Sequence[Rule]) -> None:
+        self.__name__, self.rules = name, rules
+
+    def __call__(self, program: Program) -> Program:
+        return self.detached(self.settled(program), program)
+
+    def __repr__(self) -> str:
+        return f"<rules {self.__name__}>"
+
+    def detached(self, result: Program, original: Program) -> Program:
+        return self.rules[0].detached(result, original)
+
+    def settled(self, program: Program) -> Program:
+        if not isinstance(program, Program):
+            raise TypeError(f"{self.__name__} takes a Program, got {type(program).__name__}")
+        while pending := [r for r in self.rules if r not in program.analysis(_settled_by)]:
+            for each in pending:
+                program = each.settled(program)
+        return program
+
+
+def _settled_by(program: Program) -> set[Rule]:
+    """The rules that have found no work in this very program."""
+    return set()
 
 
 _differentiated = analysis(Program.differentiated)

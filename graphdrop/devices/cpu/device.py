@@ -68,6 +68,8 @@ class CpuPlan(CompiledPlan):
         shared = {pattern: FusedKernel(one, device.target) for pattern, one in examples.items()}
         self._fused = {kernel: shared[pattern] for kernel, pattern in patterns.items()}
         self._code: dict[str, jit.Code] = {}
+        # The calls that `_pauses` has worked out, until `_prepare` takes them.
+        self._ahead: dict[tuple[Step, Sizes], Call] = {}
 
     def call(self, step: Step, sizes: Sizes) -> Call:
         if isinstance(step, MatMul):
@@ -92,7 +94,8 @@ class CpuPlan(CompiledPlan):
             if isinstance(step, Guard):
                 rows.append([0, self.places[step.is_valid], 0, 1])
                 continue
-            source, values, items, work = self.call(step, sizes)
+            call = self._ahead.pop((step, sizes), None)
+            source, values, items, work = call or self.call(step, sizes)
             per_task = max(-(-WORK_PER_TASK // work), items // (threads * _TASKS_PER_THREAD))
             per_task = per_task if items >= 2 * per_task else max(items, 1)
             shared_work += items * work * (items > per_task and items * work >= _WORK_WORTH_THREADS)
@@ -110,7 +113,7 @@ class CpuPlan(CompiledPlan):
                 if any(buffer.kind == "state" for buffer in step.writes):
                     break
                 if not isinstance(step, Guard):
-                    call = self.call(step, sizes)
+                    call = self._ahead[step, sizes] = self.call(step, sizes)
                     work += call.items * call.work_per_item
         return pauses
 

@@ -6,6 +6,7 @@ op, so whatever else reads the middle of the chain still can, and what nothing r
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, TypeAlias
 
 from graphdrop import ops
 from graphdrop.ir import sizes
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Shape
 from graphdrop.ir.types import FLOAT32, FLOAT64
@@ -35,12 +37,27 @@ _IDIOMS: list[tuple[Pattern, Idiom, bool]] = []
 def recognised(node: Node, value: Variable) -> Variable:
     """`value`, or the same computed by a named op."""
     matcher = Matcher(node.scalar, value)
-    for pattern, build, wants_node in _IDIOMS:
+    for pattern, build, wants_node in _ending_in(value.producer and value.producer.definition):
         for found in matcher.matches(pattern, value, {}):
             replacement = build(node, value, **found) if wants_node else build(**found)
             if replacement is not None and replacement.type == value.type:
                 return replacement
     return value
+
+
+@functools.cache
+def _ending_in(definition: OpDef | None) -> list[tuple[Pattern, Idiom, bool]]:
+    """The idioms that a result of this op can match."""
+    readings = {definition, multiply if definition is ops.scale else definition}
+
+    def may_match(pattern: Pattern) -> bool:
+        if isinstance(pattern, list):
+            return any(map(may_match, pattern))
+        if not isinstance(pattern, tuple):
+            return True
+        return may_match(pattern[1:]) if isinstance(pattern[0], str) else pattern[0] in readings
+
+    return [entry for entry in _IDIOMS if may_match(entry[0])]
 
 
 def idiom(pattern: Pattern) -> Callable[[Idiom], Idiom]:

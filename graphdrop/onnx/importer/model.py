@@ -189,13 +189,16 @@ class _Importer:
         return [wrapped.get(y, y) for y in outputs]
 
     def _known(self) -> dict[str, Array]:
-        known = {}
-        for name, value in self.program.variables.items():
-            if value.producer and value.producer.definition is not ops.fill_constant:
-                with suppress(*_FAILURES, NotKnownError):
-                    array = self.reader.constants(value)
-                    if array.dtype != object and array.size <= MAX_ELEMENTS:
-                        known[name] = array
+        known, varying = {}, set(self.program.declarations)
+        for op in self.program.ops:
+            if not varying.isdisjoint(op.inputs):
+                varying.update(op.outputs)
+            elif op.definition is not ops.fill_constant:
+                for y in op.outputs:
+                    with suppress(*_FAILURES, NotKnownError):
+                        array = self.reader.settings(y)  # It has met most of them already.
+                        if array.dtype != object and array.size <= MAX_ELEMENTS:
+                            known[y.name] = array
         return known
 
     def _record(self, program: Program, known: dict[str, Array]) -> Source:
