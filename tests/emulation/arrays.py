@@ -68,7 +68,7 @@ class ndarray:  # noqa: N801
     def __init__(self, host):
         self.host, self.device_id = host, machine.device_id
         self.shape, self.dtype, self.size, self.ndim = host.shape, host.dtype, host.size, host.ndim
-        self.flags = host.flags
+        self.flags, self.nbytes = host.flags, host.nbytes
 
     @property
     def data(self):
@@ -101,6 +101,9 @@ class ndarray:  # noqa: N801
 
     def __bool__(self):
         return bool(self.get())
+
+    def __float__(self):
+        return float(self.get())
 
     def __int__(self):
         return int(self.get())

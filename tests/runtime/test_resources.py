@@ -139,6 +139,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("exe", ["jit", "nodes"], indirect=True)  # `held` sees host memory.
 def test_a_dropped_program_frees_its_arrays_at_once(use, exe, request, tmp_path):
     def trial():
         program = wide()

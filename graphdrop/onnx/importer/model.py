@@ -99,7 +99,9 @@ class _Importer:
         if self.of_unsure_rank and not self.of_unsure_rank.isdisjoint(graphs.reads(node)):
             self.of_unsure_rank.update(node.output)
             return True
-        return not self.masks.isdisjoint(node.output)
+        # The positions of a pool's peaks take dozens of ops.
+        has_positions = node.op_type == "MaxPool" and any(node.output[1:])
+        return has_positions or not self.masks.isdisjoint(node.output)
 
     def read(self, node: NodeProto) -> None:
         if self.read_names.isdisjoint(node.output):
