@@ -139,8 +139,8 @@ class Runner:
             device.memory.to_host if return_numpy and not device.memory.is_host else None
         )
 
-    def run(self, program: Program, values: Sequence[Any]) -> list[Array]:
-        """Run on one value for each of `feeder.inputs`."""
+    def run(self, program: Program, values: Sequence[Any], plain: Run | None = None) -> list[Array]:
+        """Run on one value for each of `feeder.inputs`. A caller may keep the `plain` Run."""
         feeds, sizes = self.feeder.convert(values)
         if self._trains:
             state = self._state
@@ -152,7 +152,7 @@ class Runner:
             with program.next_draw() as draw:
                 results = self._read(self._execute, feeds, sizes, Run(program, draw))
         else:
-            results = self._read(self._execute, feeds, sizes, Run(program, 0))
+            results = self._read(self._execute, feeds, sizes, plain or Run(program, 0))
         return list(map(self._to_host, results)) if self._to_host else results
 
 
@@ -160,13 +160,13 @@ class CompiledProgram:
     """A program planned for some fetches. Call it with feeds, in order or by name."""
 
     def __init__(self, program: Program, runner: Runner) -> None:
-        self._program, self._runner = program, runner
+        self._program, self._runner, self._plain = program, runner, Run(program, 0)
         self.feeder, self.executable = runner.feeder, runner.executable
 
     def __call__(self, /, *values: Any, **named: Any) -> list[Array]:
         if named or len(values) != len(self.feeder.names):
             return self._runner.run(self._program, self._by_name(values, named))
-        return self._runner.run(self._program, values)
+        return self._runner.run(self._program, values, self._plain)
 
     def _by_name(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         names = [variable.name for variable in self._program.inputs]
