@@ -19,6 +19,8 @@ Functions: TypeAlias = Mapping[Callee, FunctionProto]
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _PLAIN = frozenset({"Add", "Cast", "Concat", "Constant", "Gather", "MatMul", "Mul", "Unsqueeze"})
+# They read nothing of their input but its shape.
+SHAPE_READERS = ("Shape", "Size")
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial"}
     | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}

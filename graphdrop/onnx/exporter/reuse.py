@@ -27,7 +27,7 @@ from graphdrop.onnx.source import Source
 # About the bytes of the one node that a constant replaces at the least.
 _SMALL = 64
 # By operator, the input of which only the shape, or the type, is read.
-_READS_SHAPE = {"Shape": 0, "Size": 0}
+_READS_SHAPE = dict.fromkeys(graphs.SHAPE_READERS, 0)
 _READS_TYPE = {"CastLike": 1, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0}
 
 
@@ -51,7 +51,7 @@ _Cone: TypeAlias = dict[int, dict[str, _Operand]]
 class Reuse:
     def __init__(self, program: Program, source: Source, builder: Builder) -> None:
         self._program, self._source, self._builder = program, source, builder
-        self._matcher, self._is_tidy = Matcher(program, source), program.is_test
+        self._matcher, self._is_tidy = Matcher(program, source), builder.is_tidying
         graph = source.model.graph
         self._nodes = list(graph.node)
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
@@ -271,17 +271,15 @@ class Reuse:
             result = self._source.recipes.get(node.output[0])
             if 0 in shape.array and result and 0 not in result.type.shape:
                 node.ClearField("attribute")  # With `allowzero`, a 0 would not copy a size.
+        called = graphs.called([node], builder.source_functions).values()
         if self._matcher.has_dropout or not self._holds(node, ["Dropout"]):
-            builder.add_functions(graphs.called([node], builder.source_functions).values())
+            builder.add_functions(called)
             return self._written.setdefault(key, builder.include(node, names))
-        read = [y for y in node.output if y and self._is_read(y)]
+        read = [y for y in node.output if y in self._source.values]
         graph = GraphProto(node=[node], output=[ValueInfoProto(name=y) for y in read])
-        functions = [*map(graphs.copied, graphs.called([node], builder.source_functions).values())]
+        functions = [graphs.copied(function) for function in called]
         found = dict(zip(read, builder.include_stripped(graph, functions, names), strict=True))
         return self._written.setdefault(key, [found.get(y, "") for y in self._nodes[at].output])
-
-    def _is_read(self, name: str) -> bool:
-        return name in self._source.values
 
     def _holds(self, node: NodeProto, operators: Container[str]) -> bool:
         """Whether it is one of those, or has one in its bodies or functions."""

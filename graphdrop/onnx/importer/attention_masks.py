@@ -11,7 +11,6 @@ from onnx import GraphProto
 from graphdrop.onnx import graphs
 
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
-_READS_SHAPE = ("Shape", "Size")
 
 
 def mask_values(graph: GraphProto) -> set[str]:
@@ -22,7 +21,7 @@ def mask_values(graph: GraphProto) -> set[str]:
     producers = {y: node for node in nodes for y in node.output}
     computed: set[str] = set()
     for node in nodes:
-        reads_one = node.op_type not in _READS_SHAPE and not computed.isdisjoint(node.input)
+        reads_one = node.op_type not in graphs.SHAPE_READERS and not computed.isdisjoint(node.input)
         if reads_one or node.op_type in _PRODUCTS:
             computed.update(node.output)
     scores = [n.input[0] for n in nodes if n.op_type == "Softmax" and n.input[0] in computed]
@@ -34,7 +33,7 @@ def mask_values(graph: GraphProto) -> set[str]:
         seen.add(name)
         if name not in computed:
             masks.add(name)
-        if (node := producers[name]).op_type not in (*_PRODUCTS, *_READS_SHAPE):
+        if (node := producers[name]).op_type not in (*_PRODUCTS, *graphs.SHAPE_READERS):
             is_mask = name in masks
             # On the scores' own path, only a sum or a choice brings in a mask.
             joins = is_mask or node.op_type in ("Add", "Where")

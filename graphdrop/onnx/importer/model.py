@@ -173,7 +173,7 @@ class _Importer:
         program = self.program
         kept = needed_ops(program.ops, outputs)
         checked = {need[:3] for op in kept for need in op.signature.requirements}
-        shapes = (n.input[0] for n in self.graph.node if n.op_type in ("Shape", "Size"))
+        shapes = (n.input[0] for n in self.graph.node if n.op_type in graphs.SHAPE_READERS)
         read = [x for name in shapes if isinstance(x := self.values.get(name), Variable)]
         assumed = [
             op.outputs[0]
