@@ -20,10 +20,11 @@ from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.runtime.feeds import by_name
+from graphdrop.training.readers import Reader, is_reader, read
 from graphdrop.transforms.batch_axes import BatchAxes
 
 # Whole arrays, by name or in a tuple; or batches: an iterable, or a function from epoch to one.
-Data: TypeAlias = Mapping[Any, Any] | Iterable[Any] | Callable[[int], Iterable[Any]]
+Data: TypeAlias = Mapping[Any, Any] | Iterable[Any] | Callable[[int], Iterable[Any]] | Reader
 
 _SHUFFLING = (1,)  # Keeps the order of the rows apart from the weights, which the seed also fixes.
 
@@ -71,6 +72,10 @@ class Batches(ABC):
         if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or callable(data)):
             raise TypeError(
                 f"data must be arrays by name or an iterable of batches, got {type(data).__name__}"
+            )
+        if is_reader(data):
+            return _Stream(
+                program, list(averaged), lambda _: read(data, program.inputs, batch_size)
             )
         return _Stream(program, list(averaged), data)
 
