@@ -31,7 +31,7 @@ def trained(data):
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
 def test_a_reader_trains_as_its_arrays_do(reader):
     (program, history), (expected, expected_history) = trained(reader), trained((IMAGES, LABELS))
-    assert_same_state(program.state, expected.state)
+    assert_same_state(program.state.snapshot(), expected.state.snapshot())
     assert dict(history) == dict(expected_history)
 
 
