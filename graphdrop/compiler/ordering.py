@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphdrop.compiler.steps import Access, Guard, Instruction, Kernel, Step
-from graphdrop.compiler.views import Buffer, typical
+from graphdrop.compiler.packing import PackedSize, pack_operands
+from graphdrop.compiler.steps import Access, Guard, Instruction, Kernel, Pack, Step
+from graphdrop.compiler.views import Buffer, View, typical
 from graphdrop.ir.sizes import symbols_in
+
+_FIXED = ("state", "constant", "derived")
 
 
 def order_updates(steps: list[Step]) -> list[Step]:
@@ -17,8 +20,8 @@ def order_updates(steps: list[Step]) -> list[Step]:
     return _with_early_updates(_with_safe_updates(steps))
 
 
-def split_setup(steps: list[Step]) -> tuple[list[Step], list[Step]]:
-    """The kernels that work on weights alone, and the rest. In training, all are of the rest."""
+def split_setup(steps: list[Step], packed_size: PackedSize | None) -> tuple[list[Step], list[Step]]:
+    """The steps that work on weights alone, and the rest. In training, all are of the rest."""
     writers = Counter(buffer for step in steps for buffer in step.writes)
     if any(buffer.kind == "state" for buffer in writers):
         return [], steps
@@ -29,24 +32,34 @@ def split_setup(steps: list[Step]) -> tuple[list[Step], list[Step]]:
         (setup if is_setup else rest).append(step)
         for buffer in step.writes if is_setup else ():
             buffer.kind = "derived"
+    if packed_size:
+        packs, rest = pack_operands(rest, _is_fixed, packed_size)
+        setup += packs
+    kept = {buffer for step in rest for buffer in step.reads}
+    for buffer in (buffer for step in setup for buffer in step.writes):
+        buffer.kind = "derived" if buffer in kept else "temporary"
     return setup, rest
 
 
 def recipes(setup: Sequence[Step]) -> dict[Buffer, bytes]:
     """For each derived buffer, a digest that is the same in any plan that computes the same."""
     digests: dict[Buffer, bytes] = {}
-    for kernel in setup:
-        assert isinstance(kernel, Kernel)
-        digest = hashlib.sha256(repr(kernel.pattern).encode())
-        for buffer in kernel.reads:
+    for step in setup:
+        assert isinstance(step, Kernel | Pack)
+        digest = hashlib.sha256(repr(step.pattern).encode())
+        for buffer in step.reads:
             source = hashlib.sha256(buffer.source).digest() if buffer.kind == "constant" else None
             digest.update(repr(source or digests.get(buffer, buffer.source)).encode())
-        digests.update({b: digest.digest() + bytes([i]) for i, b in enumerate(kernel.writes)})
+        digests.update({b: digest.digest() + bytes([i]) for i, b in enumerate(step.writes)})
     return digests
 
 
+def _is_fixed(view: View) -> bool:
+    return view.buffer.kind in _FIXED and not symbols_in(tuple(view[1:]))
+
+
 def _is_derived(kernel: Kernel, writers: Counter[Buffer]) -> bool:
-    if not all(buffer.kind in ("state", "constant", "derived") for buffer in kernel.reads):
+    if not all(buffer.kind in _FIXED for buffer in kernel.reads):
         return False
     places = (tuple(step.access[1:]) for step in kernel.body if step.access)
     if symbols_in((kernel.shape, kernel.limit, *places)):

@@ -189,6 +189,8 @@ class MatMul:
     b: View
     out: View
     origins: tuple[Origin, ...]
+    # What a `Pack` made of `b`. If given, it is read in place of `b`'s buffer.
+    packed: Buffer | None = None
 
     @property
     def depth(self) -> Dim:
@@ -196,11 +198,32 @@ class MatMul:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [self.a.buffer, self.b.buffer]
+        return [self.a.buffer, self.packed or self.b.buffer]
 
     @property
     def writes(self) -> list[Buffer]:
         return [self.out.buffer]
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """Fills `out` with a MatMul's `b`, in the device's own form. Only one that asks meets it."""
+
+    b: View
+    out: Buffer
+    origins: tuple[Origin, ...]
+
+    @property
+    def pattern(self) -> Hashable:
+        return self.out.dtype, self.b[1:]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.b.buffer]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out]
 
 
 @dataclass(frozen=True, eq=False)
@@ -291,4 +314,4 @@ class Opaque:
         return [view.buffer for view in self.outputs]
 
 
-Step = Kernel | MatMul | Mask | TopK | Guard | Opaque
+Step = Kernel | MatMul | Pack | Mask | TopK | Guard | Opaque

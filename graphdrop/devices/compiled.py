@@ -17,7 +17,9 @@ import numpy as np
 from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import OutOfRangeError
 from graphdrop.base.memory import CACHE_LINE, Memory
+from graphdrop.compiler.allocation import allocate, lifetimes
 from graphdrop.compiler.ordering import recipes
+from graphdrop.compiler.packing import PackedSize
 from graphdrop.compiler.plan import make_plan
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
@@ -72,8 +74,14 @@ class _PerThread(threading.local):
 class CompiledPlan(ABC):
     """A lowered program as native code. A device supplies `_prepare`."""
 
-    def __init__(self, lowered: Lowered, memory: Memory, axes_per_span: int = 1) -> None:
-        self.plan = make_plan(lowered, axes_per_span)
+    def __init__(
+        self,
+        lowered: Lowered,
+        memory: Memory,
+        axes_per_span: int = 1,
+        packed_size: PackedSize | None = None,
+    ) -> None:
+        self.plan = make_plan(lowered, axes_per_span, packed_size)
         self.places = {buffer: place for place, buffer in enumerate(self.plan.buffers)}
         self._lowered, self.declined = lowered, lowered.declined
         self._memory = memory
@@ -102,9 +110,6 @@ class CompiledPlan(ABC):
     def _wait(self) -> None:  # noqa: B027 (a device that runs ahead of the host overrides it)
         """Return once all that was launched has finished."""
 
-    def _inspect(self, weights: Mapping[Buffer, Array], version: int) -> None:  # noqa: B027
-        """Learn what helps of the weights, before a first run on them at some sizes."""
-
     def __call__(
         self,
         feeds: Sequence[Array],
@@ -128,8 +133,8 @@ class CompiledPlan(ABC):
         for place, feed in enumerate(feeds):
             addresses[place] = address(feed)
         results = []
-        for place, allocate in binding.results:
-            results.append(allocate())
+        for place, make in binding.results:
+            results.append(make())
             addresses[place] = address(results[-1])
         if self._hosts:
             for slot, compute in binding.writers:
@@ -231,6 +236,9 @@ class CompiledPlan(ABC):
             keys = {buffer: (memory, self._recipes[buffer]) for buffer in self._derived}
             if not all(key in shared for key in keys.values()):
                 fresh = {b: memory.empty((sizes[b.size],), b.dtype) for b in keys}
+                for slot in allocate(lifetimes(self.plan.setup), sizes):
+                    size = max(sizes[buffer.nbytes] for buffer in slot)
+                    fresh |= dict.fromkeys(slot, memory.empty((size,), np.dtype("uint8")))
                 self._point(binding, weights | fresh)
                 binding.setup()
                 self._wait()  # Another thread may be the first to read the results.
@@ -238,7 +246,6 @@ class CompiledPlan(ABC):
                     shared.setdefault(key, fresh[buffer])
             weights |= {buffer: shared[key] for buffer, key in keys.items()}
             self._point(binding, weights)
-            self._inspect(weights | self._constants, state.version)
             binding.version = state.version
             return state.pin
 

@@ -133,7 +133,8 @@ def test_what_is_derived_from_weights_follows_them(exe, program):
     y = x @ layers.exp(w)
     gd.optimizer.SGD(0.1).minimize(layers.mean(y))
     predict, feed = exe.compile(program.clone(for_test=True), [y]), np.eye(3)
-    assert len(gd.Executor().compile(program.clone(for_test=True), [y]).executable.plan.setup) == 1
+    setup = gd.Executor().compile(program.clone(for_test=True), [y]).executable.plan.setup
+    assert [type(step).__name__ for step in setup] == ["Kernel", "Pack"]
     for change in (
         lambda: None,
         lambda: exe.run(program, {"x": feed}),

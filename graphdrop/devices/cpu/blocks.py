@@ -1,4 +1,4 @@
-"""Two microkernels for one block: every term, or only those whose factor in `a` is not 0.
+"""Two routines for one block: every term, or only those whose factor in `a` is not 0.
 
 Both add the terms in the order of the inner axis, so they give the same sums. Zeros are skipped
 only against a finite part of `b`, which keeps 0 * inf a NaN.
@@ -7,15 +7,14 @@ only against a finite part of `b`, which keeps 0 * inf a NaN.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from graphdrop.base.memory import CACHE_LINE
 from graphdrop.devices.cpu.calling import Integers, Record, Routine
 from graphdrop.devices.cpu.emit import UINT64, Cell, Pointer, Value
 from graphdrop.devices.cpu.panels import PackArguments, strip_vectors
 from graphdrop.devices.cpu.target import Target
-from graphdrop.ir.types import INT64, DType
+from graphdrop.devices.cpu.tiles import Sums, TileArguments
+from graphdrop.ir.types import BOOL, INT64, DType
 
 BLOCK_ROWS, BLOCK_DEPTH = 240, 256
 # A panel of `b` is this many vectors wide: enough independent sums to keep the adders busy.
@@ -24,11 +23,6 @@ PANEL_VECTORS = 8
 _CHUNK = 64
 # The spare row keeps packed strips out of each other's cache sets.
 _STRIP_ROWS = BLOCK_DEPTH + 1
-
-
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
 
 
 class BlockArguments(Record):
@@ -47,36 +41,57 @@ class BlockArguments(Record):
     columns: Value
     out_stride: Value
     a_packer: Value
-    b_packer: Value
+    b_packer: Value  # 0 if `b` is packed already.
+    b_pitch: Value  # Of a packed strip.
+    b_length: Value  # Of a strip that is packed already.
     b_is_by_rows: Value
     terms_summed: Value  # How many `out` holds already.
+    tile_rows: Value
+    # The addresses of the routines for a whole tile, a low one, a narrow one and the corner.
+    tiles: Integers
 
 
 @functools.cache
-def dense_source(target: Target, dtype: DType, tile: Tile) -> str:
-    """Tiles of sums stay in registers. `b` is packed, and so is `a` if it has a packer."""
+def dense_source(target: Target, dtype: DType) -> str:
+    """Goes through a panel tile by tile. `b` is packed, and so is `a` if it has a packer."""
     block = _Block(target, dtype, PANEL_VECTORS)
-    code, lanes, strip = block.code, block.lanes, block.strip
-    tiles = (block.rows + tile.rows - 1) // tile.rows
+    code, strip, height = block.code, block.strip, block.tile_rows
+    tiles = (block.rows + height - 1) // height
     block.pack_a_by_columns()
-    panel = code.scratch(dtype, _STRIP_ROWS * block.panel)
+    scratch = code.scratch(dtype, _STRIP_ROWS * block.panel)
+    line = CACHE_LINE // dtype.itemsize
+    # The tiles of a strip each bring in their share of one in the next panel.
+    share = block.packs_b.select(0, ((block.b_pitch + tiles - 1) // tiles).at_most(line))
     with code.loop(0, block.columns, block.panel) as first:
         width = (block.columns - first).at_most(block.panel)
-        block.pack_b(panel, _STRIP_ROWS, 0, block.depth, first)
+        panel, _ = block.panel_of_b(scratch, _STRIP_ROWS, 0, block.depth, first)
         next_b = block.next_b(first, tiles * ((width + strip - 1) // strip))
-        with code.loop(0, block.rows, tile.rows) as row:
-            # Rows past the end repeat the last one, and so write the same values again.
-            rows = [(row + i).at_most(block.rows - 1) for i in range(tile.rows)]
-            a = [block.a + (block.a_rows + each).load() for each in rows]
-            with code.loop(0, width, tile.vectors * lanes) as column:
-                next_b.some()
-                b = panel + block.in_strips(column)
-                sums = _Sums(block, rows, first + column, tile.vectors, block.resumes)
-                for k in code.unrolled(block.depth, 2):
-                    line = [(b + k * strip + v * lanes).load(lanes) for v in range(tile.vectors)]
-                    offset = (block.a_depth + k).load()
-                    sums.add([each + offset for each in a], line)
-                sums.store()
+        ahead = Cell(next_b.start)
+        with code.loop(0, tiles) as tile:
+            row = tile * height
+            is_low = (row + height > block.rows).resized(INT64)
+            with code.loop(0, width, strip) as column:
+                with code.when(block.packs_b):
+                    next_b.some()
+                is_narrow = (column + strip > width).resized(INT64)
+                within = column // strip * block.strip_stride(_STRIP_ROWS)
+                code.invoke(
+                    (block.tiles + (is_low + 2 * is_narrow)).load(),
+                    TileArguments,
+                    a=block.a,
+                    a_rows=block.a_rows + row,
+                    a_depth=block.a_depth,
+                    depth=block.depth,
+                    b=panel + within,
+                    b_pitch=block.b_pitch,
+                    out=block.out + (row * block.out_stride + first + column),
+                    out_stride=block.out_stride,
+                    width=width - column,
+                    resumes=block.terms_summed,
+                    ahead=block.b + (ahead.value + within),
+                    ahead_step=share,
+                )
+            ahead.value += share * block.depth
     return block.finished()
 
 
@@ -106,21 +121,28 @@ def sparse_source(target: Target, dtype: DType, vectors: int) -> str:
         with code.loop(0, block.rows) as row:
             (bits,) = (packed + row * _CHUNK).load(_CHUNK).differs(0).words()
             (nonzero + (k // _CHUNK * height + row)).store(bits)
-    panel = code.scratch(dtype, _CHUNK * block.panel)
+    scratch = code.scratch(dtype, _CHUNK * block.panel)
     turns = block.rows * ((block.depth + _CHUNK - 1) // _CHUNK)
-    places = [at // strip * strip * _CHUNK + at % strip for at in range(0, block.panel, lanes)]
     with code.loop(0, block.columns, block.panel) as first:
         next_b = block.next_b(first, turns)
+        # Strips past the end repeat the last one.
+        last = (block.columns - first - 1) // strip
+        places = [
+            last.at_most(at // strip) * block.strip_stride(_CHUNK) + at % strip
+            for at in range(0, block.panel, lanes)
+        ]
         with code.loop(0, block.depth, _CHUNK) as k:
             length = (block.depth - k).at_most(_CHUNK)
-            is_finite = block.pack_b(panel, _CHUNK, k, length, first)
+            panel, is_finite = block.panel_of_b(scratch, _CHUNK, k, length, first)
             every = code.value(-1, UINT64) >> (_CHUNK - length)
             forced = is_finite.select(0, every)
             with code.loop(0, block.rows) as row:
-                next_b.some()
+                with code.when(block.rows > 1):  # A single row is spared what meets its zeros.
+                    next_b.some()
                 left = Cell((nonzero + (k // _CHUNK * height + row)).load() & every | forced)
                 a = factors + (k * height + row * _CHUNK)
-                sums = _Sums(block, [row], first, vectors, block.resumes | (k > 0))
+                out, resumes = block.out + (row * block.out_stride + first), block.resumes | (k > 0)
+                sums = Sums([out], block.columns - first, vectors, target, resumes)
                 with code.repeat(lambda: left.value.differs(0)):
                     i = code.call("llvm.cttz.i64", [left.value, "i1 true"], INT64)
                     left.value &= left.value - 1
@@ -137,7 +159,7 @@ class _Block(BlockArguments):
         self.dtype, self.lanes = dtype, target.lanes(dtype)
         self.strip, self.panel = strip_vectors(target) * self.lanes, panel_vectors * self.lanes
         super().__init__(code, dtype)
-        self.resumes = self.terms_summed.differs(0)
+        self.resumes, self.packs_b = self.terms_summed.differs(0), self.b_packer.differs(0)
 
     def finished(self) -> str:
         self.code.give_back(self.rows)
@@ -172,22 +194,33 @@ class _Block(BlockArguments):
         """Where a column begins, among packed strips."""
         return (column & -self.strip) * _STRIP_ROWS + (column & self.strip - 1)
 
-    def pack_b(
-        self, panel: Pointer, strip_rows: int, k: Value | int, length: Value, first: Value
-    ) -> Value:
-        """Pack `length` rows of the panel at column `first`, and say if they are finite."""
-        return self.code.invoke(
-            self.b_packer,
-            PackArguments,
-            out=panel,
-            row_stride=self.strip,
-            strip_stride=self.strip * strip_rows,
-            matrix=self.b,
-            rows=self.b_depth + k,
-            height=length,
-            columns=self.b_columns + first,
-            width=(self.columns - first).at_most(self.panel),
-        ).differs(0)
+    def strip_stride(self, strip_rows: int) -> Value:
+        return self.packs_b.select(self.strip * strip_rows, self.b_length)
+
+    def panel_of_b(
+        self, scratch: Pointer, strip_rows: int, k: Value | int, length: Value, first: Value
+    ) -> tuple[Pointer, Value]:
+        """`length` packed rows from column `first` on, and whether they are surely finite."""
+        code, width = self.code, (self.columns - first).at_most(self.panel)
+        is_finite = Cell(code.value(True, BOOL))
+        with code.when(self.packs_b):
+            is_finite.value = code.invoke(
+                self.b_packer,
+                PackArguments,
+                out=scratch,
+                row_stride=self.b_pitch,
+                strip_stride=self.strip * strip_rows,
+                matrix=self.b,
+                rows=self.b_depth + k,
+                height=length,
+                columns=self.b_columns + first,
+                width=width,
+            ).differs(0)
+        with code.when(~self.packs_b), code.loop(first, first + width, self.strip) as column:
+            flag = self.b + ((self.b_columns + column).load() + self.b_length - self.b_pitch)
+            is_finite.value &= flag.load().differs(0)
+        in_place = self.b + ((self.b_columns + first).load() + (self.b_depth + k).load())
+        return scratch.where(self.packs_b, in_place), is_finite.value
 
     def next_b(self, first: Value, turns: Value) -> _Prefetcher:
         """For the panel that follows the one at column `first`."""
@@ -213,6 +246,7 @@ class _Prefetcher:
         turns: Value,
     ) -> None:
         self.matrix, self.turns = matrix, turns
+        self.start = rows[0].load() + columns[0].load()
         self.runs, self.along = (
             rows[0].where(by_rows, columns[0]),
             columns[0].where(by_rows, rows[0]),
@@ -230,49 +264,3 @@ class _Prefetcher:
                 (start + (self.along + i).load()).prefetch()
             self.run.value += 1
             self.credit.value -= self.turns
-
-
-class _Sums:
-    """A tile of the result in registers, begun at zero or, if `resumes`, where it was left."""
-
-    def __init__(
-        self, block: _Block, rows: Sequence[Value], column: Value, vectors: int, resumes: Value
-    ) -> None:
-        self.block, self.code, self.lanes = block, block.code, block.lanes
-        self.starts = [block.out + (row * block.out_stride + column) for row in rows]
-        self.width, self.across = block.columns - column, range(0, vectors * self.lanes, self.lanes)
-        self.is_whole = self.width >= self.across.stop
-        zeros = self.code.value(0, block.dtype, self.lanes)
-        self.cells = [[Cell(zeros) for _ in self.across] for _ in rows]
-        with self.code.when(resumes & self.is_whole):
-            for start, at, cell in self._each():
-                cell.value = (start + at).load(self.lanes)
-        with self.code.when(resumes & ~self.is_whole, likely=False):
-            for start, at, cell in self._each():
-                cell.value = (start + at).load(
-                    self.lanes, self.code.first_lanes(self.width - at, self.lanes)
-                )
-
-    def add(self, factors: Sequence[Pointer], line: Sequence[Value]) -> None:
-        for address, cells in zip(factors, self.cells, strict=True):
-            factor = address.load().repeated(self.lanes)
-            for vector, cell in zip(line, cells, strict=True):
-                cell.value = factor.intrinsic("fmuladd", vector, cell.value)
-
-    def store(self) -> None:
-        code, lanes = self.code, self.lanes
-        with code.when(self.is_whole):
-            for start, at, cell in self._each():
-                (start + at).store(cell.value)
-        # As few masked stores as can be: on some processors one takes twenty times as long.
-        with code.when(~self.is_whole, likely=False):
-            spare = code.scratch(self.block.dtype, self.across.stop)
-            for start, cells in zip(self.starts, self.cells, strict=True):
-                for at, cell in zip(self.across, cells, strict=True):
-                    (spare + at).store(cell.value)
-                for position, mask in code.vectors(0, self.width, lanes):
-                    (start + position).store((spare + position).load(lanes), mask)
-
-    def _each(self) -> Iterator[tuple[Pointer, int, Cell]]:
-        for start, cells in zip(self.starts, self.cells, strict=True):
-            yield from ((start, at, cell) for at, cell in zip(self.across, cells, strict=True))

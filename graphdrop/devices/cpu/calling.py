@@ -66,7 +66,7 @@ class Record:
         return packed
 
 
-class _WithScratch(Function):
+class WithScratch(Function):
     def __init__(self, parameters: Sequence[str], returns: str) -> None:
         super().__init__(", ".join(["ptr %scratch", *parameters]), returns)
         self._used = 0
@@ -91,7 +91,7 @@ class _WithScratch(Function):
         return self.emit(f"call i64 {function}(ptr {rest}, {listed})", INT64)
 
 
-class KernelFunction(_WithScratch):
+class KernelFunction(WithScratch):
     def __init__(self) -> None:
         tables = ["ptr noalias %arguments", "ptr noalias %addresses"]
         super().__init__([*tables, "i64 %begin", "i64 %end"], returns="void")
@@ -117,7 +117,7 @@ class KernelFunction(_WithScratch):
         return self.next_array(detail) if isinstance(detail, int) else self.next_buffer(detail)
 
 
-class Routine(_WithScratch):
+class Routine(WithScratch):
     """Code that kernels share, and reach through `invoke`. It gives an integer."""
 
     def __init__(self) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step, TopK
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Pack, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
@@ -20,13 +21,13 @@ from graphdrop.devices.cpu.calling import WORK_PER_TASK, Argument, Call
 from graphdrop.devices.cpu.fused import FusedKernel
 from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
+from graphdrop.devices.cpu.packed import pack_call, packed_size
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.cpu.topk import topk_call
 from graphdrop.devices.placement import default_threads
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
-from graphdrop.ir.types import Array
 from graphdrop.transforms.lowering import Lowered
 
 # Enough tasks to even out the threads' loads, and few enough to make claiming them free.
@@ -59,9 +60,8 @@ _devices: dict[int, Cpu] = {}
 
 class CpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Cpu) -> None:
-        super().__init__(lowered, device.memory, AXES_PER_SPAN)
-        # For matrices that one row multiplies: is it finite, and at which version of the state?
-        self._finite: dict[Buffer, Array] = {}
+        size = functools.partial(packed_size, device.target)
+        super().__init__(lowered, device.memory, AXES_PER_SPAN, size)
         self._device = device
         patterns = {kernel: kernel.pattern for kernel in self.plan.kernels}
         examples = {pattern: kernel for kernel, pattern in patterns.items()}
@@ -73,8 +73,9 @@ class CpuPlan(CompiledPlan):
 
     def call(self, step: Step, sizes: Sizes) -> Call:
         if isinstance(step, MatMul):
-            device = self._device
-            return matmul_call(step, device.target, device.threads, sizes, self._finite_flag)
+            return matmul_call(step, self._device.target, self._device.threads, sizes)
+        if isinstance(step, Pack):
+            return pack_call(step, self._device.target, sizes)
         if isinstance(step, Mask):
             return mask_call(step, self._device.target, sizes)
         if isinstance(step, TopK):
@@ -116,14 +117,6 @@ class CpuPlan(CompiledPlan):
                     call = self._ahead[step, sizes] = self.call(step, sizes)
                     work += call.items * call.work_per_item
         return pauses
-
-    def _finite_flag(self, buffer: Buffer) -> int:
-        return HOST.address(self._finite.setdefault(buffer, np.array([False, -1], np.int64)))
-
-    def _inspect(self, weights: Mapping[Buffer, Array], version: int) -> None:
-        for buffer, known in self._finite.copy().items():
-            if known[1] != version and buffer in weights and not self._written:
-                known[:] = np.isfinite(weights[buffer]).all(), version
 
     def _number(self, argument: Argument) -> int:
         if not isinstance(argument, str):

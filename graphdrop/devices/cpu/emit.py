@@ -289,6 +289,11 @@ class Function:
     def call_void(self, name: str, arguments: Sequence[object] = ()) -> None:
         self.write(self._call("void", name, arguments))
 
+    def settle(self, vectors: Sequence[Value], register: str) -> None:
+        """Have these computed before any later load. LLVM would load early, and then spill."""
+        constraints = ",".join([register] * len(vectors) + ["~{memory}"])
+        self.write(f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})')
+
     def give_back(self, value: Value | None = None) -> None:
         """Return from the function."""
         self.write(f"ret {value or 'void'}")

@@ -10,32 +10,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Annotated, TypeAlias
+from collections.abc import Sequence
+from typing import Annotated
 
 from graphdrop.compiler.steps import MatMul
-from graphdrop.compiler.views import Buffer, View
 from graphdrop.devices.cpu import blocks, panels
-from graphdrop.devices.cpu.blocks import (
-    BLOCK_DEPTH,
-    BLOCK_ROWS,
-    PANEL_VECTORS,
-    BlockArguments,
-    Tile,
-)
+from graphdrop.devices.cpu.blocks import BLOCK_DEPTH, BLOCK_ROWS, PANEL_VECTORS, BlockArguments
 from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.matvec import MOST_ROWS, matvec_call
-from graphdrop.devices.cpu.panels import (
-    AXES_PER_SPAN,
-    TABLE_SLACK,
-    OffsetArguments,
-    Span,
-    order_of,
-    pack_source,
-)
+from graphdrop.devices.cpu.packed import packed_matrices
+from graphdrop.devices.cpu.panels import TABLE_SLACK, Matrices, SpanWords, order_of, pack_source
 from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
+from graphdrop.devices.cpu.tiles import Tile, tile_height, tile_source
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import FLOAT64, INT64, DType
 
@@ -48,8 +36,6 @@ _SAMPLED, _MOST_NONZERO = 64, {PANEL_VECTORS: 38, PANEL_VECTORS // 2: 16}
 _DEPTH_READ_IN_PLACE = 64
 # Bringing in a block's operands takes as long as this many more rows and columns would.
 _PACKING_COST = 12
-# The size and the stride of each axis of a `Span`.
-_SpanWords: TypeAlias = Annotated[Pointer, 2 * AXES_PER_SPAN]
 
 
 class _Arguments(Record):
@@ -59,14 +45,14 @@ class _Arguments(Record):
     a_offset: Value
     a_outer_stride: Value
     a_inner_stride: Value
-    a_rows: _SpanWords
-    a_depth: _SpanWords
+    a_rows: SpanWords
+    a_depth: SpanWords
     b: Pointer
     b_offset: Value
     b_outer_stride: Value
     b_inner_stride: Value
-    b_depth: _SpanWords
-    b_columns: _SpanWords
+    b_depth: SpanWords
+    b_columns: SpanWords
     out: Pointer
     inner: Value
     rows: Value
@@ -77,7 +63,11 @@ class _Arguments(Record):
     block_columns: Value
     offsets: Value
     b_packer: Value
+    b_pitch: Value
+    b_length: Value
     b_is_by_rows: Value
+    tile_rows: Value
+    tiles: Annotated[Pointer, 4]
     dense: Value
     dense_a_packer: Value  # 0 has `a` read in place.
     sparse: Value
@@ -85,43 +75,43 @@ class _Arguments(Record):
     most_nonzero: Value  # -1 if there is no sparse routine.
 
 
-def matmul_call(
-    step: MatMul, target: Target, threads: int, sizes: Sizes, finite_flag: Callable[[Buffer], int]
-) -> Call:
-    """`finite_flag` gives the address of a word that is 1 while a buffer is known to be finite."""
+def matmul_call(step: MatMul, target: Target, threads: int, sizes: Sizes) -> Call:
     dtype, (outer, inner, rows, columns) = step.out.buffer.dtype, sizes.of(step.out.shape)
-    a_outer, a_inner, a_rows, a_depth = _axes(step.a, sizes)
-    b_outer, b_inner, b_depth, b_columns = _axes(step.b, sizes)
+    a = Matrices.of(step.a, sizes)
+    b = packed_matrices(step.b, target, sizes) if step.packed else Matrices.of(step.b, sizes)
     lanes, depth, count = target.lanes(dtype), sizes[step.depth], outer * inner
-    b_order = order_of(b_depth, b_columns, lanes)
+    b_order = order_of(b.rows, b.columns, lanes)
     if (
         0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1)
         and count == 1
         and b_order == "rows"
-        and all(n == 1 for span in (a_rows, a_depth, b_depth, b_columns) for n, _ in span[:-1])
+        and not step.packed
+        and all(n == 1 for span in (*a[3:], *b[3:]) for n, _ in span[:-1])
     ):
         return matvec_call(
             target,
             dtype,
             threads,
             a=step.a.buffer,
-            a_offset=sizes[step.a.offset],
-            a_row_stride=a_rows[-1][1],
-            a_column_stride=a_depth[-1][1],
+            a_offset=a.offset,
+            a_row_stride=a.rows[-1][1],
+            a_column_stride=a.columns[-1][1],
             b=step.b.buffer,
-            b_offset=sizes[step.b.offset],
-            b_row_stride=b_depth[-1][1],
-            b_finite_flag=finite_flag(step.b.buffer),
+            b_offset=b.offset,
+            b_row_stride=b.rows[-1][1],
             out=step.out.buffer,
             rows=rows,
             depth=depth,
             columns=columns,
         )
-    strip, a_order = panels.strip_vectors(target), order_of(a_rows, a_depth, lanes)
-    tile = Tile(6, strip) if columns > strip // 2 * lanes else Tile(8, 1)
+    strip, a_order = panels.strip_vectors(target), order_of(a.rows, a.columns, lanes)
+    across = max(-(-columns // lanes), 1)
+    widths = min(across, strip), (across - 1) % strip + 1
+    height = tile_height(target, rows, widths[0])
+    tiles = [Tile(h, w) for w in widths for h in (height, rows % height or height)]
     # Vectors that run down the rows of `a` must not cross from one of its runs into the next.
-    has_runs = a_order == "columns" and a_rows[-1][0] != rows
-    unit = math.lcm(tile.rows, lanes) if has_runs else tile.rows
+    has_runs = a_order == "columns" and a.rows[-1][0] != rows
+    unit = math.lcm(height, lanes) if has_runs else height
     down, width = _blocking(count, rows, columns, unit, PANEL_VECTORS * lanes, threads)
     is_turned = a_order == "columns" and depth > _DEPTH_READ_IN_PLACE and columns > strip * lanes
     vectors = PANEL_VECTORS if PANEL_VECTORS * lanes <= columns else PANEL_VECTORS // 2
@@ -129,17 +119,9 @@ def matmul_call(
     skips = skips and rows * depth * columns >= _TERMS_WORTH_SKIPPING
     arguments = _Arguments.pack(
         a=step.a.buffer,
-        a_offset=sizes[step.a.offset],
-        a_outer_stride=a_outer,
-        a_inner_stride=a_inner,
-        a_rows=_words(a_rows),
-        a_depth=_words(a_depth),
-        b=step.b.buffer,
-        b_offset=sizes[step.b.offset],
-        b_outer_stride=b_outer,
-        b_inner_stride=b_inner,
-        b_depth=_words(b_depth),
-        b_columns=_words(b_columns),
+        **a.fields("a_offset", "a_outer_stride", "a_inner_stride", "a_rows", "a_depth"),
+        b=step.packed or step.b.buffer,
+        **b.fields("b_offset", "b_outer_stride", "b_inner_stride", "b_depth", "b_columns"),
         out=step.out.buffer,
         inner=inner,
         rows=rows,
@@ -149,27 +131,21 @@ def matmul_call(
         row_blocks=down,
         block_columns=width,
         offsets=panels.offsets_source(),
-        b_packer=pack_source(target, dtype, b_order),
+        b_packer=0 if step.packed else pack_source(target, dtype, b_order),
+        b_pitch=widths[0] * lanes,
+        b_length=b.columns[-2][1],
         b_is_by_rows=b_order != "columns",
-        dense=blocks.dense_source(target, dtype, tile),
+        tile_rows=height,
+        tiles=[tile_source(target, dtype, tile) for tile in tiles],
+        dense=blocks.dense_source(target, dtype),
         dense_a_packer=pack_source(target, dtype, "rows") if is_turned else 0,
         sparse=blocks.sparse_source(target, dtype, vectors) if skips else 0,
         sparse_a_packer=pack_source(target, dtype, a_order) if skips else 0,
-        most_nonzero=_MOST_NONZERO[vectors] if skips else -1,
+        most_nonzero=(_SAMPLED if rows == 1 else _MOST_NONZERO[vectors]) if skips else -1,
     )
     items = count * down * -(-columns // width) if rows else 0
     work = (rows // down + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
     return Call(_driver_source(dtype, lanes), arguments, items, work + 1)
-
-
-def _axes(view: View, sizes: Sizes) -> tuple[int, int, Span, Span]:
-    """The two strides of the stack, and the axes of its matrices' rows and columns."""
-    axes = list(zip(sizes.of(view.shape), sizes.of(view.strides), strict=True))
-    return axes[0][1], axes[1][1], axes[2 : 2 + AXES_PER_SPAN], axes[2 + AXES_PER_SPAN :]
-
-
-def _words(span: Span) -> list[int]:
-    return list(sum(span, ()))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -207,9 +183,7 @@ def _driver_source(dtype: DType, lanes: int) -> str:
     )
     totals = Totals(code.scratch(FLOAT64, BLOCK_ROWS * _BLOCK_COLUMNS), depth, lanes)
 
-    def fill(table: Pointer, span: Pointer, first: Value, count: Value) -> None:
-        code.invoke(args.offsets, OffsetArguments, table=table, span=span, first=first, count=count)
-
+    fill = functools.partial(panels.fill, args.offsets)
     units, across = (rows + unit - 1) // unit, (columns + block_columns - 1) // block_columns
     with code.loop(code.begin, code.end) as item:
         column, rest = item % across * block_columns, item // across
@@ -248,7 +222,11 @@ def _driver_source(dtype: DType, lanes: int) -> str:
                 out_stride=columns,
                 a_packer=skips.value.select(args.sparse_a_packer, args.dense_a_packer),
                 b_packer=args.b_packer,
+                b_pitch=args.b_pitch,
+                b_length=args.b_length,
                 b_is_by_rows=args.b_is_by_rows,
+                tile_rows=args.tile_rows,
+                tiles=args.tiles,
                 terms_summed=k % SEGMENT,
             )
             totals.collect(out, (height, width), columns, k + length)

@@ -1,7 +1,4 @@
-"""A few rows times a matrix. Reading the matrix takes most of the time, so it is not packed.
-
-If there is one row and the matrix is known to be finite, the parts that meet a 0 are not read.
-"""
+"""A few rows times a matrix that is not packed, and is read just once."""
 
 from __future__ import annotations
 
@@ -9,10 +6,10 @@ import functools
 from typing import Any
 
 from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
-from graphdrop.devices.cpu.emit import Cell, Pointer, Value
+from graphdrop.devices.cpu.emit import Pointer, Value
 from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
-from graphdrop.ir.types import FLOAT64, INT64, DType
+from graphdrop.ir.types import FLOAT64, DType
 
 MOST_ROWS = 12
 _SUMS = 4096  # How many are held at a time.
@@ -28,7 +25,6 @@ class _Arguments(Record):
     b: Pointer
     b_offset: Value
     b_row_stride: Value
-    b_finite_flag: Value  # The address of a word.
     out: Pointer
     rows: Value
     depth: Value
@@ -56,13 +52,11 @@ def _source(target: Target, dtype: DType) -> str:
     a, b, out = args.a + args.a_offset, args.b + args.b_offset, args.out
     a_row, a_column, b_row = args.a_row_stride, args.a_column_stride, args.b_row_stride
     rows, depth, columns, item_width = args.rows, args.depth, args.columns, args.item_width
-    is_finite = code.pointer(args.b_finite_flag, INT64).load()
-    reads_all = is_finite.equals(0) | (rows > 1)
-    sums, places = code.scratch(dtype, _SUMS), code.scratch(INT64, SEGMENT)
+    sums = code.scratch(dtype, _SUMS)
     totals = Totals(code.scratch(FLOAT64, _SUMS), depth, lanes)
 
     def add(first: Value, count: int) -> None:
-        inner = [(places + (first + i)).load() for i in range(count)]
+        inner = [first + i for i in range(count)]
         lines = [b + (k * b_row + column) for k in inner]
         with code.loop(0, rows) as row:
             factors = [(a + (row * a_row + k * a_column)).load().repeated(lanes) for k in inner]
@@ -78,14 +72,10 @@ def _source(target: Target, dtype: DType) -> str:
         with code.loop(0, depth.at_least(1), SEGMENT) as start:
             with code.loop(0, rows * item_width, lanes) as at:
                 (sums + at).store(code.value(0, dtype, lanes))
-            listed, end = Cell(code.value(0, INT64)), (start + SEGMENT).at_most(depth)
-            with code.loop(start, end) as k:
-                (places + listed.value).store(k)
-                listed.value += ((a + k * a_column).load().differs(0) | reads_all).resized(INT64)
-            whole = listed.value & -_TERMS_AT_ONCE
-            with code.loop(0, whole, _TERMS_AT_ONCE) as first:
+            end = (start + SEGMENT).at_most(depth)
+            with code.loop(start, end & -_TERMS_AT_ONCE, _TERMS_AT_ONCE) as first:
                 add(first, _TERMS_AT_ONCE)
-            with code.loop(whole, listed.value) as first:
+            with code.loop(end & -_TERMS_AT_ONCE, end) as first:
                 add(first, 1)
             totals.collect(sums, (rows, item_width), item_width, end)
         with code.loop(0, rows) as row:

@@ -11,11 +11,13 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from graphdrop.devices.cpu.calling import Integers, Record, Routine
+from graphdrop.compiler.views import View
+from graphdrop.devices.cpu.calling import Integers, Record, Routine, WithScratch
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.target import Target
+from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import INT64, DType
 
 # The (size, stride) of each axis that the rows, or the columns, span.
@@ -23,9 +25,42 @@ Span: TypeAlias = Sequence[tuple[int, int]]
 # Which way whole vectors can be loaded from a matrix.
 Order: TypeAlias = Literal["rows", "columns", "neither"]
 
-AXES_PER_SPAN = 3
+# Enough for the places of a convolution in three dimensions, and its batch.
+AXES_PER_SPAN = 4
+# The size and the stride of each axis of a `Span`.
+SpanWords: TypeAlias = Annotated[Pointer, 2 * AXES_PER_SPAN]
 # A table is filled a vector at a time, and so needs this many entries to spare.
 TABLE_SLACK = 8
+
+
+class Matrices(NamedTuple):
+    """An operand of a product, at some sizes."""
+
+    offset: int
+    outer_stride: int
+    inner_stride: int
+    rows: Span
+    columns: Span
+
+    @classmethod
+    def of(cls, view: View, sizes: Sizes) -> Matrices:
+        (_, outer), (_, inner), *axes = zip(
+            sizes.of(view.shape), sizes.of(view.strides), strict=True
+        )
+        return cls(sizes[view.offset], outer, inner, axes[:AXES_PER_SPAN], axes[AXES_PER_SPAN:])
+
+    def fields(self, *names: str) -> dict[str, Any]:
+        """Its own, as those of a `Record`."""
+        words = (*self[:3], list(sum(self.rows, ())), list(sum(self.columns, ())))
+        return dict(zip(names, words, strict=True))
+
+
+def span(*axes: tuple[int, int]) -> Span:
+    return [(1, 0)] * (AXES_PER_SPAN - len(axes)) + list(axes)
+
+
+def length_of(span: Span) -> int:
+    return math.prod(size for size, _ in span)
 
 
 def strip_vectors(target: Target) -> int:
@@ -36,7 +71,7 @@ def strip_vectors(target: Target) -> int:
 def order_of(rows: Span, columns: Span, lanes: int) -> Order:
     def has_runs(span: Span) -> bool:
         size, stride = span[-1]
-        is_alone = size == math.prod(size for size, _ in span)
+        is_alone = size == length_of(span)
         return (stride == 1 or size == 1) and (is_alone or size % lanes == 0)
 
     if has_runs(columns) and not (columns[-1][0] == 1 and has_runs(rows)):
@@ -57,18 +92,29 @@ def offsets_source() -> str:
     code = Routine()
     args = OffsetArguments(code, INT64)
     table, span, first, count = args.table, args.span, args.first, args.count
-    _, outer, middle_size, middle, inner_size, inner = ((span + i).load() for i in range(6))
+    words = [(span + i).load() for i in range(2 * AXES_PER_SPAN)]
+    (_, outermost), *middle, (inner_size, inner) = zip(words[::2], words[1::2], strict=True)
     ramp, done = code.vector(range(TABLE_SLACK), INT64) * inner, Cell(code.value(0, INT64))
     with code.repeat(lambda: done.value < count):
         position = first + done.value
         run, skipped = position // inner_size, position % inner_size
-        start = run // middle_size * outer + run % middle_size * middle + skipped * inner
+        start = skipped * inner
+        for size, stride in reversed(middle):
+            start, run = start + run % size * stride, run // size
+        start += run * outermost
         length = (inner_size - skipped).at_most(count - done.value)
         with code.loop(0, length, TABLE_SLACK) as i:
             (table + (done.value + i)).store(ramp + (start + i * inner))
         done.value += length
     code.give_back(count)
     return str(code)
+
+
+def fill(offsets: Value, table: Pointer, span: Pointer, first: Value, count: Value) -> None:
+    """Call the routine of `offsets_source`, whose address is `offsets`."""
+    code = offsets.code
+    assert isinstance(code, WithScratch)
+    code.invoke(offsets, OffsetArguments, table=table, span=span, first=first, count=count)
 
 
 class PackArguments(Record):
@@ -86,8 +132,8 @@ class PackArguments(Record):
 def pack_source(target: Target, dtype: DType, order: Order) -> str:
     """Copies `matrix` to `out`.
 
-    It is cut into strips of columns. The last is filled up with zeros or repeats, and there must
-    be room for a whole number of vectors of rows. Gives 1 if all the elements are finite.
+    It is cut into strips of columns. The last vector is filled up with zeros or repeats, and there
+    must be room for a whole number of vectors of rows. Gives 1 if all the elements are finite.
     """
     return _Packer(target, dtype).render(order)
 
@@ -98,7 +144,7 @@ class _Packer(PackArguments):
         self.lanes = target.lanes(dtype)
         self.strip = strip_vectors(target) * self.lanes
         super().__init__(code, dtype)
-        self.padded_width = (self.width + self.strip - 1) & -self.strip
+        self.padded_width = (self.width + self.lanes - 1) & -self.lanes
         # x - x has no bits set, unless x is infinite or NaN.
         self.faults = Cell(code.value(0, INT64, target.lanes(INT64)))
 

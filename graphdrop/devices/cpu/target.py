@@ -36,6 +36,11 @@ class Target:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
+    def vector_register(self) -> str:
+        """Its constraint in inline assembly."""
+        return "v" if self.is_x86 else "w"
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 

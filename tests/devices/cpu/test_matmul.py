@@ -8,7 +8,7 @@ from targets import each_target
 
 import graphdrop as gd
 from graphdrop import layers, ops
-from graphdrop.compiler.steps import MatMul
+from graphdrop.compiler.steps import MatMul, Pack
 from graphdrop.devices.cpu.device import Cpu
 
 SHAPES = [
@@ -58,6 +58,20 @@ def test_zero_times_infinity_is_nan(rows, fault, flip, program):
     b[70, 149], expected[:, 149] = fault, np.nan
     program.state["b"] = b.T if flip else b
     np.testing.assert_array_equal(multiply(a)[0], expected)
+
+
+@each_target
+@pytest.mark.parametrize("stack", [(), (3,), (2, 1), (2, 3)])
+def test_a_fixed_operand_is_packed_once_for_all_its_products(target, stack, program):
+    a, b = whole_numbers((2, 3, 7, 300)), whole_numbers((*stack, 150, 300)).astype("float16")
+    x, w = gd.data("a", [2, 3, None, 300]), gd.parameter("b", b).astype("float32")
+    program.outputs = [layers.matmul(each, w, transpose_y=True) for each in (x, -x)]
+    run = gd.Executor(Cpu(target, 2)).compile(program.clone(for_test=True))
+    expected = a @ b.swapaxes(-1, -2)
+    np.testing.assert_array_equal(run(a), [expected, -expected])
+    plan = run.executable.plan
+    (pack,) = (step for step in plan.setup if isinstance(step, Pack))
+    assert [buffer for buffer in plan.buffers if buffer.kind == "derived"] == [pack.out]
 
 
 def test_weights_that_training_makes_infinite_are_noticed(program):

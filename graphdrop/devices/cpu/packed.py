@@ -1,0 +1,127 @@
+"""A right operand that is packed whole, ahead of its products.
+
+Each matrix is a run of strips, and a strip holds its rows one after another. After them comes a
+spare row, which begins with 1 if all of the strip is finite, and else with 0.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from graphdrop.compiler.steps import Pack
+from graphdrop.compiler.views import View
+from graphdrop.devices.cpu import panels
+from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
+from graphdrop.devices.cpu.emit import Pointer, Value
+from graphdrop.devices.cpu.panels import Matrices, PackArguments, SpanWords
+from graphdrop.devices.cpu.target import Target
+from graphdrop.ir.sizes import Dim, Sizes, ceil_divide, minimum, product
+from graphdrop.ir.types import INT64, DType
+
+_ROWS_AT_ONCE = 256
+
+
+class Strips(NamedTuple):
+    """The layout of a packed stack."""
+
+    # A stack's axis along which the operand is broadcast counts once.
+    outer: Dim
+    inner: Dim
+    across: Dim
+    pitch: Dim
+    length: Dim
+
+    @classmethod
+    def of(cls, b: View, target: Target) -> Strips:
+        lanes, middle = target.lanes(b.buffer.dtype), len(b.shape) // 2 + 1
+        depth, columns = product(b.shape[2:middle]), product(b.shape[middle:])
+        outer, inner = (1 if stride == 0 else size for size, stride in b.axes[:2])
+        strip = panels.strip_vectors(target) * lanes
+        pitch = minimum(ceil_divide(columns, lanes) * lanes, strip)
+        length = (ceil_divide(depth, lanes) * lanes + 1) * pitch
+        return cls(outer, inner, ceil_divide(columns, strip), pitch, length)
+
+
+def packed_size(target: Target, b: View) -> Dim:
+    strips = Strips.of(b, target)
+    return strips.outer * strips.inner * strips.across * strips.length
+
+
+def packed_matrices(b: View, target: Target, sizes: Sizes) -> Matrices:
+    """Where the elements of `b` are once it is packed."""
+    outer, inner, across, pitch, length = sizes.of(Strips.of(b, target))
+    depth, matrix = panels.length_of(Matrices.of(b, sizes).rows), across * length
+    rows, columns = panels.span((depth, pitch)), panels.span((across, length), (pitch, 1))
+    return Matrices(0, inner * matrix * (outer > 1), matrix * (inner > 1), rows, columns)
+
+
+class _Arguments(Record):
+    b: Pointer
+    offset: Value
+    outer_stride: Value
+    inner_stride: Value
+    rows: SpanWords
+    columns: SpanWords
+    out: Pointer
+    inner: Value
+    across: Value
+    pitch: Value
+    length: Value
+    depth: Value
+    width: Value
+    offsets: Value
+    packer: Value
+
+
+def pack_call(step: Pack, target: Target, sizes: Sizes) -> Call:
+    """An item is a strip."""
+    b, dtype = Matrices.of(step.b, sizes), step.out.dtype
+    outer, inner, across, pitch, length = sizes.of(Strips.of(step.b, target))
+    lanes = target.lanes(dtype)
+    arguments = _Arguments.pack(
+        b=step.b.buffer,
+        **b.fields("offset", "outer_stride", "inner_stride", "rows", "columns"),
+        out=step.out,
+        inner=inner,
+        across=across,
+        pitch=pitch,
+        length=length,
+        depth=panels.length_of(b.rows),
+        width=panels.length_of(b.columns),
+        offsets=panels.offsets_source(),
+        packer=panels.pack_source(target, dtype, panels.order_of(b.rows, b.columns, lanes)),
+    )
+    source = _source(dtype, panels.strip_vectors(target) * lanes)
+    return Call(source, arguments, outer * inner * across, 6 * length // lanes + 1)
+
+
+@functools.cache
+def _source(dtype: DType, strip: int) -> str:
+    code = KernelFunction()
+    args = _Arguments(code, dtype)
+    rows, columns = (code.scratch(INT64, n + panels.TABLE_SLACK) for n in (_ROWS_AT_ONCE, strip))
+    with code.loop(code.begin, code.end) as item:
+        column, matrix = item % args.across * strip, item // args.across
+        stack = matrix // args.inner * args.outer_stride + matrix % args.inner * args.inner_stride
+        out, width = args.out + item * args.length, (args.width - column).at_most(strip)
+        flag = out + (args.length - args.pitch)
+        flag.store(code.value(1, dtype))
+        panels.fill(args.offsets, columns, args.columns, column, width)
+        with code.loop(0, args.depth, _ROWS_AT_ONCE) as row:
+            height = (args.depth - row).at_most(_ROWS_AT_ONCE)
+            panels.fill(args.offsets, rows, args.rows, row, height)
+            is_finite = code.invoke(
+                args.packer,
+                PackArguments,
+                out=out + row * args.pitch,
+                row_stride=args.pitch,
+                strip_stride=0,
+                matrix=args.b + (args.offset + stack),
+                rows=rows,
+                height=height,
+                columns=columns,
+                width=width,
+            )
+            flag.store(is_finite.differs(0).select(flag.load(), 0))
+    return str(code)
