@@ -48,7 +48,7 @@ class Memory:
         """Whatever a user fed, as an array here or on the host; a copy only if need be."""
         if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
             raise ValueError("some of its elements are masked; fill them first")
-        value = plain_tensor(value)
+        value = on_host(plain_tensor(value))
         speaks_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         array = np.from_dlpack(value) if speaks_only_dlpack else np.asarray(value)
         # A data frame with columns of several kinds gives objects, which may all be numbers.
@@ -57,6 +57,10 @@ class Memory:
     def adopt(self, array: Any, dtype: np.dtype[Any]) -> Any:
         """`array` here, contiguous, aligned and of `dtype`; a copy only if need be."""
         return array if self.is_ready(array, dtype) else np.array(array, dtype, order="C")
+
+    def placed(self, value: Any, dtype: np.dtype[Any]) -> Any:
+        """A number or an array as an array here, at any strides. `active` must be entered."""
+        return np.asarray(value, dtype)
 
     def is_ready(self, value: Any, dtype: np.dtype[Any]) -> bool:
         """Whether a kernel can read `value` as it is."""
@@ -91,8 +95,24 @@ HOST = Memory()
 
 
 def plain_tensor(value: Any) -> Any:
-    """PyTorch exports no tensor that has a gradient or is bfloat16. Other values pass through."""
+    """`value` without a gradient, and in float32 if it is PyTorch's or CuPy's bfloat16."""
+    if is_cupy_array(value) and value.dtype.name == "bfloat16":
+        with value.device:
+            return value.astype(np.float32)
     torch = sys.modules.get("torch")  # Whoever has such a tensor has imported it.
     if torch is None or not isinstance(value, torch.Tensor):
         return value
     return value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
+
+
+def is_cupy_array(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")  # Whoever has such an array has imported it.
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def on_host(value: Any) -> Any:
+    """A CuPy array's copy, which NumPy refuses to make unasked. Other values pass through."""
+    if not is_cupy_array(value):
+        return value
+    with value.device:  # So that the copy follows the work on that GPU's stream.
+        return plain_tensor(value).get()

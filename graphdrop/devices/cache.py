@@ -10,8 +10,6 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 from graphdrop.base import files
 
 MAX_BYTES = 256 << 20
@@ -26,7 +24,11 @@ _allowance: dict[Path, int] = {}
 
 def directory() -> Path:
     """GRAPHDROP_CACHE_DIR, or else the user's cache folder."""
-    return Path(os.environ.get("GRAPHDROP_CACHE_DIR") or platformdirs.user_cache_dir("graphdrop"))
+    if chosen := os.environ.get("GRAPHDROP_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # A bare checkout on a GPU machine does without it.
+
+    return Path(platformdirs.user_cache_dir("graphdrop"))
 
 
 def key_of(*parts: str) -> str:

@@ -49,7 +49,7 @@ class Interpreter:
         run: Run,
     ) -> dict[Variable, Array]:
         """Run `work`, letting go of each value after its last reader unless it is `wanted`."""
-        lowered, xp = self._lowered, self._memory.xp
+        lowered = self._lowered
         state = run.program.state.resident([v.name for v in lowered.state], self._memory)
         declared = zip(lowered.feeds + lowered.state, [*feeds, *state], strict=True)
         values = {variable: array.reshape(sizes.of(variable.shape)) for variable, array in declared}
@@ -63,7 +63,7 @@ class Interpreter:
                 else:
                     attrs = {key: substitute(a, sizes.symbols) for key, a in op.attrs.items()}
                     value = apply_primitive(op, [values[x] for x in op.inputs], attrs, self._memory)
-                values[y] = xp.asarray(value, y.dtype)
+                values[y] = self._memory.placed(value, y.dtype)
                 for x in op.inputs:
                     if last_reader[x] is op:
                         values.pop(x, None)

@@ -25,7 +25,7 @@ import numpy as np
 from graphdrop.base.arguments import BELOW_ONE, FINITE, checked_integer, in_range, number
 from graphdrop.base.errors import DTypeError, FormatError, ShapeError, unknown_name
 from graphdrop.dl4j import json_form
-from graphdrop.dl4j.eager import Call, Layer, device_of
+from graphdrop.dl4j.eager import Call, Layer, beside, device_of
 from graphdrop.ir.types import Array, type_of
 from graphdrop.ir.variable import Variable
 from graphdrop.layers import dropouts
@@ -95,8 +95,9 @@ class IDropout(ABC):
         x, setting = _checked("x", x, output), self._setting
         value = setting.value_at(iteration, epoch) if isinstance(setting, Schedule) else setting
         call = Call(self._layer, self._rate_for(value), self._seed, self._calls)
-        result, *masks = call.forward(x.reshape(self._kernel_shape(x.shape)))
-        output = _delivered(result.reshape(x.shape), output)
+        with beside(x):
+            result, *masks = call.forward(x.reshape(self._kernel_shape(x.shape)))
+            output = _delivered(result.reshape(x.shape), output)
         self._calls, self._forward = self._calls + 1, _Forward(call, masks, x.shape, device_of(x))
         return output
 
@@ -121,8 +122,10 @@ class IDropout(ABC):
             raise ShapeError(f"grad is {type_of(grad)}, but the mask is for {list(forward.shape)}")
         if device_of(grad) != forward.device:
             raise TypeError(f"grad is on {device_of(grad)}, but the mask is on {forward.device}")
-        result = forward.call.backward(grad.reshape(self._kernel_shape(grad.shape)), forward.masks)
-        output = _delivered(result.reshape(grad.shape), output)
+        with beside(grad):
+            flat = grad.reshape(self._kernel_shape(grad.shape))
+            result = forward.call.backward(flat, forward.masks)
+            output = _delivered(result.reshape(grad.shape), output)
         self.clear()
         return output
 
@@ -325,7 +328,8 @@ class GaussianNoise(IDropout):
     ) -> Array:
         """`grad` as it is."""
         grad = _checked("grad", grad, output)
-        return grad.copy() if output is None else _delivered(grad, output)
+        with beside(grad):
+            return grad.copy() if output is None else _delivered(grad, output)
 
     def _rate_for(self, value: Any) -> float:
         return in_range("stddev", value, FINITE)
@@ -350,6 +354,8 @@ def _checked(name: str, x: Any, output: Any) -> Array:
         raise TypeError(
             f"output must be an array of the same library as {name}, got {type(output)}"
         )
+    if device_of(output) != device_of(x):
+        raise TypeError(f"output is on {device_of(output)}, but {name} is on {device_of(x)}")
     if output.shape != x.shape or output.dtype.kind != "f":
         error = DTypeError if output.shape == x.shape else ShapeError
         raise error(f"output is {type_of(output)}, but {name} is {type_of(x)}")

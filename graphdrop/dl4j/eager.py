@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphdrop import ops
+from graphdrop.base.memory import is_cupy_array
 from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import Program, Run
 from graphdrop.ir.scope import program_guard
@@ -49,8 +50,12 @@ class Call(NamedTuple):
 
 
 def device_of(array: Any) -> str:
-    cupy = sys.modules.get("cupy")  # Whoever has such an array has imported it.
-    return f"gpu:{array.device.id}" if cupy and isinstance(array, cupy.ndarray) else "cpu"
+    return f"gpu:{array.device.id}" if is_cupy_array(array) else "cpu"
+
+
+def beside(array: Array) -> AbstractContextManager[object]:
+    """CuPy copies on the current GPU, wherever the array is. In here, that is the array's own."""
+    return array.device if is_cupy_array(array) else nullcontext()
 
 
 class _Plan:

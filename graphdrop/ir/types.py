@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphdrop.base.errors import DTypeError, ShapeError
+from graphdrop.base.memory import on_host
 from graphdrop.ir.sizes import Shape
 
 DType: TypeAlias = np.dtype[Any]
@@ -71,7 +72,7 @@ def as_dtype(dtype: Any) -> DType:
 
 def as_array(value: Any, dtype: Any = None) -> Array:
     """A private, read-only copy of `value`. Python floats become float32, and no integer wraps."""
-    array = np.asarray(value)
+    array = np.asarray(on_host(value))
     if dtype is None:
         is_python_float = array.dtype == FLOAT64 and not hasattr(value, "dtype")
         dtype = FLOAT32 if is_python_float else array.dtype

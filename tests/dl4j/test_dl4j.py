@@ -166,6 +166,19 @@ def test_cupy_arrays_get_what_numpys_do(kind, cupy):
         np.testing.assert_allclose(buffer.get(), getattr(on_host, method)(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", [Dropout, GaussianNoise])
+def test_an_array_on_another_gpu_than_the_current_stays_there(kind, emulated):
+    eager._plan.cache_clear()
+    with emulated.cuda.Device(1):
+        x, output = emulated.asarray(activations()), emulated.asarray(activations())
+    layer = kind(0.6)
+    for given in (None, output):
+        results = layer.apply_dropout(x, given), layer.backprop(x, given)
+        assert [result.device.id for result in results] == [1, 1]
+    with pytest.raises(TypeError, match="output is on gpu:0, but x is on gpu:1"):
+        layer.apply_dropout(x, emulated.asarray(activations()))
+
+
 def test_a_mask_stays_on_its_device(cupy):
     dropout = Dropout(0.5)
     dropout.apply_dropout(activations())

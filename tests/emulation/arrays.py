@@ -40,6 +40,10 @@ _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 def _unwrapped(value):
     if isinstance(value, tuple | list):
         return type(value)(map(_unwrapped, value))
+    if isinstance(value, slice):
+        for bound in (value.start, value.stop, value.step):
+            if bound and not -(2**63) <= bound < 2**63:
+                raise OverflowError("Python int too large to convert to C ssize_t")
     if isinstance(value, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
     if isinstance(value, ndarray):
@@ -52,6 +56,11 @@ def _wrapped(value):
     if isinstance(value, tuple):
         return tuple(map(_wrapped, value))
     return ndarray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _filler(number):
+    """CuPy fills with a zero by clearing the memory, whatever its sign."""
+    return abs(number) if number == 0 else number
 
 
 def on_device(function):
@@ -79,6 +88,7 @@ class ndarray:  # noqa: N801
         return machine.Device(self.device_id)
 
     def get(self):
+        machine.check_process()
         machine.record("wait")
         return self.host.copy()
 
@@ -108,7 +118,10 @@ class ndarray:  # noqa: N801
     def __int__(self):
         return int(self.get())
 
-    __getitem__, __setitem__ = on_device(operator.getitem), on_device(operator.setitem)
+    def __setitem__(self, index, value):
+        on_device(operator.setitem)(self, index, _filler(value) if np.isscalar(value) else value)
+
+    __getitem__ = on_device(operator.getitem)
 
 
 for _name in METHODS:
@@ -132,6 +145,8 @@ def array(obj, dtype=None, *, order="K"):
         machine.record("upload")
     source = _unwrapped(obj) if isinstance(obj, ndarray) else np.asarray(obj, dtype)
     copy = empty(source.shape, dtype or source.dtype)
+    if source.ndim == 0 and not isinstance(obj, ndarray):
+        source = _filler(source)
     with np.errstate(all="ignore"):
         copy.host[...] = source
     return copy

@@ -13,7 +13,7 @@ from emulation.arrays import asarray as asarray
 from emulation.arrays import empty as empty
 from emulation.arrays import from_dlpack as from_dlpack
 from emulation.arrays import ndarray as ndarray
-from emulation.machine import Device, Stream, machine
+from emulation.machine import CUDARuntimeError, Device, Stream, machine
 
 globals().update({name: on_device(getattr(np, name)) for name in FUNCTIONS})
 
@@ -82,7 +82,7 @@ cuda = SimpleNamespace(
     nvrtc=SimpleNamespace(getVersion=lambda: (0, 0)),
     pinned_memory=SimpleNamespace(is_memory_pinned=lambda data: data in machine.pinned),
     runtime=SimpleNamespace(
-        CUDARuntimeError=type("CUDARuntimeError", (RuntimeError,), {}),
+        CUDARuntimeError=CUDARuntimeError,
         driverGetVersion=lambda: 13000,
         getDeviceCount=lambda: 2,
         memcpyAsync=_copy_to_host,

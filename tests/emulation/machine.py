@@ -1,7 +1,12 @@
 """Two GPUs and their streams. Work is done at once; the log says what a real one was asked."""
 
+import os
 import threading
 from collections import deque
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
 
 
 class _Current(threading.local):
@@ -43,6 +48,7 @@ class Device:
         self.id = device
 
     def __enter__(self):
+        machine.check_process()
         _current.devices.append(self.id)
         return self
 
@@ -59,7 +65,7 @@ class Machine:
 
     def __init__(self):
         self.log = deque(maxlen=10_000)
-        self.pinned = set()
+        self.pinned, self.process = set(), os.getpid()
         # The order in which blocks and threads take turns. No result may depend on it.
         self.is_backward = False
 
@@ -69,6 +75,10 @@ class Machine:
 
     def get_current_stream(self):
         return _current.streams[-1] if _current.streams else Stream.null
+
+    def check_process(self):
+        if os.getpid() != self.process:
+            raise CUDARuntimeError("cudaErrorInitializationError: initialization error")
 
     def record(self, event):
         self.log.append((event, self.device_id, self.get_current_stream().ptr))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdrop.base.memory import HOST, Memory
+from graphdrop.base.memory import HOST, Memory, on_host, plain_tensor
 from graphdrop.devices.cuda.prelude import VECTOR_BYTES
 from graphdrop.ir.types import Array, DType
 
@@ -27,10 +28,17 @@ class GpuMemory(Memory):
         self.xp = cupy
         self.device = cupy.cuda.Device(index)
         self.stream = cupy.cuda.Stream.null
+        self._process = os.getpid()
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """If the caller is on another stream, each waits for what the other has queued."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "this process was forked from one that uses the GPU, so CUDA keeps that GPU, and "
+                "any weights trained on it, out of its reach; start it with multiprocessing's "
+                '"spawn" method, or have it load a file that the parent saved'
+            )
         with self.device:
             callers = self.xp.cuda.get_current_stream()
             if callers.ptr == self.stream.ptr:
@@ -49,10 +57,17 @@ class GpuMemory(Memory):
 
     def copy_in(self, array: Array) -> Array:
         with self.active():
-            is_host = isinstance(array, np.ndarray)
-            if is_host and self.xp.cuda.pinned_memory.is_memory_pinned(HOST.address(array)):
+            if not isinstance(array, np.ndarray):
+                return self.xp.array(array, order="C")
+            if self.xp.cuda.pinned_memory.is_memory_pinned(HOST.address(array)):
                 array = array.copy()  # The GPU reads it later, when it may have been reused.
-            return self.xp.array(array, order="C")
+            # CuPy does not copy an array without axes but fills one, and so turns -0.0 into 0.0.
+            return self.xp.array(np.atleast_1d(array), order="C").reshape(array.shape)
+
+    def placed(self, value: Any, dtype: DType) -> Array:
+        if isinstance(value, self.xp.ndarray):
+            return self.xp.asarray(value, dtype)
+        return self.copy_in(np.asarray(value, dtype))
 
     def as_array(self, value: Any) -> Array:
         if not isinstance(value, self.xp.ndarray):
@@ -60,11 +75,8 @@ class GpuMemory(Memory):
             if locate is None or locate()[0] not in _DLPACK_GPU_TYPES:
                 return HOST.as_array(value)
             value = self.xp.from_dlpack(value)
-        if value.data.device_id == self.device.id:
-            return value
         # Through the host, which waits for the other GPU's work and needs no link between them.
-        with value.device:
-            return value.get()
+        return plain_tensor(value) if value.data.device_id == self.device.id else on_host(value)
 
     def adopt(self, array: Array, dtype: DType) -> Array:
         if isinstance(array, np.ndarray):

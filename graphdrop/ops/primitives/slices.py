@@ -73,24 +73,25 @@ def _slice_gradient(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list
 
 
 def _subscript(
-    rank: int, axes: Sequence[int], starts: Bounds, ends: Bounds, strides: Sequence[int] | None
+    shape: Shape, axes: Sequence[int], starts: Bounds, ends: Bounds, strides: Sequence[int] | None
 ) -> tuple[builtins.slice, ...]:
-    index = [builtins.slice(None)] * rank
+    index = [builtins.slice(None)] * len(shape)
     for axis, *bounds in zip(axes, starts, ends, strides or [1] * len(axes), strict=True):
-        index[axis] = builtins.slice(*bounds)
+        far = shape[axis] + 1  # As good as any further bound, and CuPy takes none past 64 bits.
+        index[axis] = builtins.slice(*(at and maximum(-far, minimum(at, far)) for at in bounds))
     return tuple(index)
 
 
 def _spread(xp: Any, x: Array, shape: tuple[int, ...], **slicing: Any) -> Array:
     out = xp.zeros(shape, x.dtype)
-    out[_subscript(x.ndim, **slicing)] = x
+    out[_subscript(shape, **slicing)] = x
     return out
 
 
 @primitive(
     Kind.VIEW,
     grad=_slice_gradient,
-    reference=lambda xp, x, **slicing: x[_subscript(x.ndim, **slicing)],
+    reference=lambda xp, x, **slicing: x[_subscript(x.shape, **slicing)],
     **CARRIES_FIRST,
 )
 def slice(

@@ -16,7 +16,7 @@ from graphdrop.ops.checks import axis_of, fitting, shape_of
 
 
 def _filled(xp: Any, shape: tuple[int, ...], dtype: str, value: float) -> Array:
-    return xp.broadcast_to(xp.asarray(np.dtype(dtype).type(value)), shape)
+    return xp.broadcast_to(xp.full((), np.dtype(dtype).type(value)), shape)
 
 
 @primitive(Kind.SOURCE, reference=_filled)

@@ -90,6 +90,7 @@ def _taps(
 ) -> list[tuple[slice, ...]]:
     """For each position within a window, the subscript that gives it for all windows."""
     reach, before = shape[axis] - (size - 1) * dilation, (slice(None),) * (axis % len(shape))
+    stride = min(stride, reach)  # CuPy takes none past 64 bits.
     return [(*before, slice(at, at + reach, stride)) for at in range(0, size * dilation, dilation)]
 
 

@@ -1,15 +1,17 @@
 """The GPU as users meet it. A test that takes `cupy` runs on the emulator and on a real one."""
 
 import functools
+import multiprocessing
 import sys
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_same_state, batch, classifier
 
 import graphdrop as gd
-from graphdrop import layers
+from graphdrop import layers, ops
 
 
 def train(program, executor, steps, size=16):
@@ -97,6 +99,56 @@ def test_feeds_from_any_library_and_of_any_layout_give_the_same_bits(cupy, jit):
         cupy.asarray(np.append(0, x), "float32")[1:].reshape(x.shape),
     ):
         assert loss(same, cupy.asarray(y[:, None], "uint64")) == loss(x, y)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_bfloat16_feed_is_widened(cupy, program, dtype):
+    layers.abs(gd.data("x", [2], dtype))
+    x = cupy.asarray(np.array([-1.5, 384], ml_dtypes.bfloat16))
+    for device, feed in [("gpu", x), ("gpu", OnlyDlpack(x)), ("cpu", x)]:
+        assert gd.Executor(device).run(program, {"x": feed})[0].tolist() == [1.5, 384]
+
+
+def test_weights_and_constants_can_be_given_as_cupy_arrays(cupy, program):
+    ones = cupy.ones((2, 2), "float32")
+    y = gd.parameter("w", ones) * 2 + gd.constant(ones)
+    assert gd.Executor("gpu").run(program, {}, [y])[0].tolist() == [[3, 3]] * 2
+    program.state["w"] = ones * 2
+    assert gd.Executor("gpu").run(program, {}, [y])[0].tolist() == [[5, 5]] * 2
+    with pytest.raises(gd.DTypeError, match=r"state 'w' is f32\[2,2\], got f64"):
+        program.state["w"] = ones.astype("float64")
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_a_lone_negative_zero_keeps_its_sign(cupy, program, jit):
+    zero = np.array(-0.0, "float32")
+    zeros = gd.data("x", []), gd.parameter("w", zero), gd.constant(-0.0), ops.constant(value=zero)
+    results = gd.Executor("gpu", jit).run(program, {"x": -0.0}, [1 / each for each in zeros])
+    assert results == [-np.inf] * 4
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_slice_bounds_past_64_bits_are_clamped(cupy, program, jit):
+    x, a, far = gd.data("x", [None]), np.arange(5, dtype="float32"), 2**70
+    for cut in (slice(-far, far), slice(far, -far, -1), slice(1, None, far), slice(far, 0, -far)):
+        fetches = [x[cut], *gd.gradients(x[cut], x)]
+        results = gd.Executor("gpu", jit).run(program, {"x": a}, fetches)
+        np.testing.assert_equal(results, [a[cut], np.isin(a, a[cut])])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_why_it_cannot_reach_the_weights(cupy):
+    program, context = classifier(gd.optimizer.SGD(0.1)), multiprocessing.get_context("fork")
+    train(program, gd.Executor("gpu"), [0])
+
+    def child():
+        for use in (program.state.snapshot, lambda: train(program, gd.Executor(), [1])):
+            with pytest.raises(RuntimeError, match='forked from one that uses the GPU.*"spawn"'):
+                use()
+
+    process = context.Process(target=child)
+    process.start(), process.join()
+    assert process.exitcode == 0
 
 
 def test_the_cpu_takes_dlpack_too(program):
