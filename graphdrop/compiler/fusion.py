@@ -40,7 +40,8 @@ class Group:
             return False
         if new.serial:
             return new == own or (new.shape == own.shape and not own.serial)
-        return new.shape == own.shape or (new.shape == own.reduced_shape and not own.chunk)
+        has_one_result = not own.chunk and not self.nodes[0].is_ordered  # Per serial loop.
+        return new.shape == own.shape or (new.shape == own.reduced_shape and has_one_result)
 
     def can_repeat(self, node: Node) -> bool:
         """Whether a smaller `node` is cheap enough to compute again at each position."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphdrop import ops
 from graphdrop.base.philox import DRAWS_PER_BLOCK, STEP_BITS
+from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
 from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque, TopK
 from graphdrop.compiler.views import (
@@ -23,9 +24,9 @@ from graphdrop.compiler.views import (
     typical,
 )
 from graphdrop.ir.op import Op, Origin
-from graphdrop.ir.primitive import Kind, Primitive, Rules, reaches_devices
+from graphdrop.ir.primitive import Kind, Primitive, Rules, carried, kind_of, reaches_devices
 from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, minimum, product
-from graphdrop.ir.types import FLOAT32, FLOAT64, INT64, DType
+from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT64, DType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
 from graphdrop.ops.primitives.indexed import COMBINERS
@@ -47,8 +48,8 @@ RULES: Rules[Callable[..., View]] = Rules("the layout", covers=reaches_devices)
 class Layout:
     """`work` holds what computes the values added so far."""
 
-    def __init__(self, axes_per_span: int) -> None:
-        self._axes_per_span = axes_per_span
+    def __init__(self, abilities: Abilities) -> None:
+        self._abilities = abilities
         self.work: list[Work] = []
         self.views: dict[Variable, View] = {}
         self._producers: dict[Buffer, Node] = {}
@@ -62,11 +63,26 @@ class Layout:
     def add(self, op: Op) -> None:
         self._origin = op.origin
         inputs = [self.views[x] for x in op.inputs]
-        if op.definition.is_primitive:
+        is_whole = not op.definition.is_primitive or op.definition in self._abilities.takes_whole
+        if self._abilities.reads_float16 and (is_whole or op.definition is ops.dot):
+            widened = [x for x in op.inputs if _is_widened(x)]
+            if is_whole or len(widened) == len(inputs):
+                inputs = [self._narrow(x) if x in widened else self.views[x] for x in op.inputs]
+        if not is_whole:
             view = RULES[op.definition](self, op, *inputs, **op.attrs)
             self.views.update(dict.fromkeys(op.outputs, view))
         else:
             self.views.update(zip(op.outputs, self._opaque(op, inputs), strict=True))
+
+    def _narrow(self, x: Variable) -> View:
+        """A float16 view of what `_is_widened`."""
+        op = x.producer
+        assert op is not None
+        if op.definition is ops.cast:
+            return self.views[op.inputs[0]]
+        if kind_of(op) is Kind.VIEW:
+            return RULES[op.definition](self, op, self._narrow(op.inputs[0]), **op.attrs)
+        return self._compute(ops.cast, FLOAT16, x.shape, self.views[x])
 
     def add_result(self, variable: Variable) -> View:
         """A view of `variable` whose buffer can be handed to the user."""
@@ -347,7 +363,7 @@ class Layout:
 
     def _matrices(self, x: View) -> View:
         """`x` as a MatMul reads it. If it is a copy, its source will do where the device allows."""
-        count, source = self._axes_per_span, self._producers.get(x.buffer)
+        count, source = self._abilities.axes_per_span, self._producers.get(x.buffer)
         if source and source.function == "copy" and _is_in_memory(source.arguments[0]):
             spanned = x.through(source.arguments[0], [1, 1, count, count])
             if spanned and count > 1 and 1 in (spanned.strides[-1], spanned.strides[-1 - count]):
@@ -453,6 +469,17 @@ def _temporary(dtype: DType, shape: Shape, *like: View) -> View:
 def _literal(value: Any, dtype: DType, shape: Shape) -> View:
     with np.errstate(over="ignore"):
         return View.of(Buffer("literal", dtype, 0, dtype.type(value).item()), ()).broadcast(shape)
+
+
+def _is_widened(x: Variable) -> bool:
+    """Whether it is float32 that only holds elements of float16 values, and zeros."""
+    pending, seen = [x], {x}
+    while pending and x.dtype == FLOAT32 and (op := pending[-1].producer):
+        if not (carried(op) or (op.definition is ops.cast and op.inputs[0].dtype == FLOAT16)):
+            break
+        pending[-1:] = set(carried(op)) - seen
+        seen.update(carried(op))
+    return not pending
 
 
 def _is_in_memory(view: View) -> bool:

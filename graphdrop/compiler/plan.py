@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
 from graphdrop.compiler.ordering import order_updates, split_setup
-from graphdrop.compiler.packing import PackedSize
 from graphdrop.compiler.rematerialization import rematerialize
 from graphdrop.compiler.steps import Kernel, Step
 from graphdrop.compiler.views import Buffer, View
@@ -41,12 +41,8 @@ class Plan:
         return list(dict.fromkeys([*self.feeds, *(view.buffer for view in self.results), *used]))
 
 
-def make_plan(lowered: Lowered, axes_per_span: int, packed_size: PackedSize | None = None) -> Plan:
-    """`axes_per_span` is how many axes the device lets a matrix's rows, or its columns, span.
-
-    A device that gives a `packed_size` has its fixed right operands packed in set-up.
-    """
-    layout = Layout(axes_per_span)
+def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
+    layout = Layout(abilities)
     feeds = [layout.declare(variable, "feed") for variable in lowered.feeds]
     for variable in lowered.state:
         layout.declare(variable, "state")
@@ -59,5 +55,5 @@ def make_plan(lowered: Lowered, axes_per_span: int, packed_size: PackedSize | No
             layout.add(op)
     groups = fuse(rematerialize(layout.work))
     fused = [build_kernel(item) if isinstance(item, Group) else item for item in groups]
-    setup, steps = split_setup(order_updates(fused), packed_size)
+    setup, steps = split_setup(order_updates(fused), abilities.packed_size)
     return Plan(setup, steps, feeds, results, lifetimes(steps))

@@ -181,6 +181,7 @@ class Kernel:
 class MatMul:
     """`out = a @ b` in float32 or float64, as stacks of shape [outer, inner, rows, columns].
 
+    For a device that `reads_float16`, both operands may be float16, and `out` float32.
     `out` is contiguous. In `a` and `b`, the rows span as many axes as the device allows, and so
     do the columns. Where it allows one, the rows' or the columns' has stride 1 or size 1.
     """

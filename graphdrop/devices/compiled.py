@@ -17,9 +17,9 @@ import numpy as np
 from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import OutOfRangeError
 from graphdrop.base.memory import CACHE_LINE, Memory
+from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.allocation import allocate, lifetimes
 from graphdrop.compiler.ordering import recipes
-from graphdrop.compiler.packing import PackedSize
 from graphdrop.compiler.plan import make_plan
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
@@ -74,14 +74,8 @@ class _PerThread(threading.local):
 class CompiledPlan(ABC):
     """A lowered program as native code. A device supplies `_prepare`."""
 
-    def __init__(
-        self,
-        lowered: Lowered,
-        memory: Memory,
-        axes_per_span: int = 1,
-        packed_size: PackedSize | None = None,
-    ) -> None:
-        self.plan = make_plan(lowered, axes_per_span, packed_size)
+    def __init__(self, lowered: Lowered, memory: Memory, abilities: Abilities) -> None:
+        self.plan = make_plan(lowered, abilities)
         self.places = {buffer: place for place, buffer in enumerate(self.plan.buffers)}
         self._lowered, self.declined = lowered, lowered.declined
         self._memory = memory

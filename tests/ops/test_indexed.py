@@ -10,6 +10,7 @@ from samples.indexed import ranking, scattered_elements, scattered_points
 import graphdrop as gd
 from graphdrop import layers, ops
 from graphdrop.base.errors import OutOfRangeError, ShapeError
+from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.plan import make_plan
 from graphdrop.ir.sizes import Sizes
 from graphdrop.transforms.lowering import lower
@@ -19,7 +20,7 @@ NAN, INF = np.nan, np.inf
 
 
 def scratch_bytes(program, fetches, **sizes):
-    plan, sizes = make_plan(lower(program, fetches), 1), Sizes(sizes)
+    plan, sizes = make_plan(lower(program, fetches), Abilities()), Sizes(sizes)
     return sum(max(sizes[buffer.nbytes] for buffer in slot) for slot in plan.slots(sizes))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
+from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Pack, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
@@ -61,7 +62,7 @@ _devices: dict[int, Cpu] = {}
 class CpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Cpu) -> None:
         size = functools.partial(packed_size, device.target)
-        super().__init__(lowered, device.memory, AXES_PER_SPAN, size)
+        super().__init__(lowered, device.memory, Abilities(AXES_PER_SPAN, size))
         self._device = device
         patterns = {kernel: kernel.pattern for kernel in self.plan.kernels}
         examples = {pattern: kernel for kernel, pattern in patterns.items()}

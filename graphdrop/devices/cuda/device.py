@@ -12,6 +12,7 @@ import numpy as np
 
 from graphdrop.base.interruptions import NativeCall, in_one_go
 from graphdrop.base.memory import CACHE_LINE, HOST
+from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices import cache, placement
@@ -74,7 +75,7 @@ _one_gpu_per_index = functools.cache(Gpu)
 
 class GpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Gpu) -> None:
-        super().__init__(lowered, device.memory)
+        super().__init__(lowered, device.memory, Abilities())
         self._device = device
         self._fused = {kernel: FusedKernel(kernel) for kernel in self.plan.kernels}
         self._products = {s: Product(s) for s in self.plan.steps if isinstance(s, MatMul)}
