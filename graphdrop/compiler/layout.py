@@ -291,7 +291,14 @@ class Layout:
 
     def _opaque(self, op: Op, inputs: Sequence[View]) -> tuple[View, ...]:
         read = (self._in_memory(x) if x.shape else View.of(self._scalar(x), ()) for x in inputs)
-        outputs = tuple(_temporary(y.dtype, y.shape) for y in op.outputs)
+        # Heads that were split off a row then lie side by side again, ready to be joined.
+        order = [*memory_order(inputs[0].strides[:-1]), len(inputs[0].shape) - 1]
+        outputs = tuple(
+            laid_out(Buffer("temporary", y.dtype, product(y.shape)), y.shape, order)
+            if y.ndim == len(order)
+            else _temporary(y.dtype, y.shape)
+            for y in op.outputs
+        )
         self.work.append(Opaque(op.definition, op.attrs, tuple(read), outputs, (self._origin,)))
         return outputs
 

@@ -296,8 +296,8 @@ class Guard:
 class Opaque:
     """An op that the device takes whole. Only a device that lists it in `takes_whole` meets one.
 
-    The inputs are in memory, at any strides. Each output is all of a row-major buffer that shares
-    no memory with an input. `attrs` may hold run-time sizes.
+    The inputs are in memory, at any strides. Each output is all of a buffer that shares no memory
+    with an input, and its last axis has stride 1. `attrs` may hold run-time sizes.
     """
 
     definition: OpDef

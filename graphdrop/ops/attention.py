@@ -5,6 +5,10 @@ device's own kernels must equal. `given` names the inputs that follow `q`, `k` a
 
 - `bias` is added to the scores. Then, where `mask` is false, `fill` or else -inf replaces them.
 - `rate`, `key` and `position` come together, and are those of `keyed_dropout`.
+
+No weight is kept for the gradient. As in FlashAttention, it computes them again from the scores
+and each row's *normalizers*: the largest score, and 1 over the sum of exp(score - largest). They
+stay apart, since in a log-sum-exp a fill of -1e9 would round the second away.
 """
 
 from __future__ import annotations
@@ -13,19 +17,23 @@ import math
 from typing import Any, NamedTuple
 
 from graphdrop.base.arguments import choice, flag
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.activations import masked_softmax, softmax
+from graphdrop.ops.checks import FLOATS, broadcast, common_dtype, same_shape
 from graphdrop.ops.discarding import finite_if_unused
-from graphdrop.ops.elementwise import isnan
 from graphdrop.ops.linear import matmul
 from graphdrop.ops.primitives.products import transposed
-from graphdrop.ops.primitives.reductions import reduce_sum
-from graphdrop.ops.primitives.scalar import where
+from graphdrop.ops.primitives.reductions import reduce_max, reduce_sum
+from graphdrop.ops.primitives.scalar import exp, maximum, where
+from graphdrop.ops.primitives.slices import concat
 from graphdrop.ops.primitives.sources import iota
+from graphdrop.ops.primitives.views import broadcast_to
 from graphdrop.ops.random import UPSCALE, keyed_dropout
 
+# A block of queries or keys must fit a cache.
+MAX_DEPTH = 512
 # Which rows of weights are zeros where softmax gives NaN: none, those of scores that are all
 # -inf, or also those that hold a NaN or +inf.
 NO_ROWS, EMPTY_ROWS, NAN_ROWS = ZEROED = ("none", "empty", "nan")
@@ -62,16 +70,29 @@ def attention(
     dropout_implementation: str = UPSCALE,
     stream: int = 0,
     offset: Dim = 0,
-) -> Variable:
-    """`dropout(softmax(scale * q @ k.T)) @ v`, on stacks of [length, depth] that broadcast."""
+) -> tuple[Variable, Variable]:
+    """`dropout(softmax(scale * q @ k.T)) @ v`, and the normalizers, as [..., queries, 2].
+
+    `q`, `k` and `v` are stacks of [length, depth] that broadcast.
+    """
     more = Given.of(given, optional)
-    weights = _weights(q, k, more, scale, causal, zeroed)
-    return _dropped(weights, more, is_test, dropout_implementation, stream, offset) @ v
+    scores = _scores(q, k, v, more, scale, causal)
+    peak = reduce_max(scores, dim=-1, keep_dim=True, allow_empty=True)
+    peak = where(peak == -math.inf, 0, peak)
+    total = reduce_sum(exp(scores - peak), dim=-1, keep_dim=True)
+    # The peak alone adds 1 to the total, so this changes only that of an empty row.
+    share = 1 / (maximum(total, 0.5) if choice("zeroed", zeroed, ZEROED) == EMPTY_ROWS else total)
+    share = where(share < math.inf, share, 0) if zeroed == NAN_ROWS else share
+    normalizers = concat(peak, share, axis=peak.ndim - 1)
+    weights = _weights(scores, normalizers)
+    return _dropped(weights, more, is_test, dropout_implementation, stream, offset) @ v, normalizers
 
 
 @op
 def attention_gradient(
     g: Variable,
+    y: Variable,
+    normalizers: Variable,
     q: Variable,
     k: Variable,
     v: Variable,
@@ -79,50 +100,64 @@ def attention_gradient(
     given: tuple[str, ...] = (),
     scale: float = 1.0,
     causal: bool = False,
-    zeroed: str = EMPTY_ROWS,
     is_test: bool = False,
     dropout_implementation: str = UPSCALE,
     stream: int = 0,
     offset: Dim = 0,
     discards: bool = False,
 ) -> tuple[Variable, Variable, Variable]:
-    """The gradients of `q`, `k` and `v`, each for the whole stack, from the result's `g`.
+    """The gradients of `q`, `k` and `v`, each for the whole stack, from `g`, which is that of `y`.
 
     `discards` says that a later `where` drops rows, whose NaNs must then stay out of the sums.
+    An inf or NaN in `q`, `k` or `v` then reaches the gradients only by way of the rows in use.
     """
 
-    def kept(x: Variable, cotangent: Variable, dim: int) -> Variable:
-        return finite_if_unused(x, cotangent, dim=dim) if flag("discards", discards) else x
+    def kept(x: Variable) -> Variable:
+        return where(abs(x) < math.inf, x, 0) if flag("discards", discards) else x
 
     more = Given.of(given, optional)
     dropout = more, is_test, dropout_implementation, stream, offset
-    weights = _weights(q, k, more, scale, causal, zeroed)
-    d_weights = _dropped(g @ transposed(kept(v, g, -2)), *dropout)
-    d_scores = weights * (d_weights - reduce_sum(d_weights * weights, dim=-1, keep_dim=True))
-    d_scores = finite_if_unused(d_scores * scale, d_weights, dim=-1)
+    scores = _scores(q, k, v, more, scale, causal)
+    for x, width in ((g, v.shape[-1]), (y, v.shape[-1]), (normalizers, 2)):
+        same_shape(x.shape, (*scores.shape[:-1], width), "expected a row for each query")
+        common_dtype(FLOATS, x, q)
+    weights = _weights(scores, normalizers)
+    used = finite_if_unused(weights, g, dim=-1)
+    # This is also the sum, along the keys, of the weights times their gradients.
+    mean = reduce_sum(g * finite_if_unused(y, g), dim=-1, keep_dim=True)
+    d_scores = used * (_dropped(g @ transposed(kept(v)), *dropout) - mean) * scale
     d_scores = d_scores if more.mask is None else where(more.mask, d_scores, 0)
-    return (
-        d_scores @ kept(k, transposed(d_scores), -1),
-        transposed(d_scores) @ kept(q, d_scores, -1),
-        transposed(kept(_dropped(weights, *dropout), g, -1)) @ g,
-    )
+    dropped = _dropped(used if discards else weights, *dropout)
+    return d_scores @ kept(k), transposed(d_scores) @ kept(q), transposed(dropped) @ g
 
 
-def _weights(
-    q: Variable, k: Variable, more: Given, scale: float, causal: bool, zeroed: str
+def has_fixed_depth(x: Variable) -> bool:
+    return isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= MAX_DEPTH
+
+
+def _scores(
+    q: Variable, k: Variable, v: Variable, more: Given, scale: float, causal: bool
 ) -> Variable:
+    common_dtype(FLOATS, q, k, v, *(x for x in (more.bias, more.fill) if x is not None))
+    if not all(x.ndim > 1 and has_fixed_depth(x) for x in (q, k, v)):
+        raise ShapeError(f"expected matrices with a fixed number of columns, from 1 to {MAX_DEPTH}")
     scores = matmul(q, k, transpose_y=True, alpha=scale)
+    shape = broadcast(scores.shape, (*v.shape[:-2], 1, 1))
+    scores = broadcast_to(scores, shape=shape)
     if more.bias is not None:
         scores = scores + more.bias
     if more.mask is not None:
         scores = where(more.mask, scores, -math.inf if more.fill is None else more.fill)
+    same_shape(scores.shape, shape, "a mask is larger than the scores")
     if flag("causal", causal):
-        row, column = (iota(shape=scores.shape[-2:], axis=axis) for axis in (0, 1))
+        row, column = (iota(shape=shape[-2:], axis=axis) for axis in (0, 1))
         scores = where(column <= row, scores, -math.inf)
-    if choice("zeroed", zeroed, ZEROED) == EMPTY_ROWS:
-        return masked_softmax(scores)
-    weights = softmax(scores)
-    return where(isnan(weights), 0, weights) if zeroed == NAN_ROWS else weights
+    return scores
+
+
+def _weights(scores: Variable, normalizers: Variable) -> Variable:
+    peak, share = normalizers[..., :1], normalizers[..., 1:]
+    return where(share == 0, 0, exp(scores - peak) * share)
 
 
 def _dropped(

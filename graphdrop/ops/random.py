@@ -12,7 +12,7 @@ from graphdrop.ir.definition import OpDef, op
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import FLOAT64, INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, axes_of, common_dtype
+from graphdrop.ops.checks import FLOATS, axes_of, common_dtype, same_shape
 from graphdrop.ops.elementwise import scale
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.draws import keep_mask, random_draws
@@ -117,11 +117,15 @@ def keyed_dropout(
     stream: int = 0,
     offset: Dim = 0,
 ) -> Variable:
-    """`dropout` with its `Draws.counter` as inputs, as an op that a device takes whole needs."""
-    if any((each.dtype, each.shape) != (INT64, ()) for each in (key, position)):
-        raise TypeError(f"expected two int64 scalars, got {key!r} and {position!r}")
+    """`dropout` with its `Draws.counter` as inputs, as an op that a device takes whole needs.
+
+    A vector of positions has one for each row of the first axis, which then counts runs.
+    """
+    if (key.dtype, key.shape, position.dtype) != (INT64, (), INT64) or position.ndim > 1:
+        raise TypeError(f"expected an int64 key and positions, got {key!r} and {position!r}")
     shape, _, stream, offset = Draws.of(x, None, None, stream, offset)
-    mask = partial(keep_mask, shape=shape, stream=stream, offset=offset)
+    same_shape(position.shape, shape[: position.ndim], "expected a position for each run")
+    mask = partial(keep_mask, shape=shape[position.ndim :], stream=stream, offset=offset)
     p = checked_rate(rate, None)
     return _dropped(x, p, lambda p: mask(p, key, position), is_test, dropout_implementation)
 

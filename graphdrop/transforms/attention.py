@@ -18,7 +18,7 @@ from graphdrop.ir.sizes import Shape
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops import add, divide, dropout, matmul, multiply, where
-from graphdrop.ops.attention import EMPTY_ROWS, NAN_ROWS, NO_ROWS
+from graphdrop.ops.attention import EMPTY_ROWS, MAX_DEPTH, NAN_ROWS, NO_ROWS, has_fixed_depth
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.products import transposed
 from graphdrop.ops.promotion import as_variable
@@ -127,6 +127,8 @@ def _unsuited(found: Found, forward: Sequence[Variable]) -> str | None:
         return "q, k and v are not stacks of matrices with as many axes"
     if scores.producer.attrs["transpose_x"]:
         return "the queries are transposed"
+    if not (has_fixed_depth(q) and has_fixed_depth(v)):
+        return f"the depth of a head is not a fixed number from 1 to {MAX_DEPTH}"
     if "softmax" in found and found["softmax"].producer.attrs["axis"] not in (-1, scores.ndim - 1):
         return "the softmax is not along the keys"
     if "emptied" in found and found["hidden"].shape[-1:] != (1,):
@@ -149,16 +151,18 @@ def _stretches(shape: Shape, own: Shape) -> bool:
 
 def _result(found: Found, y: Variable, new: Callable[[Any], Any]) -> Variable:
     inputs, attrs = _arguments(found, new)
-    return _gained(ops.attention(*inputs, **attrs), found).astype(y.dtype)
+    return _gained(ops.attention.apply(*inputs, **attrs)[0], found).astype(y.dtype)
 
 
 def _gradient(
     found: Found, discards: bool, g: Variable, of: str, new: Callable[[Any], Any]
 ) -> Variable:
-    """What the backward product for `of` gives. Lowering merges the three calls."""
+    """What the backward product for `of` gives. Lowering merges the repeated calls."""
     inputs, attrs = _arguments(found, new)
+    forward = ops.attention.apply(*inputs, **attrs)
+    del attrs["zeroed"]
     dq, dk, dv = ops.attention_gradient.apply(
-        _gained(new(g), found), *inputs, **attrs, discards=discards
+        _gained(new(g), found), *forward, *inputs, **attrs, discards=discards
     )
     return {"q": dq, "k": transposed(dk), "v": dv}[of]
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from graphdrop import ops
 from graphdrop.base import philox
+from graphdrop.ir.formula import as_tuple
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.primitive import Kind, Rules, kind_of
@@ -20,11 +21,13 @@ from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, symbol
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.attention import Given
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.views import moved_axis, reshaped
-from graphdrop.transforms.lowering import Lowered
+from graphdrop.transforms.lowering import Lowered, as_primitives
 
 RUNS = symbol("#runs")
+_ATTENTION = (ops.attention, ops.attention_gradient)
 
 # What has no inputs is the same in all runs, but for `run_position`.
 _RULES: Rules[Callable[..., Variable]] = Rules(
@@ -43,20 +46,22 @@ def batch_runs(lowered: Lowered) -> Batched | None:
     varies = _downstream(lowered.ops, _run_numbers(lowered.ops))
     if not varies.issuperset(lowered.results):
         return None
+    if any(_given(op).rate in varies for op in lowered.ops if op.definition in _ATTENTION):
+        return batch_runs(as_primitives(lowered))  # The whole op has one rate for all its runs.
     shared = _handed_over(lowered, varies)
     graph = Graph()
     new = {x: graph.declare(x.name, x.type, x.kind, x.location) for x in lowered.state}
     for x in (*lowered.feeds, *shared):
         new[x] = graph.declare(x.name, x.type, "input", x.location)
     for op in lowered.ops:
-        (y,) = op.outputs
-        if y not in new:
-            with Building(graph, op.origin):
-                inputs = [new[x] for x in op.inputs]
-                if y in varies:
-                    new[y] = _ForAllRuns(op, [x in varies for x in op.inputs]).apply(inputs)
-                else:
-                    new[y] = op.definition(*inputs, **op.attrs)
+        with Building(graph, op.origin):
+            inputs = [new[x] for x in op.inputs]
+            if op.outputs[0] in varies:
+                outputs = _ForAllRuns(op, [x in varies for x in op.inputs]).apply(inputs)
+            else:
+                outputs = op.definition(*inputs, **op.attrs)
+        for old, twin in zip(op.outputs, as_tuple(outputs), strict=True):
+            new.setdefault(old, twin)
     feeds, results = ([new[x] for x in old] for old in (lowered.feeds + shared, lowered.results))
     state = [new[x] for x in lowered.state]
     return Batched(
@@ -82,16 +87,21 @@ def _handed_over(lowered: Lowered, varies: set[Variable]) -> list[Variable]:
     from_data = _downstream(lowered.ops, {*lowered.feeds, *lowered.state})
     read, handed = set(lowered.results), []
     for op in reversed(lowered.ops):
-        (y,) = op.outputs
-        if y in read and y in from_data and y not in varies and kind_of(op) is not Kind.VIEW:
-            handed.append(y)
-        elif y in read:
-            read.update(op.inputs)
+        for y in (y for y in op.outputs if y in read):
+            if y in from_data and y not in varies and kind_of(op) is not Kind.VIEW:
+                handed.append(y)
+            else:
+                read.update(op.inputs)
     return handed[::-1]
 
 
+def _given(attention: Op) -> Given:
+    names = attention.attrs["given"]
+    return Given.of(names, tuple(attention.inputs[len(attention.inputs) - len(names) :]))
+
+
 class _ForAllRuns:
-    """Builds one primitive for all the runs."""
+    """Builds one op for all the runs."""
 
     def __init__(self, op: Op, varies: Sequence[bool]) -> None:
         self.op, self.varies = op, varies
@@ -147,6 +157,19 @@ class _ForAllRuns:
         # A mask has one rate for all its rows, so compare with the draws as it would.
         threshold = ops.floor(philox.threshold(self.aligned([rate, key, position])[0]))
         return threshold <= ops.random_draws(key, position, **attrs).astype(FLOAT64) + 2.0**31
+
+    @_RULES.of(*_ATTENTION)
+    def attention(self, *inputs: Variable, given: tuple[str, ...], **_: Any) -> Variable:
+        """The runs are one more axis of the stack, each with its own position."""
+        first, stack = len(inputs) - len(given), self.shape[:-2]
+        operands = self.aligned(inputs)
+        operands[:first] = (
+            ops.broadcast_to(x, shape=(*stack, *x.shape[-2:])) for x in operands[:first]
+        )
+        if "position" in given:
+            at = first + given.index("position")
+            operands[at] = ops.broadcast_to(inputs[at], shape=(RUNS,))
+        return self.same(*operands)
 
     @_RULES.of(ops.guard)
     def guard(self, x: Variable, is_valid: Variable, **_: Any) -> Variable:

@@ -21,7 +21,6 @@ from graphdrop.ir.variable import Variable
 from graphdrop.runtime.executor import Executor
 from graphdrop.runtime.feeds import Feeder
 from graphdrop.training.evaluation import check_arguments
-from graphdrop.transforms.lowering import lower
 from graphdrop.transforms.vmap import RUNS, batch_runs
 
 # As many samples run at once as keep the largest value within this, and at least one.
@@ -91,7 +90,7 @@ class _Sampler:
 
     def __init__(self, executor: Executor, program: Program, fetch: Variable) -> None:
         self.clone = program.clone(for_test=True, keep_dropout=True)
-        lowered = lower(self.clone, [self.clone.var(fetch)])
+        lowered = executor.lower(self.clone, [self.clone.var(fetch)])
         batched = batch_runs(lowered)
         if batched is None:
             raise ValueError(_why_nothing_varies(fetch, any(op.is_random for op in lowered.ops)))

@@ -10,7 +10,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import threadpoolctl
-from attention_device import Rows
 from mpi4py import MPI
 
 import graphdrop as gd
@@ -62,7 +61,7 @@ def attention_taken_whole_follows_one_process():
         y = layers.multi_head_attention(gd.data("x", [None, 3, 4]), None, None, 2, 0.4)
         alone.outputs = loss = layers.mean(y * y)
         gd.optimizer.SGD(0.5).minimize(loss)
-    program, whole = distributed.data_parallel(alone), gd.Executor(Rows())
+    program, whole = distributed.data_parallel(alone), gd.Executor()
     types = [op.type for op in whole.lower(program, program.outputs).ops]
     assert {"attention", "attention_gradient"} <= set(types)
     for rows in SHARDS:

@@ -22,9 +22,10 @@ def weights(q, k, bias, mask):
     return special.softmax(np.where(mask, q @ k.swapaxes(1, 2) / 4 + bias, bias), axis=-1)
 
 
-def joined_gradients(*inputs):
-    attrs = {"given": ("bias", "mask", "fill"), "scale": 0.25, "zeroed": "none", "discards": True}
-    return layers.concat(ops.attention_gradient.apply(*inputs, inputs[-2], **attrs), 1)
+def joined_gradients(g, *inputs):
+    inputs, attrs = (*inputs, inputs[-2]), {"given": ("bias", "mask", "fill"), "scale": 0.25}
+    forward = ops.attention(*inputs, **attrs, zeroed="none")
+    return layers.concat(ops.attention_gradient(g, *forward, *inputs, **attrs, discards=True), 1)
 
 
 def gradients(g, q, k, v, bias, mask):
@@ -50,7 +51,7 @@ SAMPLES = [
         "attention",
         lambda *qkv: ops.attention(
             *qkv, *counter(), given=("rate", "key", "position"), scale=0.25, causal=True
-        ),
+        )[0],
         lambda q, k, v: dropped(causal_weights(q, k)) @ v,
         *(Q, K, V),
         is_random=True,

@@ -4,7 +4,6 @@ import math
 import re
 import warnings
 
-import attention_device
 import numpy as np
 import onnx
 import pytest
@@ -18,11 +17,12 @@ from graphdrop.base.memory import HOST
 from graphdrop.devices.interpreter import Interpreter
 from graphdrop.ir.program import Run
 from graphdrop.transforms.lowering import as_primitives
+from graphdrop.transforms.vmap import batch_runs
 
 BOTH = ["attention", "attention_gradient"]
 
 
-WHOLE, PLAIN = gd.Executor(attention_device.Rows()), gd.Executor(jit=False)
+WHOLE, PLAIN = gd.Executor(), gd.Executor(jit=False)
 
 
 def taken(program, fetches=None):
@@ -129,7 +129,7 @@ def test_a_discarded_row_of_nan_stays_out_of_the_gradients():
         y = layers.softmax(ops.matmul(q, k, transpose_y=True) + layers.where(real, 0.0, -math.inf))
         program.outputs = gd.gradients(layers.where(real, y @ v, 0.0), [q, k, v])
     assert not feed_for(program)["real"].all()
-    assert_same(program, ["attention_gradient"])
+    assert_same(program, BOTH)
     by_formula = Interpreter(as_primitives(WHOLE.lower(program, program.outputs)), HOST)
     feeds, sizes = WHOLE.compile(program).feeder.convert(list(feed_for(program).values()))
     found = by_formula(feeds, sizes, Run(program, 0))
@@ -146,26 +146,47 @@ def test_no_buffer_is_quadratic_and_the_steps_show_in_reports():
         _, sizes = compiled.feeder.convert(compiled.feeder.arrange(feed_for(program, 500)))
         return max(sizes[buffer.size] for buffer in compiled.executable.plan.buffers)
 
-    assert largest(WHOLE) == 2 * 500 * 8 < 500 * 500 < largest(gd.Executor())
+    assert largest(WHOLE) == 2 * 500 * 8
     assert "attention_gradient [2,2,64,4]" in gd.explain(WHOLE, program)
     steps = gd.profile(WHOLE, program, feed_for(program), runs=1).steps
     assert [s.step.split()[0] for s in steps if s.step.startswith("attention")] == BOTH
 
 
-def test_fit_and_monte_carlo_agree(monkeypatch):
-    launched, compute = [], attention_device.by_rows
-    monkeypatch.setattr(
-        attention_device, "by_rows", lambda *a, **k: launched.append(compute(*a, **k))
-    )
+def test_fit_and_monte_carlo_agree():
     feed, results = feed_for(model()), []
     for executor in (WHOLE, PLAIN):
         program = model()
         gd.fit(executor, program, [feed], epochs=2, progress=False)
         samples = gd.mc_predict(executor, program, feed, "y", 3).samples
         results.append([samples, *program.state.values()])
-    assert len(launched) == 4
     for actual, wanted in zip(*results, strict=True):
         assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("build", "is_whole"),
+    [
+        (lambda s, m, b: layers.dropout(layers.softmax(s), 0.3), True),
+        (
+            lambda s, m, b: layers.dropout(layers.softmax(s + layers.dropout(b, 0.5)), 0.3, seed=2),
+            True,
+        ),
+        (
+            lambda s, m, b: ops.dropout(layers.softmax(s), layers.dropout(b[0] * 0 + 0.4, 0.5)),
+            False,
+        ),
+    ],
+    ids=["only-the-mask-varies", "only-the-bias-varies", "the-rate-varies"],
+)
+def test_monte_carlo_takes_it_whole_for_all_its_runs(build, is_whole):
+    program = spelt_out(build)
+    clone = program.clone(keep_dropout=True)
+    for fetch in (program.outputs[0].name, program.outputs[2].name):
+        batched = batch_runs(WHOLE.lower(clone, [clone.var(fetch)]))
+        assert any(op.definition is ops.attention for op in batched.varying.ops) == is_whole
+        samples = gd.mc_predict(WHOLE, program, feed_for(program), fetch, 3).samples
+        for clone.draws, sample in enumerate(samples):
+            assert_close(sample, *PLAIN.run(clone, feed_for(program), [fetch]))
 
 
 def test_a_failed_check_behind_a_whole_op_is_explained():

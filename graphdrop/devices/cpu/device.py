@@ -11,13 +11,15 @@ from typing import ClassVar
 
 import numpy as np
 
+from graphdrop import ops
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Pack, Step, TopK
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, Pack, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
+from graphdrop.devices.cpu.attention import backward_call, forward_call
 from graphdrop.devices.cpu.calling import WORK_PER_TASK, Argument, Call
 from graphdrop.devices.cpu.fused import FusedKernel
 from graphdrop.devices.cpu.masks import mask_call
@@ -39,13 +41,15 @@ _WORK_WORTH_THREADS = 8 * WORK_PER_TASK
 # Some tens of milliseconds, beside which a return to Python costs nothing.
 _WORK_BETWEEN_PAUSES = 1 << 26
 
+_WHOLE = {ops.attention: forward_call, ops.attention_gradient: backward_call}
+
 
 @dataclass(frozen=True, eq=False)
 class Cpu:
     target: Target
     threads: int
     memory: ClassVar[Memory] = HOST
-    takes_whole: ClassVar[tuple[OpDef, ...]] = ()
+    takes_whole: ClassVar[tuple[OpDef, ...]] = tuple(_WHOLE)
 
     @staticmethod
     def of_this_machine(threads: int | None = None) -> Cpu:
@@ -81,6 +85,8 @@ class CpuPlan(CompiledPlan):
             return mask_call(step, self._device.target, sizes)
         if isinstance(step, TopK):
             return topk_call(step, sizes)
+        if isinstance(step, Opaque):
+            return _WHOLE[step.definition](step, self._device.target, self._device.threads, sizes)
         assert isinstance(step, Kernel)
         return self._fused[step].call(step.buffers, sizes)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Annotated
 
 from graphdrop.base import philox
@@ -46,37 +45,59 @@ def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
 
 @functools.cache
 def mask_source(target: Target, has_rate: bool) -> str:
-    code, lanes = KernelFunction(), target.lanes(UINT64)
-    # Enough independent blocks to hide the multiplier's latency, and no more than fit.
-    count = 4 * lanes
-    held = _blocks_held(count, lanes)
+    code = KernelFunction()
     args = _Arguments(code, UINT64 if has_rate else UINT32)
-    rate, key = args.rate.load() if has_rate else None, args.key.load()
-    out, items_per_run = args.out, args.items_per_run
-    threshold = rate and philox.split_threshold(philox.threshold(rate).converted("fptosi", UINT64))
-
-    def pieces(blocks: Value) -> Value:
-        halves: tuple[Value, Value] = philox.philox(blocks, position.repeated(count), key)
-        in_order = [half * count + held.index(block) for block in range(count) for half in (0, 1)]
-        words = halves[0].shuffled(in_order, halves[1])
-        return words.bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
-
-    def lower() -> Value:
-        return pieces(blocks | philox.TIE).resized(UINT32)
-
+    draws = Drawer(target, args.key.load(), args.rate.load() if has_rate else None)
+    out, items_per_run, count = args.out, args.items_per_run, len(draws.held)
     with code.loop(code.begin // items_per_run, (code.end - 1) // items_per_run + 1) as run:
         position, first = (args.positions + run).load() + args.stream, run * items_per_run
         items = code.begin.at_least(first), code.end.at_most(first + items_per_run)
         shift = args.first_block - first * _BLOCKS_PER_ITEM
         with code.loop(items[0] * _BLOCKS_PER_ITEM, items[1] * _BLOCKS_PER_ITEM, count) as block:
-            blocks = code.vector(held, UINT64) + (block + shift)
-            upper = pieces(blocks)
-            if threshold:
-                _store_bits(out + (block >> 3), upper, lower, *threshold)
+            blocks = code.vector(draws.held, UINT64) + (block + shift)
+            if has_rate:
+                draws.store_bits(out + (block >> 3), blocks, position)
             else:
-                draws = ((upper ^ 0x8000).resized(UINT32) << 16) | lower()
-                (out + block * philox.DRAWS_PER_BLOCK).store(draws)
+                (out + block * philox.DRAWS_PER_BLOCK).store(draws.whole(blocks, position))
     return str(code)
+
+
+class Drawer:
+    """Writes the code that draws a vector of Philox blocks, given in the order of `held`."""
+
+    def __init__(self, target: Target, key: Value, rate: Value | None) -> None:
+        lanes = target.lanes(UINT64)
+        # Enough independent blocks to hide the multiplier's latency, and no more than fit.
+        self.held, self._key = _blocks_held(4 * lanes, lanes), key
+        if rate:
+            least = philox.threshold(rate).converted("fptosi", UINT64)
+            self._threshold = philox.split_threshold(least)
+
+    def whole(self, blocks: Value, position: Value) -> Value:
+        upper = self._pieces(blocks, position) ^ 0x8000
+        return (upper.resized(UINT32) << 16) | self._lower(blocks, position)
+
+    def store_bits(self, out: Pointer, blocks: Value, position: Value) -> None:
+        """A byte for each block, with the bits set of the elements that are kept."""
+        upper, (high, low) = self._pieces(blocks, position), self._threshold
+        kept = (upper > high.resized(UINT16)).words()
+        tied = upper.equals(high.resized(UINT16)).words()
+        for i, word in enumerate(kept):
+            (out + i).store(word)
+        with out.code.when(functools.reduce(operator.or_, tied).differs(0), likely=False):
+            reaching = self._lower(blocks, position) >= low.resized(UINT32)
+            for i, reaches in enumerate(reaching.words()):
+                (out + i).store(kept[i] | (tied[i] & reaches))
+
+    def _lower(self, blocks: Value, position: Value) -> Value:
+        return self._pieces(blocks | philox.TIE, position).resized(UINT32)
+
+    def _pieces(self, blocks: Value, position: Value) -> Value:
+        held, count = self.held, len(self.held)
+        halves: tuple[Value, Value] = philox.philox(blocks, position.repeated(count), self._key)
+        in_order = [half * count + held.index(block) for block in range(count) for half in (0, 1)]
+        words = halves[0].shuffled(in_order, halves[1])
+        return words.bits_as(UINT16, count * philox.DRAWS_PER_BLOCK)
 
 
 def _blocks_held(count: int, lanes: int) -> list[int]:
@@ -90,15 +111,3 @@ def _blocks_held(count: int, lanes: int) -> list[int]:
     """
     in_vector = [lane // 2 + lane % 2 * lanes // 2 for lane in range(lanes)]
     return [first + block for first in range(0, count, lanes) for block in in_vector]
-
-
-def _store_bits(
-    out: Pointer, upper: Value, lower: Callable[[], Value], high: Value, low: Value
-) -> None:
-    kept = (upper > high.resized(UINT16)).words()
-    tied = upper.equals(high.resized(UINT16)).words()
-    for i, word in enumerate(kept):
-        (out + i).store(word)
-    with out.code.when(functools.reduce(operator.or_, tied).differs(0), likely=False):
-        for i, reaches in enumerate((lower() >= low.resized(UINT32)).words()):
-            (out + i).store(kept[i] | (tied[i] & reaches))

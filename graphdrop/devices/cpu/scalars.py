@@ -56,6 +56,13 @@ def exp(x: Value) -> Value:
     return q.intrinsic("fmuladd", scale, scale) * _power_of_two(n - half, x.dtype)
 
 
+def decay(x: Value) -> Value:
+    """`exp` of what is not above 0, in fewer steps. What would be subnormal is 0."""
+    n, q = _reduced_exp(x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)), biases=1)
+    scale = _power_of_two(n, x.dtype)
+    return q.intrinsic("fmuladd", scale, scale)
+
+
 def tanh(x: Value) -> Value:
     n, q = _reduced_exp(x.intrinsic("fabs").at_most(20) * 2, biases=1)
     scale = _power_of_two(n, x.dtype)

@@ -1,0 +1,143 @@
+"""Attention by blocks gives what the ops that spell it out do, node by node."""
+
+import numpy as np
+import pytest
+from fences import FencedCpu, FencedMemory
+from sweep import assert_close, run_once
+from targets import TARGETS
+
+import graphdrop as gd
+from graphdrop import layers, ops
+from graphdrop.devices.cpu.target import host_target
+
+PLAIN = gd.Executor(jit=False)
+# Queries and keys: none, fewer than a vector, and several groups and blocks with a part over.
+LENGTHS = [(0, 3), (3, 0), (1, 1), (5, 19), (101, 530)]
+
+
+def fenced(target=None, threads=2, at_end=True):
+    return gd.Executor(FencedCpu(target or host_target(), threads, FencedMemory(at_end)))
+
+
+def attention(weigh, dtype="float32", heads=2, depth=20, discards=False):
+    """`weigh(scores, mask, bias) @ v` and its gradients. All heads share their keys."""
+    with gd.program_guard(gd.Program(seed=7)) as program:
+        q, k = gd.data("q", [heads, "n", depth], dtype), gd.data("k", [1, depth, "m"], dtype)
+        v, g = gd.data("v", [heads, "m", 7], dtype), gd.data("g", [heads, "n", 7], dtype)
+        mask, bias = gd.data("mask", ["n", "m"], "bool"), gd.data("bias", ["m", "n"], dtype)
+        y = weigh(q @ k / 4, mask, layers.transpose(bias, [1, 0])) @ v
+        y = layers.where(g != 0, y, 0.0) if discards else y
+        program.outputs = [y, *gd.gradients(y, [q, k, v], g)]
+    return program
+
+
+def feed_for(program, queries, keys):
+    rng, feed = np.random.default_rng(queries), {}
+    for x in program.inputs:
+        shape = [{"n": queries, "m": keys}.get(str(size), size) for size in x.shape]
+        feed[x.name] = rng.normal(size=shape).astype(x.dtype)
+    feed["mask"] = np.tri(queries, keys, keys // 2, bool) & (rng.random((queries, keys)) < 0.8)
+    return feed
+
+
+def assert_plain(executor, program, feed):
+    assert "attention_gradient" in [op.type for op in executor.lower(program, program.outputs).ops]
+    (found, _), (wanted, _) = (run_once(each, program, feed) for each in (executor, PLAIN))
+    for actual, expected in zip(found, wanted, strict=True):
+        assert_close(actual, expected)
+
+
+def dropped(weights, rate=0.3, **attrs):
+    return ops.dropout(
+        weights, dropout_prob=rate, dropout_implementation="upscale_in_train", **attrs
+    )
+
+
+def causal(scores, mask, bias):
+    return dropped(ops.masked_softmax(scores, causal=True), offset=3)
+
+
+def masked(scores, mask, bias):
+    return dropped(ops.masked_softmax(scores + bias, mask))
+
+
+def or_zeros(scores, mask, bias):
+    weights = layers.softmax(scores + layers.where(mask, 0.0, -np.inf))
+    return layers.where(ops.isnan(weights), 0.0, weights)
+
+
+def filled(scores, mask, bias):
+    return layers.softmax(layers.where(mask, scores, -1e9))
+
+
+@pytest.mark.parametrize("weigh", [causal, masked, or_zeros, filled])
+def test_every_length_stays_inside_its_buffers(weigh):
+    program, executor = attention(weigh), fenced()
+    for lengths in LENGTHS:
+        feed = feed_for(program, *lengths)
+        feed["mask"][:1] = False
+        assert_plain(executor, program, feed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize(("dtype", "depth"), [("float32", 3), ("float64", 512), ("float32", 48)])
+@pytest.mark.parametrize("weigh", [causal, masked])
+def test_every_processor_dtype_and_depth(target, dtype, depth, weigh):
+    program = attention(weigh, dtype, depth=depth)
+    for lengths in [*LENGTHS, (400, 256)]:
+        feed = feed_for(program, *lengths)
+        feed["q"] /= depth**0.5
+        assert_plain(fenced(target, at_end=depth != 48), program, feed)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
+def test_the_masks_are_philoxs(program, rate):
+    q, v = (gd.data(name, [2, 300, 300]) for name in "qv")
+    y = ops.dropout(layers.softmax(q @ q), dropout_prob=rate, seed=5) @ v
+    eyes = np.tile(np.eye(300), (2, 1, 1))
+    program.outputs = [y, *gd.gradients(y, v, v)]
+    assert "attention_gradient" in gd.explain(gd.Executor(), program)
+    forward, backward = gd.Executor().run(program, {"q": 0 * eyes, "v": eyes})
+    (expected,) = PLAIN.run(program, {"q": 0 * eyes, "v": eyes}, [y])
+    np.testing.assert_array_equal(forward != 0, expected != 0)
+    np.testing.assert_array_equal(backward.swapaxes(1, 2) != 0, expected != 0)
+    assert abs(np.mean(forward == 0) - rate) < 0.01
+
+
+@pytest.mark.parametrize("weigh", [causal, masked])
+def test_any_number_of_threads_gives_the_same_bits(weigh):
+    program = attention(weigh)
+    feed = feed_for(program, 600, 700)
+    alone, *others = (run_once(gd.Executor(threads=n), program, feed)[0] for n in (1, 2, 5))
+    for results in others:
+        assert [x.tobytes() for x in results] == [x.tobytes() for x in alone]
+
+
+@pytest.mark.parametrize("weigh", [causal, masked])
+@pytest.mark.parametrize(
+    ("name", "place"), [("v", (0, -1, 2)), ("k", (0, 3, -1)), ("q", (1, 0, 0))]
+)
+def test_a_nan_spreads_as_far_in_spite_of_skipped_blocks(weigh, name, place):
+    program = attention(weigh)
+    feed = feed_for(program, 60, 600)
+    feed[name][place] = np.nan
+    assert_plain(gd.Executor(), program, feed)
+
+
+def test_zeroed_rows_still_show_a_nan_among_the_values():
+    program = attention(or_zeros)
+    feed = feed_for(program, 5, 300)
+    feed["k"][0, 0, 1] = feed["v"][0, 290, 2] = np.nan
+    (y,), (expected,) = (e.run(program, feed, program.outputs[:1]) for e in (gd.Executor(), PLAIN))
+    assert np.isnan(expected).sum() == 5
+    assert_close(y, expected)
+
+
+def test_discarded_queries_and_hidden_keys_leave_no_nan_in_the_gradients():
+    program = attention(masked, discards=True)
+    feed = feed_for(program, 50, 300)
+    feed["q"][:, 7] = feed["k"][..., 11] = np.nan
+    feed["g"][:, 7], feed["mask"][:, 11] = 0, False
+    assert all(np.isfinite(x).all() for x in run_once(PLAIN, program, feed)[0])
+    assert_plain(gd.Executor(), program, feed)
