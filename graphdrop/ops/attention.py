@@ -23,6 +23,7 @@ from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, broadcast, common_dtype, same_shape
 from graphdrop.ops.discarding import finite_if_unused
+from graphdrop.ops.elementwise import stop_gradient
 from graphdrop.ops.linear import matmul
 from graphdrop.ops.primitives.products import transposed
 from graphdrop.ops.primitives.reductions import reduce_max, reduce_sum
@@ -77,7 +78,7 @@ def attention(
     """
     more = Given.of(given, optional)
     scores = _scores(q, k, v, more, scale, causal)
-    peak = reduce_max(scores, dim=-1, keep_dim=True, allow_empty=True)
+    peak = stop_gradient(reduce_max(scores, dim=-1, keep_dim=True, allow_empty=True))
     peak = where(peak == -math.inf, 0, peak)
     total = reduce_sum(exp(scores - peak), dim=-1, keep_dim=True)
     # The peak alone adds 1 to the total, so this changes only that of an empty row.
@@ -109,11 +110,12 @@ def attention_gradient(
     """The gradients of `q`, `k` and `v`, each for the whole stack, from `g`, which is that of `y`.
 
     `discards` says that a later `where` drops rows, whose NaNs must then stay out of the sums.
-    An inf or NaN in `q`, `k` or `v` then reaches the gradients only by way of the rows in use.
+    `y` is for kernels, since a row's `mean` below is also the sum of `g * y`, which needs no pass
+    along the keys. In a head whose rows in use hold a NaN, they may then give it in other places.
     """
 
-    def kept(x: Variable) -> Variable:
-        return where(abs(x) < math.inf, x, 0) if flag("discards", discards) else x
+    def kept(x: Variable, cotangent: Variable, dim: int) -> Variable:
+        return finite_if_unused(x, cotangent, dim=dim) if flag("discards", discards) else x
 
     more = Given.of(given, optional)
     dropout = more, is_test, dropout_implementation, stream, offset
@@ -122,13 +124,15 @@ def attention_gradient(
         same_shape(x.shape, (*scores.shape[:-1], width), "expected a row for each query")
         common_dtype(FLOATS, x, q)
     weights = _weights(scores, normalizers)
-    used = finite_if_unused(weights, g, dim=-1)
-    # This is also the sum, along the keys, of the weights times their gradients.
-    mean = reduce_sum(g * finite_if_unused(y, g), dim=-1, keep_dim=True)
-    d_scores = used * (_dropped(g @ transposed(kept(v)), *dropout) - mean) * scale
+    d_weights = _dropped(g @ transposed(kept(v, g, -2)), *dropout)
+    mean = reduce_sum(d_weights * weights, dim=-1, keep_dim=True)
+    d_scores = finite_if_unused(weights * (d_weights - mean) * scale, d_weights, dim=-1)
     d_scores = d_scores if more.mask is None else where(more.mask, d_scores, 0)
-    dropped = _dropped(used if discards else weights, *dropout)
-    return d_scores @ kept(k), transposed(d_scores) @ kept(q), transposed(dropped) @ g
+    return (
+        d_scores @ kept(k, transposed(d_scores), -1),
+        transposed(d_scores) @ kept(q, d_scores, -1),
+        transposed(kept(_dropped(weights, *dropout), g, -1)) @ g,
+    )
 
 
 def has_fixed_depth(x: Variable) -> bool:

@@ -8,11 +8,24 @@ from targets import TARGETS
 
 import graphdrop as gd
 from graphdrop import layers, ops
+from graphdrop.base.memory import HOST
+from graphdrop.devices.cpu.device import Cpu
 from graphdrop.devices.cpu.target import host_target
+from graphdrop.devices.interpreter import Interpreter
+from graphdrop.transforms.lowering import as_primitives
 
 PLAIN = gd.Executor(jit=False)
 # Queries and keys: none, fewer than a vector, and several groups and blocks with a part over.
 LENGTHS = [(0, 3), (3, 0), (1, 1), (5, 19), (101, 530)]
+
+
+class ByFormula:
+    """A device that takes attention whole, and interprets the whole op's formula."""
+
+    memory, takes_whole = HOST, Cpu.takes_whole
+
+    def compile(self, lowered):
+        return Interpreter(as_primitives(lowered), HOST)
 
 
 def fenced(target=None, threads=2, at_end=True):
@@ -122,7 +135,13 @@ def test_a_nan_spreads_as_far_in_spite_of_skipped_blocks(weigh, name, place):
     program = attention(weigh)
     feed = feed_for(program, 60, 600)
     feed[name][place] = np.nan
-    assert_plain(gd.Executor(), program, feed)
+    (found, _), (wanted, _) = (run_once(e, program, feed) for e in (gd.Executor(), PLAIN))
+    assert_close(found[0], wanted[0])
+    assert_close(found[3], wanted[3])
+    for actual, expected in zip(found[1:3], wanted[1:3], strict=True):
+        is_finite = np.isfinite(actual + expected)
+        assert_close(actual[is_finite], expected[is_finite])
+        assert np.isnan(actual).any((1, 2)).tolist() == np.isnan(expected).any((1, 2)).tolist()
 
 
 def test_zeroed_rows_still_show_a_nan_among_the_values():
@@ -137,7 +156,9 @@ def test_zeroed_rows_still_show_a_nan_among_the_values():
 def test_discarded_queries_and_hidden_keys_leave_no_nan_in_the_gradients():
     program = attention(masked, discards=True)
     feed = feed_for(program, 50, 300)
-    feed["q"][:, 7] = feed["k"][..., 11] = np.nan
     feed["g"][:, 7], feed["mask"][:, 11] = 0, False
-    assert all(np.isfinite(x).all() for x in run_once(PLAIN, program, feed)[0])
-    assert_plain(gd.Executor(), program, feed)
+    wanted, _ = run_once(PLAIN, program, feed)
+    feed["q"][:, 7] = feed["k"][..., 11] = np.nan
+    for executor in (gd.Executor(), gd.Executor(ByFormula())):
+        for actual, expected in zip(run_once(executor, program, feed)[0], wanted, strict=True):
+            assert_close(actual, expected)
