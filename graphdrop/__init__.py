@@ -1,15 +1,21 @@
 """Static computation graphs with dropout: build, train, simplify for inference, and run."""
 
+import sys as _sys
+from typing import Any as _Any
+
 from graphdrop import distributed as distributed
 from graphdrop import dl4j as dl4j
 from graphdrop import initializer as initializer
 from graphdrop import layers as layers
+from graphdrop import nets as nets
 from graphdrop import onnx as onnx
 from graphdrop import ops as ops
 from graphdrop import optimizer as optimizer
 from graphdrop import passes as passes
+from graphdrop import regularizer as regularizer
 from graphdrop import schedules as schedules
 from graphdrop import testing as testing
+from graphdrop.base import fluid_names as _fluid
 from graphdrop.base.errors import DTypeError as DTypeError
 from graphdrop.base.errors import FormatError as FormatError
 from graphdrop.base.errors import ShapeError as ShapeError
@@ -44,3 +50,17 @@ from graphdrop.transforms.autodiff import gradients as gradients
 from graphdrop.uncertainty.monte_carlo import mc_predict as mc_predict
 
 __version__ = "0.1.0"
+
+_ABSENT: dict[_Any, dict[str, str]] = {
+    _sys.modules[__name__]: _fluid.TOP_LEVEL,
+    layers: _fluid.LAYERS,
+    nets: _fluid.NETS,
+    initializer: _fluid.INITIALIZERS,
+    optimizer: _fluid.OPTIMIZERS,
+    optimizer.Optimizer: _fluid.OPTIMIZER,
+    Program: _fluid.PROGRAM,
+    Variable: _fluid.VARIABLE,
+    Executor: _fluid.EXECUTOR,
+}
+for _owner, _advice in _ABSENT.items():
+    _fluid.explain_absences(_owner, _advice)

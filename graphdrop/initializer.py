@@ -1,6 +1,6 @@
 """How a layer's weights start, under the names of Paddle's `fluid.initializer`.
 
-Random values come from the program's seed.
+Random values come from the program's seed, unless an initializer has a `seed` other than 0.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphdrop.base.arguments import FINITE, flag, in_range, number
+from graphdrop.base.arguments import FINITE, checked_integer, flag, in_range, integer, number
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.scope import target_program
 from graphdrop.ir.types import Array
@@ -31,22 +31,25 @@ class Initializer(ABC):
         """The first value of a weight of this shape, in any float dtype."""
 
 
-def _generator() -> np.random.Generator:
+def _generator(seed: int) -> np.random.Generator:
+    if checked_integer("seed", seed, 64):
+        return np.random.default_rng(seed)
     return target_program().weight_generator()
 
 
-def _centred(shape: tuple[int, ...], variance: float, uniform: bool) -> Array:
+def _centred(shape: tuple[int, ...], variance: float, uniform: bool, seed: int) -> Array:
     if flag("uniform", uniform):
         limit = math.sqrt(3 * variance)
-        return _generator().uniform(-limit, limit, shape)
-    return _generator().normal(0, math.sqrt(variance), shape)
+        return _generator(seed).uniform(-limit, limit, shape)
+    return _generator(seed).normal(0, math.sqrt(variance), shape)
 
 
 @dataclass(frozen=True)
 class Constant(Initializer):
-    """`value` throughout."""
+    """`value` throughout. `force_cpu` only holds its place."""
 
     value: float = 0.0
+    force_cpu: bool = False
 
     def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
         return np.full(shape, number("value", self.value))
@@ -54,13 +57,23 @@ class Constant(Initializer):
 
 @dataclass(frozen=True)
 class Uniform(Initializer):
-    """Uniform from `low` to `high`."""
+    """From `low` to `high`, with `diag_val` at `diag_num` places, `diag_step + 1` apart."""
 
     low: float = -1.0
     high: float = 1.0
+    seed: int = 0
+    diag_num: int = 0
+    diag_step: int = 0
+    diag_val: float = 1.0
 
     def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
-        return _generator().uniform(self.low, self.high, shape)
+        values = _generator(self.seed).uniform(self.low, self.high, shape)
+        places = np.arange(integer("diag_num", self.diag_num, 0))
+        places *= integer("diag_step", self.diag_step, 0) + 1
+        if (places >= values.size).any():
+            raise ShapeError(f"the diagonal of {self} does not fit into the shape {list(shape)}")
+        values.flat[places] = self.diag_val
+        return values
 
 
 @dataclass(frozen=True)
@@ -69,13 +82,14 @@ class Normal(Initializer):
 
     loc: float = 0.0
     scale: float = 1.0
+    seed: int = 0
 
     def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
         loc, scale = number("loc", self.loc), in_range("scale", self.scale, FINITE)
         return loc + scale * self._standard(shape)
 
     def _standard(self, shape: tuple[int, ...]) -> Array:
-        return _generator().standard_normal(shape)
+        return _generator(self.seed).standard_normal(shape)
 
 
 @dataclass(frozen=True)
@@ -83,7 +97,7 @@ class TruncatedNormal(Normal):
     """`Normal`, drawn again wherever it is over two deviations from `loc`."""
 
     def _standard(self, shape: tuple[int, ...]) -> Array:
-        generator = _generator()
+        generator = _generator(self.seed)
         values = generator.standard_normal(shape)
         while (is_far := np.abs(values) > 2).any():
             values[is_far] = generator.standard_normal(is_far.sum())
@@ -97,10 +111,11 @@ class Xavier(Initializer):
     uniform: bool = True
     fan_in: int | None = None
     fan_out: int | None = None
+    seed: int = 0
 
     def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
         total = (self.fan_in or fans.inward) + (self.fan_out or fans.outward)
-        return _centred(shape, 2 / max(total, 1), self.uniform)
+        return _centred(shape, 2 / max(total, 1), self.uniform, self.seed)
 
 
 @dataclass(frozen=True)
@@ -109,9 +124,10 @@ class MSRA(Initializer):
 
     uniform: bool = True
     fan_in: int | None = None
+    seed: int = 0
 
     def __call__(self, shape: tuple[int, ...], fans: Fans) -> Array:
-        return _centred(shape, 2 / max(self.fan_in or fans.inward, 1), self.uniform)
+        return _centred(shape, 2 / max(self.fan_in or fans.inward, 1), self.uniform, self.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,3 +140,8 @@ class NumpyArrayInitializer(Initializer):
         if np.shape(self.value) != shape:
             raise ShapeError(f"expected the shape {list(shape)}, got {list(np.shape(self.value))}")
         return self.value
+
+
+# Paddle's longer names.
+ConstantInitializer, UniformInitializer, NormalInitializer = Constant, Uniform, Normal
+TruncatedNormalInitializer, XavierInitializer, MSRAInitializer = TruncatedNormal, Xavier, MSRA

@@ -6,41 +6,48 @@ import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
 from graphdrop import ops
 from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range
 from graphdrop.base.errors import ShapeError, unknown_name
+from graphdrop.base.fluid_names import NO_STARTUP
 from graphdrop.ir.formula import leaves
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT64, Array
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.weights import state_prefix
+from graphdrop.layers.weights import state_prefix, tuning
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rates import Rate, checked_rate
 from graphdrop.ops.shards import SHARD, has_shard
 from graphdrop.ops.updates import norm_limit, shrinkage
+from graphdrop.regularizer import Penalty, checked_penalty
 from graphdrop.schedules import Schedule
 from graphdrop.transforms.autodiff import differentiate
 from graphdrop.transforms.unit_axes import unit_axis
 
-__all__ = ["SGD", "Adam", "AdamW", "Momentum", "Optimizer"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Momentum", "Optimizer", "RMSProp"]
 
-UPDATES = (ops.sgd, ops.momentum, ops.adam)
+UPDATES = (ops.sgd, ops.momentum, ops.adam, ops.adagrad, ops.rmsprop)
+
+Parameters: TypeAlias = Iterable[Variable | str] | None
 
 
 class Options(TypedDict, total=False):
     """What every optimizer takes by keyword. `Optimizer` says what they mean."""
 
+    parameter_list: Parameters
+    regularization: Penalty | None
     weight_decay: float | None
     apply_decay_param_fun: Callable[[str], bool] | None
     grad_clip: float | None
     max_norm: float | Mapping[str, float] | None
+    name: str | None
 
 
 class _Operands(NamedTuple):
@@ -51,8 +58,8 @@ class _Operands(NamedTuple):
     rate: Variable
     number: Variable  # Counted from 1.
     weight_decay: float
-    # Declares an array of zeros, of the parameter's shape, under this name.
-    slot: Callable[[str], Variable]
+    # Declares an array of the parameter's shape under this name, of zeros unless given a value.
+    slot: Callable[..., Variable]
     # The last inputs and attributes of every update op: the master copy, and the max-norm.
     master: list[Variable]
     constraint: dict[str, Any]
@@ -60,18 +67,22 @@ class _Operands(NamedTuple):
     @property
     def penalized(self) -> Variable:
         """The gradient, with that of the penalty `weight_decay * param**2 / 2`."""
-        if not self.weight_decay:
-            return self.grad
-        return self.grad + self.weight_decay * widened(self.param)
+        return _with_penalty(self.grad, self.param, Penalty(l2=self.weight_decay))
+
+
+def _with_penalty(grad: Variable, param: Variable, penalty: Penalty) -> Variable:
+    grad = grad + penalty.l1 * ops.sign(widened(param)) if penalty.l1 else grad
+    return grad + penalty.l2 * widened(param) if penalty.l2 else grad
 
 
 class Optimizer(ABC):
     """The part that all optimizers share. `learning_rate` is a number, schedule or fed scalar.
 
-    A step first scales all gradients down to the joint norm `grad_clip`. `weight_decay` times each
-    parameter whose name `apply_decay_param_fun` accepts is then added to its gradient. After the
-    update, each unit's incoming weights are scaled down to the norm `max_norm`, which is one
-    number for all weights of two or more dimensions, or one for each that it names.
+    A step first scales all gradients down to the joint norm `grad_clip`. To each is then added the
+    gradient of `regularization`, and `weight_decay` times the parameter if `apply_decay_param_fun`
+    accepts its name. After the update, each unit's incoming weights are scaled down to the norm
+    `max_norm`, which is one number for all weights of two or more dimensions, or one for each that
+    it names. `parameter_list` is the default of `minimize`'s, and `name` the prefix of the state.
     """
 
     _DEFAULT_DECAY = 0.0
@@ -80,10 +91,13 @@ class Optimizer(ABC):
         self,
         learning_rate: Rate,
         *,
+        parameter_list: Parameters = None,
+        regularization: Penalty | None = None,
         weight_decay: float | None = None,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         grad_clip: float | None = None,
         max_norm: float | Mapping[str, float] | None = None,
+        name: str | None = None,
     ) -> None:
         if not isinstance(learning_rate, Variable | Schedule):
             in_range("learning_rate", learning_rate, FINITE)
@@ -94,7 +108,11 @@ class Optimizer(ABC):
         for limit in max_norm.values() if isinstance(max_norm, Mapping) else [max_norm]:
             if limit is not None:
                 norm_limit("max_norm", limit)
-        self._learning_rate = learning_rate
+        self._learning_rate, self._name = learning_rate, name
+        self._parameters = parameter_list
+        self._penalty = Penalty()
+        if regularization is not None:
+            self._penalty = checked_penalty("regularization", regularization)
         decay = self._DEFAULT_DECAY if weight_decay is None else weight_decay
         self._weight_decay = in_range("weight_decay", decay, FINITE)
         self._decays = apply_decay_param_fun or (lambda name: True)
@@ -102,17 +120,32 @@ class Optimizer(ABC):
         self._max_norm = max_norm
 
     def minimize(
-        self, loss: Variable, parameter_list: Iterable[Variable | str] | None = None
+        self,
+        loss: Variable,
+        parameter_list: Parameters = None,
+        no_grad_set: Parameters = None,
+        *,
+        startup_program: None = None,
     ) -> tuple[list[Op], list[tuple[Variable, Variable]]]:
         """Make each run of the program a training step that lowers `loss`.
 
-        Returns the update ops, and each trained parameter with its gradient.
+        It trains `parameter_list`, by default all, less those in `no_grad_set`. Returns the update
+        ops, and each trained parameter with its gradient.
         """
         if not isinstance(loss, Variable):
             raise TypeError(f"the loss must be a Variable, got {loss!r}")
+        if startup_program is not None or isinstance(parameter_list, Program):
+            raise TypeError(f"minimize takes no startup program: {NO_STARTUP}")
         program, here = target_program([loss]), current_origin().location
         loss = program.var(loss)
-        parameters = _trainable(program, loss, parameter_list, here)
+        chosen = self._parameters if parameter_list is None else parameter_list
+        parameters = _trainable(program, loss, chosen, here)
+        for frozen in program.fetches(() if no_grad_set is None else no_grad_set):
+            if not frozen.is_stored:
+                raise ValueError(
+                    f"no_grad_set takes parameters; for {frozen!r}, use layers.stop_gradient"
+                )
+            parameters = [param for param in parameters if param is not frozen]
         with Building(program), program.transaction():
             pairs = _gradient_pairs(program, loss, parameters, here)
             _warn_of_frozen_masks(program, loss)
@@ -128,7 +161,7 @@ class Optimizer(ABC):
         self, program: Program, pairs: list[tuple[Variable, Variable]], here: str
     ) -> None:
         constraints = self._constraints(program, [param for param, _ in pairs])
-        name = state_prefix(type(self).__name__.lower(), None)
+        name = state_prefix(type(self).__name__.lower(), self._name)
         steps_taken = program.store(f"{name}.step", np.zeros((), INT64), "state", here)
         number = steps_taken + 1
         ops.assign.apply(steps_taken, number)
@@ -143,7 +176,10 @@ class Optimizer(ABC):
             master = [slot("master", program.state[param.name])] if param.dtype == FLOAT16 else []
             decay = self._weight_decay if self._decays(param.name) else 0.0
             constraint = constraints.get(param.name, {})
-            self._update(_Operands(param, grad, rate, number, decay, slot, master, constraint))
+            factor, penalty = tuning(program, param.name)
+            grad = _with_penalty(grad, param, penalty or self._penalty)
+            own_rate = rate if factor == 1 else rate * factor
+            self._update(_Operands(param, grad, own_rate, number, decay, slot, master, constraint))
 
     def _rate(self) -> Variable:
         given = self._learning_rate
@@ -210,9 +246,13 @@ class Adam(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
+        *,
+        lazy_mode: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **options)
+        if flag("lazy_mode", lazy_mode):
+            raise ValueError("every row's moments decay at every step, so leave lazy_mode out")
         self._attrs = {
             "beta1": in_range("beta1", beta1, BELOW_ONE),
             "beta2": in_range("beta2", beta2, BELOW_ONE),
@@ -238,6 +278,60 @@ class AdamW(Adam):
         self._add_adam(step, step.grad, step.weight_decay)
 
 
+class Adagrad(Optimizer):
+    """Duchi's Adagrad: each step is divided by the root of all squared gradients so far."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        epsilon: float = 1e-6,
+        *,
+        initial_accumulator_value: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, **options)
+        self._attrs = {"epsilon": in_range("epsilon", epsilon, FINITE)}
+        self._start = in_range("initial_accumulator_value", initial_accumulator_value, FINITE)
+
+    def _update(self, step: _Operands) -> None:
+        inputs = step.param, step.penalized, step.slot("moment2", self._start), step.rate
+        ops.adagrad.apply(*inputs, *step.master, name=None, **self._attrs | step.constraint)
+
+
+class RMSProp(Optimizer):
+    """Each step is divided by the root of a running mean square, or if `centered` a variance."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        rho: float = 0.95,
+        epsilon: float = 1e-6,
+        momentum: float = 0.0,
+        centered: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(learning_rate, **options)
+        self._attrs = {
+            "rho": in_range("rho", rho, BELOW_ONE),
+            "epsilon": in_range("epsilon", epsilon, FINITE),
+            "momentum": in_range("momentum", momentum, BELOW_ONE),
+            "centered": flag("centered", centered),
+        }
+
+    def _update(self, step: _Operands) -> None:
+        # The op leaves alone a slot that its settings have no use for, so any array stands in.
+        square = step.slot("moment2")
+        velocity = step.slot("velocity") if self._attrs["momentum"] else square
+        mean = step.slot("moment1") if self._attrs["centered"] else square
+        inputs = step.param, step.penalized, velocity, mean, square, step.rate, *step.master
+        ops.rmsprop.apply(*inputs, name=None, **self._attrs | step.constraint)
+
+
+# Paddle's longer names.
+SGDOptimizer, MomentumOptimizer, AdamOptimizer = SGD, Momentum, Adam
+AdagradOptimizer, RMSPropOptimizer = Adagrad, RMSProp
+
+
 def losses(program: Program) -> list[Variable]:
     """What the program's optimizers minimize."""
     names = dict.fromkeys(op.origin.serves for op in program.ops if op.role == "update")
@@ -251,9 +345,7 @@ def inputs_by_role(update: Op) -> dict[str, Variable]:
     )
 
 
-def _trainable(
-    program: Program, loss: Variable, chosen: Iterable[Variable | str] | None, here: str
-) -> list[Variable]:
+def _trainable(program: Program, loss: Variable, chosen: Parameters, here: str) -> list[Variable]:
     if program.is_test:
         raise ValueError(f"a test program cannot train; minimize on the original\n  at {here}")
     if has_shard(tuple(x.shape for x in program.inputs)):

@@ -6,7 +6,7 @@ from support import UPSCALE, assert_same_state, batch, classifier
 
 import graphdrop as gd
 from graphdrop import layers, schedules
-from graphdrop.optimizer import SGD, Adam, AdamW, Momentum
+from graphdrop.optimizer import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
 
 
 def by_sgd(w, g, slots, t):
@@ -26,6 +26,16 @@ def by_nesterov(w, g, slots, t):
 def by_adam(w, g, slots, t):
     slots[:] = 0.9 * slots[0] + 0.1 * g, 0.999 * slots[1] + 0.001 * g**2
     return w - 0.1 * slots[0] / (1 - 0.9**t) / (np.sqrt(slots[1] / (1 - 0.999**t)) + 1e-8)
+
+
+def by_adagrad(w, g, slots, t):
+    slots[0] += g**2
+    return w - 0.1 * g / (np.sqrt(slots[0]) + 1e-6)
+
+
+def by_rmsprop(w, g, slots, t):
+    slots[0] = 0.95 * slots[0] + 0.05 * g**2
+    return w - 0.1 * g / np.sqrt(slots[0] + 1e-6)
 
 
 def by_schedules(w, g, slots, t):
@@ -51,6 +61,8 @@ FORMULAS = {
     "nesterov": (Momentum(0.1, 0.8, use_nesterov=True), by_nesterov),
     "adam": (Adam(0.1), by_adam),
     "adamw": (AdamW(0.1), lambda w, g, *rest: by_adam(w * (1 - 0.1 * 0.01), g, *rest)),
+    "adagrad": (Adagrad(0.1), by_adagrad),
+    "rmsprop": (RMSProp(0.1), by_rmsprop),
     "sgd-decay": (SGD(0.1, weight_decay=0.3), penalized(by_sgd)),
     "adam-decay": (Adam(0.1, weight_decay=0.3), penalized(by_adam)),
     "clip": (SGD(0.1, grad_clip=1.3), clipped(by_sgd)),
@@ -321,3 +333,13 @@ def test_gradients_are_zero_where_none_flows_and_refused_for_integers(exe, progr
     np.testing.assert_equal(found, [[3, 5], [0]])
     with pytest.raises(TypeError, match="only floats have gradients"):
         gd.gradients(x, gd.data("i", [2], "int64"))
+
+
+def test_the_optimizers_parameter_list_is_a_default_and_no_grad_set_takes_from_it():
+    a, b, c = (gd.parameter(name, [1.0]) for name in "abc")
+    optimizer = SGD(0.1, parameter_list=[a, "b"], name="descent")
+    with pytest.raises(ValueError, match=r"use layers\.stop_gradient"):
+        optimizer.minimize(a * b * c, no_grad_set={a * b})
+    _, pairs = optimizer.minimize(a * b * c, no_grad_set={"a"})
+    assert [param.name for param, _ in pairs] == ["b"]
+    assert "descent.step" in a.program.state

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from graphdrop.base.fluid_names import NO_STARTUP
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.op import Origin, user_location
 from graphdrop.ir.program import Program
@@ -36,10 +37,12 @@ class Building:
 
 
 @contextmanager
-def program_guard(main_program: Program) -> Iterator[Program]:
+def program_guard(main_program: Program, startup_program: None = None) -> Iterator[Program]:
     """Send the ops built inside the block to `main_program`."""
     if not isinstance(main_program, Program):
         raise TypeError(f"program_guard takes a Program, got {main_program!r}")
+    if startup_program is not None:
+        raise TypeError(f"program_guard takes no startup program: {NO_STARTUP}")
     with Building(main_program, Origin()):
         yield main_program
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphdrop import ops
-from graphdrop.base.arguments import choice
+from graphdrop.base.arguments import choice, number
 from graphdrop.initializer import Constant
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import fixed_size, layer, placeholders
@@ -27,9 +29,19 @@ def softmax(
     return ops.softmax(input, axis=axis, name=name)
 
 
-def log_softmax(input: Variable, axis: int = -1, name: str | None = None) -> Variable:
-    """The logarithm of softmax along `axis`."""
-    return ops.log_softmax(input, axis=axis, name=name)
+def log_softmax(
+    input: Variable, axis: int | None = None, dtype: Any = None, name: str | None = None
+) -> Variable:
+    """The logarithm of softmax along `axis`, by default the last, of `input` cast to `dtype`."""
+    with layer("log_softmax", input):
+        x = input if dtype is None else input.astype(dtype)
+        return ops.log_softmax(x, axis=-1 if axis is None else axis, name=name)
+
+
+def mish(x: Variable, threshold: float | None = 20, name: str | None = None) -> Variable:
+    """`x * tanh(softplus(x))`. It is exact throughout, so `threshold` only holds its place."""
+    number("threshold", threshold or 0)
+    return ops.mish(x, name=name)
 
 
 def leaky_relu(x: Variable, alpha: float = 0.02, name: str | None = None) -> Variable:
@@ -41,8 +53,9 @@ def prelu(
     x: Variable,
     mode: str,
     param_attr: Attr = None,
-    data_format: str = "NCHW",
     name: str | None = None,
+    *,
+    data_format: str = "NCHW",
 ) -> Variable:
     """`leaky_relu` with learned slopes NAME.w: one for "all", each "channel" or each "element"."""
     with layer("prelu", x):
@@ -67,9 +80,10 @@ def elu(x: Variable, alpha: float = 1.0, name: str | None = None) -> Variable:
 
 
 def selu(
-    x: Variable, scale: float = SELU_SCALE, alpha: float = SELU_ALPHA, name: str | None = None
+    x: Variable, scale: float | None = None, alpha: float | None = None, name: str | None = None
 ) -> Variable:
     """`scale * elu(x, alpha)`, by default with the values that make a network self-normalizing."""
+    scale, alpha = SELU_SCALE if scale is None else scale, SELU_ALPHA if alpha is None else alpha
     return ops.selu(x, scale=scale, alpha=alpha, name=name)
 
 

@@ -12,7 +12,7 @@ from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.types import BOOL, INT64, as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import activated, one_layer, variable
+from graphdrop.layers.building import activated, named_after, one_layer, variable
 from graphdrop.ops.primitives.views import reshaped
 
 Axes = int | Sequence[int] | None
@@ -53,6 +53,7 @@ elementwise_min = _aligned(ops.minimum)
 
 
 def _reduction(definition: OpDef) -> Callable[..., Variable]:
+    @named_after(definition)
     def layer(
         input: Variable, dim: Axes = None, keep_dim: bool = False, name: str | None = None
     ) -> Variable:
@@ -61,8 +62,6 @@ def _reduction(definition: OpDef) -> Callable[..., Variable]:
             x = input.astype(INT64) if counts else input
             return definition(x, dim=dim, keep_dim=keep_dim, name=name)
 
-    layer.__name__ = layer.__qualname__ = definition.name
-    layer.__doc__ = definition.__doc__
     return layer
 
 
@@ -86,7 +85,7 @@ def argmin(x: Variable, axis: int = 0, name: str | None = None) -> Variable:
 
 def scale(
     x: Variable,
-    scale: float = 1.0,
+    scale: float | Variable = 1.0,
     bias: float = 0.0,
     bias_after_scale: bool = True,
     act: str | None = None,
@@ -94,6 +93,9 @@ def scale(
 ) -> Variable:
     """`x * scale + bias`, or `(x + bias) * scale`."""
     with one_layer(x):
+        if isinstance(scale, Variable):
+            x, bias = (x * scale, bias) if bias_after_scale else ((x + bias) * scale, 0.0)
+            scale = 1.0
         build = partial(ops.scale, x, scale=scale, bias=bias, bias_after_scale=bias_after_scale)
         return activated(build, act, name)
 

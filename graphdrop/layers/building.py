@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from graphdrop import ops
 from graphdrop.base.errors import ShapeError, blame_of, located, unknown_name
@@ -12,6 +13,8 @@ from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.views import reshaped
+
+F = TypeVar("F", bound=Callable[..., Variable])
 
 ACTIVATIONS: dict[str, OpDef] = {"silu": ops.swish} | {
     definition.name: definition
@@ -69,6 +72,25 @@ def placeholders(**flags: object) -> None:
         if not isinstance(value, bool):
             reason = f"got {value!r} in the place of {name}; pass it by keyword"
             raise located(TypeError(reason), current_origin().location)
+
+
+def no_outputs(**outputs: object) -> None:
+    """Paddle writes results into these. Here a value is assigned once, where it is made."""
+    for name, value in outputs.items():
+        if value is not None:
+            reason = f"got {value!r} in the place of {name}; leave it out, and use what is returned"
+            raise located(TypeError(reason), current_origin().location)
+
+
+def named_after(definition: OpDef) -> Callable[[F], F]:
+    """Gives a layer the name and description of its op."""
+
+    def rename(function: F) -> F:
+        function.__name__ = function.__qualname__ = definition.name
+        function.__doc__ = definition.__doc__
+        return function
+
+    return rename
 
 
 def fixed_size(size: Dim, what: str, x: Variable) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from graphdrop import ops
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import DTypeError, ShapeError
+from graphdrop.base.fluid_names import PADDED
 from graphdrop.ir.formula import stored
 from graphdrop.ir.scope import current_origin, target_program
 from graphdrop.ir.sizes import Dim, Size, symbol
@@ -15,11 +16,13 @@ from graphdrop.ir.types import TensorType, as_array, as_dtype, type_of
 from graphdrop.ir.variable import Variable
 
 
-def data(name: str, shape: Sequence[Dim | str | None], dtype: Any = "float32") -> Variable:
+def data(
+    name: str, shape: Sequence[Dim | str | None], dtype: Any = "float32", lod_level: int = 0
+) -> Variable:
     """Declare an input.
 
     None or -1 in `shape` is a size given at run time. So is a string, which names the size:
-    inputs that use the same name must be fed the same size.
+    inputs that use the same name must be fed the same size. `lod_level` only holds its place.
 
     >>> import graphdrop as gd
     >>> with gd.program_guard(gd.Program()):
@@ -27,6 +30,8 @@ def data(name: str, shape: Sequence[Dim | str | None], dtype: Any = "float32") -
     Variable('images', f32[batch,n0,28])
     """
     program, here = target_program(), current_origin().location
+    if lod_level != 0:
+        raise ValueError(f"{name!r} cannot have a lod_level: {PADDED}")
     if isinstance(shape, str) or not isinstance(shape, Sequence):
         raise TypeError(f"the shape of {name!r} must be a list of sizes, got {shape!r}")
 

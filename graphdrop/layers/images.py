@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphdrop import ops
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
@@ -53,7 +55,7 @@ def conv2d(
             weight(param_attr, f"{prefix}.w", shape, dtype, MSRA(uniform=False)),
             *optional_bias(bias_attr, prefix, filters, dtype),
             stride=stride,
-            padding=padding,
+            padding=_spatial(padding, data_format),
             dilation=dilation,
             groups=groups,
             data_format=data_format,
@@ -89,6 +91,7 @@ def conv2d_transpose(
         placeholders(use_cudnn=use_cudnn)
         dtype = common_dtype(FLOATS, input)
         channels, filters, groups = _grouping(input, num_filters, groups, data_format)
+        padding = _spatial(padding, data_format)
         steps: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
         if output_size is not None:
             if output_padding != 0:
@@ -110,6 +113,16 @@ def conv2d_transpose(
             data_format=data_format,
         )
         return activated(build, act, name)
+
+
+def _spatial(padding: Any, data_format: str) -> Any:
+    """Paddle also takes [before, after] for all four axes; that as [top, bottom, left, right]."""
+    if list(np.shape(padding)) != [4, 2]:
+        return padding
+    batch, *others = map(list, padding)
+    if any(batch + others.pop(0 if data_format == "NCHW" else -1)):
+        raise ValueError(f"padding cannot add to the batch or channels, got {padding}")
+    return others[0] + others[1]
 
 
 def _grouping(
@@ -184,7 +197,7 @@ def pool2d(
         pool_size=pool_size,
         pool_type=pool_type,
         pool_stride=pool_stride,
-        pool_padding=pool_padding,
+        pool_padding=_spatial(pool_padding, data_format),
         global_pooling=global_pooling,
         ceil_mode=ceil_mode,
         exclusive=exclusive,

@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.arguments import flag
 from graphdrop.ir.sizes import Dim
+from graphdrop.ir.types import as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import layer, placeholders, without_unit_axis
+from graphdrop.layers.building import layer, no_outputs, placeholders, without_unit_axis
+from graphdrop.ops.checks import INTEGERS, common_dtype
 
 
 def softmax_with_cross_entropy(
@@ -75,19 +78,33 @@ def binary_cross_entropy(input: Variable, label: Variable, name: str | None = No
     return ops.binary_cross_entropy(input, label, name=name)
 
 
-def one_hot(input: Variable, depth: Dim, name: str | None = None) -> Variable:
-    """Each label as a float32 row of `depth`, which takes the place of a last axis of size 1."""
+def one_hot(
+    input: Variable, depth: Dim, allow_out_of_range: bool = False, name: str | None = None
+) -> Variable:
+    """Each label as a float32 row of `depth`, which takes the place of a last axis of size 1.
+
+    A label out of range fails the run or, with `allow_out_of_range`, gets zeros.
+    """
     with layer("one_hot", input):
-        return ops.one_hot(without_unit_axis(input), depth=depth, name=name)
+        labels = without_unit_axis(input)
+        if not flag("allow_out_of_range", allow_out_of_range):
+            return ops.one_hot(labels, depth=depth, name=name)
+        common_dtype(INTEGERS, labels)
+        return ops.cast(labels[..., None] == ops.iota(shape=(depth,)), dtype="float32", name=name)
 
 
 def label_smooth(
     label: Variable,
     prior_dist: Variable | None = None,
     epsilon: float = 0.1,
+    dtype: Any = "float32",
     name: str | None = None,
 ) -> Variable:
-    """One-hot rows with the share `epsilon` spread evenly over the classes, or by `prior_dist`."""
+    """One-hot rows with the share `epsilon` spread evenly over the classes, or by `prior_dist`.
+
+    As in Paddle, the result has the dtype of `label`, whatever `dtype` says.
+    """
+    as_dtype(dtype)
     prior = () if prior_dist is None else (prior_dist,)
     return ops.label_smooth(label, *prior, epsilon=epsilon, name=name)
 
@@ -97,6 +114,24 @@ def square_error_cost(input: Variable, label: Variable, name: str | None = None)
     return ops.square_error_cost(input, label, name=name)
 
 
-def accuracy(input: Variable, label: Variable, k: int = 1, name: str | None = None) -> Variable:
+def huber_loss(input: Variable, label: Variable, delta: float, name: str | None = None) -> Variable:
+    """Half of each squared error up to `delta`, and a line of that slope beyond it."""
+    return ops.huber_loss(input, label, delta=delta, name=name)
+
+
+def cos_sim(X: Variable, Y: Variable, name: str | None = None) -> Variable:  # noqa: N803
+    """The cosine between each example of `X` and of `Y`, which may have just one, as [N, 1]."""
+    return ops.cos_sim(X, Y, name=name)
+
+
+def accuracy(
+    input: Variable,
+    label: Variable,
+    k: int = 1,
+    correct: None = None,
+    total: None = None,
+    name: str | None = None,
+) -> Variable:
     """The share of rows whose label is among the `k` highest scores."""
+    no_outputs(correct=correct, total=total)
     return ops.accuracy(input, label, k=k, name=name)

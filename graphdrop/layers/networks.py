@@ -18,10 +18,10 @@ from graphdrop.ops.checks import FLOATS, common_dtype
 
 
 def fc(
-    input: Variable,
+    input: Variable | Sequence[Variable],
     size: int,
     num_flatten_dims: int = 1,
-    param_attr: Attr = None,
+    param_attr: Attr | Sequence[Attr] = None,
     bias_attr: Attr = None,
     act: str | None = None,
     name: str | None = None,
@@ -29,18 +29,28 @@ def fc(
     """A fully connected layer, `act(input @ NAME.w + NAME.b)`.
 
     The axes from `num_flatten_dims` on are the features. The weight starts Xavier-uniform and
-    the bias at zero; `bias_attr=False` leaves the bias out.
+    the bias at zero; `bias_attr=False` leaves the bias out. A list of inputs gives the sum of their
+    products with NAME.w, NAME.w_1 and so on, for which `param_attr` may be a list too.
     """
-    with layer("fc", input):
-        dtype = common_dtype(FLOATS, input)
-        split = integer("num_flatten_dims", num_flatten_dims)
-        split += input.ndim * (split < 0)
-        what = f"features from axis {split} on (see num_flatten_dims)"
-        shape = fixed_size(product(input.shape[split:]), what, input), integer("size", size, 1)
-        prefix = state_prefix("fc", name)
-        matrix = weight(param_attr, f"{prefix}.w", shape, dtype, Xavier())
-        bias = optional_bias(bias_attr, prefix, size, dtype)
-        return activated(partial(ops.fc, input, matrix, *bias, num_flatten_dims=split), act, name)
+    inputs: Any = input if isinstance(input, list | tuple) and input else [input]
+    attrs: Any = param_attr if isinstance(param_attr, list | tuple) else [param_attr] * len(inputs)
+    with layer("fc", *inputs):
+        if len(attrs) != len(inputs):
+            raise ValueError(f"expected a param_attr for each of {len(inputs)} inputs, got {attrs}")
+        dtype, prefix, products = common_dtype(FLOATS, *inputs), state_prefix("fc", name), []
+        for number, (x, attr) in enumerate(zip(inputs, attrs, strict=True)):
+            split = integer("num_flatten_dims", num_flatten_dims)
+            split += x.ndim * (split < 0)
+            what = f"features from axis {split} on (see num_flatten_dims)"
+            shape = fixed_size(product(x.shape[split:]), what, x), integer("size", size, 1)
+            matrix = weight(
+                attr, f"{prefix}.w" + f"_{number}" * (number > 0), shape, dtype, Xavier()
+            )
+            products.append(partial(ops.fc, x, matrix, num_flatten_dims=split))
+        build = partial(products.pop(), *optional_bias(bias_attr, prefix, size, dtype))
+        for other in products:
+            build = partial(ops.add, build(), other())
+        return activated(build, act, name)
 
 
 def embedding(

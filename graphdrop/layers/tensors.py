@@ -4,43 +4,97 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.base.arguments import integer, number
+from graphdrop.base.arguments import flag, integer, number
 from graphdrop.base.errors import ShapeError, located
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.sizes import Dim, floor_divide, product
 from graphdrop.ir.types import FLOAT16, as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import layer
+from graphdrop.layers import declarations
+from graphdrop.layers.building import activated, layer, no_outputs, placeholders, without_unit_axis
 from graphdrop.ops.checks import axes_of, axis_of
 from graphdrop.ops.primitives.slices import Bounds
 from graphdrop.ops.promotion import finite_in_float16
 
 
+def data(
+    name: str,
+    shape: Sequence[Dim | str | None],
+    append_batch_size: bool = True,
+    dtype: Any = "float32",
+    lod_level: int = 0,
+    type: None = None,
+    stop_gradient: bool = True,
+) -> Variable:
+    """`graphdrop.data`, with the batch's axis put first unless a size is None or -1 already.
+
+    `type` and `stop_gradient` only hold their places: any input has a gradient if asked.
+    """
+    placeholders(stop_gradient=stop_gradient)
+    is_fixed = isinstance(shape, list | tuple) and None not in shape and -1 not in shape
+    if flag("append_batch_size", append_batch_size) and is_fixed:
+        shape = [None, *shape]
+    return declarations.data(name, shape, dtype, lod_level)
+
+
 def fill_constant(
-    shape: Sequence[Dim], dtype: Any, value: float | Dim, name: str | None = None
+    shape: Sequence[Dim],
+    dtype: Any,
+    value: float | Dim,
+    force_cpu: bool = False,
+    out: None = None,
+    name: str | None = None,
 ) -> Variable:
     """`value` in every position. Sizes, and the value, may be taken from a Variable's shape."""
+    placeholders(force_cpu=force_cpu)
+    no_outputs(out=out)
     return ops.fill_constant(shape=shape, dtype=as_dtype(dtype).name, value=value, name=name)
 
 
-def zeros_like(x: Variable, name: str | None = None) -> Variable:
+def zeros_like(x: Variable, out: None = None, name: str | None = None) -> Variable:
     """Zeros of `x`'s shape and dtype."""
     with layer("zeros_like", x):
-        return fill_constant(x.shape, x.dtype, 0, name)
+        return fill_constant(x.shape, x.dtype, 0, out=out, name=name)
 
 
-def ones_like(x: Variable, name: str | None = None) -> Variable:
+def ones_like(x: Variable, out: None = None, name: str | None = None) -> Variable:
     """Ones of `x`'s shape and dtype."""
     with layer("ones_like", x):
-        return fill_constant(x.shape, x.dtype, 1, name)
+        return fill_constant(x.shape, x.dtype, 1, out=out, name=name)
 
 
-def reshape(x: Variable, shape: Sequence[Dim], name: str | None = None) -> Variable:
-    """`x` under another shape, in which 0 copies that axis's size and one -1 takes the rest."""
+def sequence_mask(
+    x: Variable, maxlen: Dim | None = None, dtype: Any = "int64", name: str | None = None
+) -> Variable:
+    """A new last axis of `maxlen`, with 1 before each of the lengths `x` and 0 from there on."""
+    with layer("sequence_mask", x):
+        if maxlen is None or isinstance(maxlen, Variable):
+            raise TypeError(
+                "maxlen cannot follow from values; give a size, such as padded.shape[1]"
+            )
+        return ops.cast(arange(maxlen) < x[..., None], dtype=as_dtype(dtype).name, name=name)
+
+
+def reshape(
+    x: Variable,
+    shape: Sequence[Dim],
+    actual_shape: None = None,
+    act: str | None = None,
+    inplace: bool = False,
+    name: str | None = None,
+) -> Variable:
+    """`x` under another shape, in which 0 copies that axis's size and one -1 takes the rest.
+
+    `inplace` only holds its place, since a reshape copies nothing.
+    """
     with layer("reshape", x):
+        placeholders(inplace=inplace)
+        if actual_shape is not None or isinstance(shape, Variable):
+            raise TypeError("a shape cannot follow from values; give sizes, such as other.shape")
         if not isinstance(shape, Iterable):
             raise TypeError(f"the shape must be a list of sizes, got {shape!r}")
         new = [x.shape[i] if size == 0 and i < x.ndim else size for i, size in enumerate(shape)]
@@ -50,7 +104,7 @@ def reshape(x: Variable, shape: Sequence[Dim], name: str | None = None) -> Varia
             new[new.index(-1)] = floor_divide(
                 product((before - after).elements()), product((after - before).elements())
             )
-        return ops.reshape(x, shape=new, name=name)
+        return activated(partial(ops.reshape, x, shape=new), act, name)
 
 
 def _leaves_a_rest(sizes: Sequence[Dim]) -> bool:
@@ -136,9 +190,25 @@ def _parts(kind: str, parts: Sequence[Variable]) -> Sequence[Variable]:
     return parts
 
 
-def gather(input: Variable, index: Variable, axis: int = 0, name: str | None = None) -> Variable:
-    """The entries of `input` at `index` along `axis`. An index out of range fails the run."""
-    return ops.gather(input, index, axis=axis, name=name)
+def gather(
+    input: Variable,
+    index: Variable,
+    overwrite: bool = True,
+    *,
+    axis: int | None = None,
+    name: str | None = None,
+) -> Variable:
+    """The rows of `input` at `index`, a vector or column; or with `axis`, what `numpy.take` gives.
+
+    An index out of range fails the run. The gradients of a row that is read twice always add up,
+    so `overwrite` only holds its place.
+    """
+    with layer("gather", input, index):
+        if not isinstance(overwrite, bool):
+            raise TypeError(f"got {overwrite!r} in the place of overwrite; pass axis= by keyword")
+        if axis is None and index.ndim == 2:
+            index = without_unit_axis(index)
+        return ops.gather(input, index, axis=axis or 0, name=name)
 
 
 def pad(

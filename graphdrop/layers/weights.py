@@ -4,32 +4,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from graphdrop.base.arguments import flag, integer
+from graphdrop.base.arguments import FINITE, flag, in_range, integer
 from graphdrop.base.errors import DTypeError, ShapeError
 from graphdrop.initializer import Constant, Fans, Initializer, NumpyArrayInitializer, Xavier
 from graphdrop.ir.formula import declaring_program, stored
+from graphdrop.ir.program import Program
 from graphdrop.ir.scope import target_graph, target_program
 from graphdrop.ir.types import DType, TensorType, as_dtype
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer
 from graphdrop.layers.declarations import parameter
+from graphdrop.regularizer import Penalty, checked_penalty
 
 ZEROS, ONES = Constant(0.0), Constant(1.0)
 # Whatever has state under a prefix has one of these.
 _FIRST_PARTS = ("w", "b", "mean", "query.w", "step")
+_TUNING = "graphdrop.param_attr:"
 
 
 @dataclass(frozen=True)
 class ParamAttr:
-    """What to pass as a layer's `param_attr` or `bias_attr` to name, start or freeze that weight.
+    """What to pass as a layer's `param_attr` or `bias_attr` to name, start or tune that weight.
 
-    Layers that are given the same `name` here share one weight, and the first sets its value.
+    Layers that are given the same `name` here share one weight, and the first sets it up.
 
     >>> import graphdrop as gd
     >>> with gd.program_guard(gd.Program()) as program:
@@ -42,9 +45,13 @@ class ParamAttr:
 
     name: str | None = None
     initializer: Initializer | None = None
-    _: KW_ONLY
+    # A factor on the optimizer's.
+    learning_rate: float = 1.0
+    # It takes the place of the optimizer's `regularization`.
+    regularizer: Penalty | None = None
     # By default a new weight trains, and a shared one stays as it is.
     trainable: bool | None = None
+    do_model_average: bool = True  # It only holds its place.
 
     def __post_init__(self) -> None:
         if not isinstance(self.initializer, Initializer | None):
@@ -53,6 +60,9 @@ class ParamAttr:
             )
         if self.trainable is not None:
             flag("trainable", self.trainable)
+        in_range("learning_rate", self.learning_rate, FINITE)
+        if self.regularizer is not None:
+            checked_penalty("regularizer", self.regularizer)
 
 
 # A name, an initializer or an array stands for the ParamAttr that has it. A Variable is the weight.
@@ -92,7 +102,20 @@ def _declared(attr: ParamAttr, name: str, expected: TensorType, default: Initial
         return _shared(program.var(attr.name), expected, attr.trainable)
     value = (attr.initializer or default)(shape, _fans(shape))
     name = name if attr.name is None else attr.name
-    return parameter(name, np.asarray(value, expected.dtype), attr.trainable is not False)
+    declared = parameter(name, np.asarray(value, expected.dtype), attr.trainable is not False)
+    # Kept as metadata, they follow the weight through clones, passes and files.
+    program.metadata.pop(_TUNING + name, None)  # That of a layer that failed.
+    if attr.learning_rate != 1 or attr.regularizer is not None:
+        numbers = attr.learning_rate, *(attr.regularizer or ())
+        program.metadata[_TUNING + name] = " ".join(str(float(n)) for n in numbers)
+    return declared
+
+
+def tuning(program: Program, name: str) -> tuple[float, Penalty | None]:
+    """The `learning_rate` and `regularizer` that this weight's ParamAttr had."""
+    rate, *penalty = map(float, program.metadata.get(_TUNING + name, "1").split())
+    attr = ParamAttr(learning_rate=rate, regularizer=Penalty._make(penalty) if penalty else None)
+    return attr.learning_rate, attr.regularizer
 
 
 def optional_bias(attr: Attr, prefix: str, size: int, dtype: DType) -> list[Variable]:

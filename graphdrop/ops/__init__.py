@@ -42,7 +42,9 @@ from graphdrop.ops.linear import fc as fc
 from graphdrop.ops.linear import matmul as matmul
 from graphdrop.ops.losses import accuracy as accuracy
 from graphdrop.ops.losses import binary_cross_entropy as binary_cross_entropy
+from graphdrop.ops.losses import cos_sim as cos_sim
 from graphdrop.ops.losses import cross_entropy as cross_entropy
+from graphdrop.ops.losses import huber_loss as huber_loss
 from graphdrop.ops.losses import label_smooth as label_smooth
 from graphdrop.ops.losses import one_hot as one_hot
 from graphdrop.ops.losses import (
@@ -174,6 +176,8 @@ from graphdrop.ops.tiling import tile as tile
 from graphdrop.ops.transposed_convolution import conv1d_transpose as conv1d_transpose
 from graphdrop.ops.transposed_convolution import conv2d_transpose as conv2d_transpose
 from graphdrop.ops.transposed_convolution import conv3d_transpose as conv3d_transpose
+from graphdrop.ops.updates import adagrad as adagrad
 from graphdrop.ops.updates import adam as adam
 from graphdrop.ops.updates import momentum as momentum
+from graphdrop.ops.updates import rmsprop as rmsprop
 from graphdrop.ops.updates import sgd as sgd

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from graphdrop.base.arguments import flag, in_range, integer
+from graphdrop.base.arguments import FINITE, flag, in_range, integer
 from graphdrop.ir.definition import op
-from graphdrop.ir.sizes import Dim, Shape
+from graphdrop.ir.sizes import Dim, Shape, product
 from graphdrop.ir.types import FLOAT32, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.activations import below_peak, log_softmax
@@ -28,7 +28,7 @@ from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rectifiers import softplus
-from graphdrop.ops.reductions import mean, reduce_mean
+from graphdrop.ops.reductions import mean, reduce_mean, reduce_norm
 
 _MISMATCH = "the labels do not match the predictions"
 
@@ -163,6 +163,25 @@ def binary_cross_entropy(input: Variable, label: Variable) -> Variable:
     """
     label, p = _chances(label, input), check_range(input, low=0, high=1, what="probability")
     return -(label * _bounded_log(p) + (1 - label) * _bounded_log(1 - p))
+
+
+@op
+def huber_loss(input: Variable, label: Variable, *, delta: float) -> Variable:
+    """Half the squared error up to `delta`, and from there a line of that slope."""
+    error = abs(input - matched(label, input.shape).astype(common_dtype(FLOATS, input)))
+    near = where(error > in_range("delta", delta, FINITE), delta, error)
+    return near * (error - near / 2)
+
+
+@op
+def cos_sim(x: Variable, y: Variable) -> Variable:
+    """The cosine between each pair of examples, as [N, 1]. Beside a zero vector it is 0."""
+    common_dtype(FLOATS, x, y)
+    axis_of(0, min(x.ndim, y.ndim))
+    same_shape(y.shape, (1 if y.shape[0] == 1 else x.shape[0], *x.shape[1:]), "the shapes differ")
+    a, b = (reshaped(v, (v.shape[0], product(v.shape[1:]))) for v in (x, y))
+    scale = reduce_norm(a, dim=1, keep_dim=True) * reduce_norm(b, dim=1, keep_dim=True)
+    return reduce_sum(a * b, dim=1, keep_dim=True) / where(scale == 0, math.inf, scale)
 
 
 @op

@@ -102,6 +102,57 @@ def adam(
     _update(moment2, square)
 
 
+@op
+def adagrad(
+    param: Variable,
+    grad: Variable,
+    moment2: Variable,
+    learning_rate: Variable,
+    master: Variable | None = None,
+    *,
+    epsilon: float = 1e-6,
+    max_norm: float | None = None,
+    unit_axis: Axes = -1,
+) -> None:
+    """One step of Adagrad, where `moment2` sums the squared gradients. The rest is as in `sgd`."""
+    squares = moment2 + grad * grad
+    direction = grad / (sqrt(squares) + in_range("epsilon", epsilon, FINITE))
+    _descend(param, master, direction, learning_rate, max_norm, unit_axis)
+    _update(moment2, squares)
+
+
+@op
+def rmsprop(
+    param: Variable,
+    grad: Variable,
+    velocity: Variable,
+    moment1: Variable,
+    moment2: Variable,
+    learning_rate: Variable,
+    master: Variable | None = None,
+    *,
+    rho: float = 0.95,
+    epsilon: float = 1e-6,
+    momentum: float = 0.0,
+    centered: bool = False,
+    max_norm: float | None = None,
+    unit_axis: Axes = -1,
+) -> None:
+    """One step of Paddle's RMSProp. Only `centered` uses `moment1`. The rest is as in `sgd`."""
+    spread = square = in_range("rho", rho, BELOW_ONE) * moment2 + (1 - rho) * grad * grad
+    if flag("centered", centered):
+        mean = rho * moment1 + (1 - rho) * grad
+        spread = maximum(square - mean * mean, 0)  # Rounding can take it below.
+        _update(moment1, mean)
+    scaled = grad / sqrt(spread + in_range("epsilon", epsilon, FINITE))
+    step = learning_rate.astype(velocity.dtype) * scaled
+    if in_range("momentum", momentum, BELOW_ONE):
+        step = momentum * velocity + step
+        _update(velocity, step)
+    _descend(param, master, step, as_variable(1, velocity.dtype), max_norm, unit_axis)
+    _update(moment2, square)
+
+
 def _descend(
     param: Variable,
     master: Variable | None,

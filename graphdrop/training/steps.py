@@ -159,8 +159,12 @@ def _screened(program: Program) -> list[Op]:
 
 
 def _largest_rate(op: Op) -> float:
-    if op.definition is not ops.adam:
+    if op.definition in (ops.sgd, ops.momentum):
         return _MODERATE_RATE
+    if op.definition is ops.adagrad:  # A gradient is at most the root of the sum with its square.
+        return _MODERATE_RATE if op.attrs["epsilon"] > 2.0**-80 else 0
+    if op.definition is not ops.adam:
+        return 0
     beta1, beta2, epsilon, decay = map(
         op.attrs.__getitem__, ("beta1", "beta2", "epsilon", "weight_decay")
     )

@@ -36,7 +36,7 @@ def random_step(rng, pool):
         lambda: x[(slice(None),) * axis + (slice(None, None, int(rng.choice([-1, 2]))),)],
         lambda: layers.concat([x, y], axis),
         lambda: layers.tanh(layers.matmul(x, y, keep, not keep) * 0.1),
-        lambda: layers.gather(x, gd.constant([0, 0]), axis),
+        lambda: layers.gather(x, gd.constant([0, 0]), axis=axis),
         lambda: x + ops.iota(shape=x.shape, axis=axis) * 0.01,
         lambda: ops.windows(x, axis=axis, size=2),
     ]

@@ -20,4 +20,4 @@ def test_layers_have_the_defaults_of_their_ops():
     # These are Paddle's, which the layer translates.
     assert differing == {"batch_norm.is_test", "conv2d.groups", "conv2d_transpose.groups"} | {
         f"cumsum.{key}" for key in ("axis", "exclusive", "reverse")
-    }
+    } | {"gather.axis", "log_softmax.axis", "selu.scale", "selu.alpha"}

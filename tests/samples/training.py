@@ -56,6 +56,12 @@ def assignment(x):
     return w
 
 
+def after_rmsprop(g):
+    m, v = (START + g) / 2, (START + g**2) / 2
+    u = 0.25 * START + 0.1 * g / np.sqrt(np.maximum(v - m**2, 0) + 4)
+    return {"w": START - u, "u": u, "m": m, "v": v}
+
+
 def after_adam(g, kept=1):
     m, v = 0.9 * START + 0.1 * g, 0.99 * START + 0.01 * g**2
     step = m / (1 - 0.9**3) / (np.sqrt(v / (1 - 0.99**3)) + 0.01)
@@ -123,6 +129,20 @@ SAMPLES = [
         real("n"),
     ),
     Sample(
+        "huber_loss",
+        lambda x, y: layers.huber_loss(x, y, 0.7),
+        lambda x, y: special.huber(0.7, x - y[:, None]),
+        real("n", 1),
+        real("n"),
+    ),
+    Sample(
+        "cos_sim",
+        layers.cos_sim,
+        lambda x, y: (x * y).sum(1)[:, None] / np.sqrt((x * x).sum(1) * (y * y).sum(1))[:, None],
+        real("n", 5),
+        real("n", 5),
+    ),
+    Sample(
         "accuracy",
         lambda x, y: layers.accuracy(x, y, k=2),
         lambda x, y: np.float32((np.argsort(-x, kind="stable")[:, :2] == y).any(1).mean()),
@@ -155,5 +175,12 @@ SAMPLES = [
         epsilon=0.01,
         weight_decay=0.5,
     ),
+    update(
+        ops.adagrad,
+        ["v"],
+        lambda g: {"w": START - 0.1 * g / (np.sqrt(START + g**2) + 0.01), "v": START + g**2},
+        epsilon=0.01,
+    ),
+    update(ops.rmsprop, ["u", "m", "v"], after_rmsprop, rho=0.5, epsilon=4.0, momentum=0.25, centered=True),
     update(ops.sgd, [], lambda g: {"w": np.clip(START - 0.1 * g, -1, 1)}, max_norm=1.0),
 ]
