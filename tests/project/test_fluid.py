@@ -133,7 +133,11 @@ def assert_recorded(call, arrays):
 
 
 def test_every_shared_layer_and_every_formula_is_called():
-    called = {call.partition("(")[0] for call in CALLS} | {"layers.data", "layers.lstm", "layers.where"}
+    called = {call.partition("(")[0] for call in CALLS} | {
+        "layers.data",
+        "layers.lstm",
+        "layers.where",
+    }
     checkable = (name for name in NAMES if "`" in (error_of(name) or "`"))
     assert [n for n in checkable if n.startswith(("layers", "nets")) and n not in called] == []
 

@@ -181,6 +181,14 @@ SAMPLES = [
         lambda g: {"w": START - 0.1 * g / (np.sqrt(START + g**2) + 0.01), "v": START + g**2},
         epsilon=0.01,
     ),
-    update(ops.rmsprop, ["u", "m", "v"], after_rmsprop, rho=0.5, epsilon=4.0, momentum=0.25, centered=True),
+    update(
+        ops.rmsprop,
+        ["u", "m", "v"],
+        after_rmsprop,
+        rho=0.5,
+        epsilon=4.0,
+        momentum=0.25,
+        centered=True,
+    ),
     update(ops.sgd, [], lambda g: {"w": np.clip(START - 0.1 * g, -1, 1)}, max_norm=1.0),
 ]
