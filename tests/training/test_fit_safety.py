@@ -13,7 +13,7 @@ import graphdrop as gd
 from graphdrop import layers
 from graphdrop.base.memory import HOST
 from graphdrop.distributed.parallelize import split_batch
-from graphdrop.optimizer import SGD, Adam, AdamW, Momentum
+from graphdrop.optimizer import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
 from graphdrop.training.fingerprints import fingerprints
 
 NODES, DATA = gd.Executor(jit=False), batch(24)
@@ -56,6 +56,9 @@ DIVERGING = {
     "rate": (lambda: sloped(SGD(1e30)), [[1], [1e9]], "the new value of 'w' is -inf"),
     "moment": (lambda: sloped(Adam()), [[1], [1e22]], "moment2' is inf"),
     "velocity": (lambda: sloped(Momentum(1, 0.9)), [[3e38], [0]], "'w' is -inf"),
+    "adagrad": (lambda: sloped(Adagrad(0.1)), [[1], [1e22]], "moment2' is inf"),
+    "adagrad without epsilon": (lambda: sloped(Adagrad(0.1, 0)), [[0]], "'w' is nan"),
+    "rmsprop": (lambda: sloped(RMSProp(0.1)), [[1], [1e22]], "moment2' is inf"),
     "no epsilon": (lambda: sloped(Adam(epsilon=0)), [[0]], "'w' is nan"),
     "decay": (lambda: sloped(AdamW(1, weight_decay=3), start=1e38), [[0], [0]], "'w' is inf"),
     "float16": (lambda: sloped(SGD(1), "float16"), [[4e4], [4e4]], "'w' is -inf"),
