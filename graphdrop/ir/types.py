@@ -88,5 +88,10 @@ def as_array(value: Any, dtype: Any = None) -> Array:
     return array
 
 
+def as_typed(number: Array) -> Any:
+    """A one-element array as a Python number: for a float32, 0.1 and not 0.10000000149."""
+    return float(str(number.flat[0])) if number.dtype == FLOAT32 else number.item()
+
+
 def type_of(array: Array) -> TensorType:
     return TensorType(array.dtype, array.shape)

@@ -169,6 +169,7 @@ from graphdrop.ops.scattering import scatter as scatter
 from graphdrop.ops.scattering import scatter_elements as scatter_elements
 from graphdrop.ops.scattering import scatter_nd as scatter_nd
 from graphdrop.ops.scattering import segment_reduce as segment_reduce
+from graphdrop.ops.shaping import assuming as assuming
 from graphdrop.ops.shaping import squeeze_all as squeeze_all
 from graphdrop.ops.shaping import with_sizes_of as with_sizes_of
 from graphdrop.ops.slicing import split as split

@@ -28,6 +28,12 @@ def moments(x: Variable, dim: Axes | list[int]) -> tuple[Variable, Variable]:
     return mean, _average(centred * centred, dim)
 
 
+def corrected(variance: Variable, count: Dim) -> Variable:
+    """The unbiased variance of `count` values, from their biased one. That of one value is 0."""
+    size = as_variable(count, widened(variance).dtype)
+    return variance * (size / maximum(size - 1, 1))
+
+
 def _average(x: Variable, dim: Axes | list[int]) -> Variable:
     """The mean, or 0 for that of nothing, whose NaN would reach the gradients of the weights."""
     mean = reduce_mean(x, dim=dim, keep_dim=True)
@@ -164,7 +170,7 @@ def _track(running: Variable, current: Variable, momentum: float, count: Dim) ->
 
 def _batch_norm_gradient(g: Variable, y: Variable, *inputs: Variable, **attrs: Any) -> Any:
     x, scale, _, mean, variance = inputs
-    del attrs["momentum"]
+    del attrs["momentum"], attrs["unbiased"]
     return batch_norm_gradient.apply(g, x, scale, mean, variance, name=None, **attrs)
 
 
@@ -181,11 +187,13 @@ def batch_norm(
     epsilon: float = 1e-5,
     data_layout: str = "NCHW",
     use_global_stats: bool = False,
+    unbiased: bool = False,
 ) -> Variable:
     """Each channel standardized, times `scale`, plus `bias`.
 
     Test mode uses `mean` and `variance`. Training uses the batch's own, and moves those two
     toward them; with a `momentum` of 1 they stay as they are, and need not be state.
+    With `unbiased`, the variance that is kept has Bessel's correction, as PyTorch's does.
     """
     common_dtype(FLOATS, x)
     channels, is_tracking = _Channels(x, data_layout), in_range("momentum", momentum, 1) < 1
@@ -194,7 +202,8 @@ def batch_norm(
         centre, spread = moments(x, channels.others)
         if is_tracking:
             _track(mean, centre, momentum, channels.count)
-            _track(variance, spread, momentum, channels.count)
+            kept = corrected(spread, channels.count) if flag("unbiased", unbiased) else spread
+            _track(variance, kept, momentum, channels.count)
     gain = channels.spread(scale) * _inverse_deviation(spread, epsilon)
     return (x - centre) * gain + channels.spread(bias)
 

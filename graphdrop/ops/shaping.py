@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphdrop.ir.definition import op, require_at_least
-from graphdrop.ir.sizes import Size, maximum
+from graphdrop.ir.sizes import Dim, Size, maximum
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.views import (
     MOVES_ELEMENTS,
@@ -26,4 +26,11 @@ def squeeze_all(x: Variable) -> Variable:
 @op(**MOVES_ELEMENTS)
 def with_sizes_of(x: Variable, *others: Variable) -> Variable:
     """`x`, in a run whose sizes suit the ops behind `others` too. Those are not computed."""
+    return x
+
+
+@op(**MOVES_ELEMENTS)
+def assuming(x: Variable, *, margin: Dim, what: str) -> Variable:
+    """`x`, in a run whose sizes make `margin` at least 0. Any other is refused with `what`."""
+    require_at_least(margin, 0, what)
     return x

@@ -74,6 +74,7 @@ SAMPLES = [
     on_both("cast", lambda x: x.astype("float32"), INTS, label="to-float"),
     on_both("cast", lambda x: x.astype("bool"), INTS, label="to-bool"),
     unary("identity", lambda x: x),
+    Sample("assuming", lambda x: ops.assuming(x, margin=99 - x.shape[0], what="few"), np.copy, X),
     Sample("with_sizes_of", lambda x: ops.with_sizes_of(x, x * 2), lambda x: x, X),
     Sample(
         "stop_gradient", lambda x: x * layers.stop_gradient(x), np.square, X, gradient=lambda x: [x]

@@ -53,12 +53,12 @@ def standardized(x, axes):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
 
 
-def batch_norm_in_training(x, scale, bias):
+def batch_norm_in_training(x, scale, bias, **attrs):
     running = [
         gd.parameter(name, value.astype(x.dtype), trainable=False)
         for name, value in (("mean", MEAN), ("variance", VARIANCE))
     ]
-    return ops.batch_norm(x, scale, bias, *running, momentum=0.75)
+    return ops.batch_norm(x, scale, bias, *running, momentum=0.75, **attrs)
 
 
 def attended(x, mask):
@@ -201,6 +201,20 @@ SAMPLES = [
         updates=lambda x, *_: {
             "mean": 0.75 * MEAN + 0.25 * x.mean((0, 2)),
             "variance": 0.75 * VARIANCE + 0.25 * x.var((0, 2)),
+        },
+        sizes=SIZES[1:],
+    ),
+    Sample(
+        "batch_norm",
+        lambda *inputs: batch_norm_in_training(*inputs, unbiased=True),
+        lambda x, scale, bias: standardized(x, (0, 2)) * scale[:, None] + bias[:, None],
+        real("n", 3, 7),
+        real(3),
+        real(3),
+        label="unbiased",
+        updates=lambda x, *_: {
+            "mean": 0.75 * MEAN + 0.25 * x.mean((0, 2)),
+            "variance": 0.75 * VARIANCE + 0.25 * x.var((0, 2), ddof=1),
         },
         sizes=SIZES[1:],
     ),

@@ -16,18 +16,18 @@ from graphdrop import ops
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin
-from graphdrop.ir.types import FLOAT32
+from graphdrop.ir.types import FLOAT32, as_typed
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx import graphs
 from graphdrop.onnx.importer.evaluation import Evaluator, NotKnownError
 from graphdrop.onnx.importer.files import read_tensors
-from graphdrop.onnx.importer.idioms import recognised
 from graphdrop.onnx.importer.operators import READERS
-from graphdrop.onnx.importer.operators.node import Node, as_typed
+from graphdrop.onnx.importer.operators.node import Node
 from graphdrop.onnx.importer.translating import Translator
 from graphdrop.onnx.importer.weights import Tensors
 from graphdrop.onnx.standard import ATTRIBUTES
 from graphdrop.ops.primitives.views import reshaped
+from graphdrop.transforms.idioms import recognised
 
 # A string is a tensor's name: what it becomes depends on the node that first reads it.
 Operand: TypeAlias = Variable | str
@@ -78,7 +78,9 @@ class NodeReader:
         results: Any = READERS[node.kind](node, *inputs, **_attributes(proto))
         if isinstance(results, np.ndarray):
             return [self._tensors.add(results)]
-        return [recognised(node, results)] if isinstance(results, Variable) else list(results)
+        return (
+            [recognised(node.scalar, results)] if isinstance(results, Variable) else list(results)
+        )
 
     def _translated(
         self, node: NodeProto, inputs: Sequence[Operand | None], wanted: Sequence[bool], opset: int

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphdrop import ops
 from graphdrop.ir.sizes import Dim, Shape, Size
-from graphdrop.ir.types import FLOAT32, Array, DType
+from graphdrop.ir.types import DType, as_typed
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.evaluation import Evaluator, NotKnownError
 
@@ -71,11 +71,6 @@ class Node:
         except NotKnownError:
             return None
         return None if array.dtype == object else as_typed(array)
-
-
-def as_typed(number: Array) -> Any:
-    """A one-element array as a Python number: for a float32, 0.1 and not 0.10000000149."""
-    return float(str(number.flat[0])) if number.dtype == FLOAT32 else number.item()
 
 
 def supported(name: str, value: Any, *allowed: Any) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from graphdrop import ops
 from graphdrop.ir.sizes import Shape, Size
-from graphdrop.ir.types import FLOAT64
+from graphdrop.ir.types import FLOAT64, as_typed
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.importer.operators.node import Node, as_typed
+
+# Gives the number in a constant of one element, and None for any other value.
+Scalar: TypeAlias = Callable[[Variable], Any]
 
 # For each comparison, whether it holds where its first operand is the smaller.
 _IS_BELOW = {
@@ -33,7 +36,7 @@ class Mask(NamedTuple):
         return self._replace(keep=1 - self.keep)
 
 
-def mask_of(node: Node, value: object, depth: int = _DEEPEST) -> Mask | None:
+def mask_of(scalar: Scalar, value: object, depth: int = _DEEPEST) -> Mask | None:
     """What `value` is, if it is a random mask."""
     if not (isinstance(value, Variable) and (op := value.producer) and op.inputs and depth):
         return None
@@ -42,16 +45,16 @@ def mask_of(node: Node, value: object, depth: int = _DEEPEST) -> Mask | None:
         low, high = op.inputs if _IS_BELOW[kind] else op.inputs[::-1]
         if kind is ops.less_equal and high.dtype == FLOAT64:
             return None  # How the exporter writes a mask that is not a dropout's.
-        above = _below(high, _number(node, low))
-        return above.inverted() if above else _below(low, _number(node, high))
+        above = _below(high, _number(scalar, low))
+        return above.inverted() if above else _below(low, _number(scalar, high))
     if kind is ops.floor and x.producer and x.producer.definition is ops.add:
         for draws, other in (x.producer.inputs, x.producer.inputs[::-1]):
-            if (keep := _number(node, other)) is not None and (zeros := _below(draws, 1 - keep)):
+            if (keep := _number(scalar, other)) is not None and (zeros := _below(draws, 1 - keep)):
                 return zeros.inverted()
         return None
     if kind not in (ops.cast, ops.broadcast_to, ops.reshape, ops.logical_not):
         return None
-    if (mask := mask_of(node, x, depth - 1)) is None:
+    if (mask := mask_of(scalar, x, depth - 1)) is None:
         return None
     if kind is ops.reshape:
         return mask._replace(shape=value.shape) if mask.shape == x.shape else None
@@ -69,7 +72,7 @@ def _below(draws: Variable, bound: float | None) -> Mask | None:
     return Mask(bound, draws.shape, op.attrs["stream"]) if is_unit and 0 <= bound <= 1 else None
 
 
-def _number(node: Node, value: Variable) -> float | None:
+def _number(scalar: Scalar, value: Variable) -> float | None:
     """The constant that every element of `value` is."""
     while (op := value.producer) and op.definition is ops.broadcast_to:
         value = op.inputs[0]
@@ -81,5 +84,5 @@ def _number(node: Node, value: Variable) -> float | None:
         distinct = np.unique(np.asarray(op.attrs["value"], value.dtype))
         number = as_typed(distinct) if distinct.size == 1 else None
     else:
-        number = node.scalar(value)
+        number = scalar(value)
     return float(number) if isinstance(number, int | float) else None

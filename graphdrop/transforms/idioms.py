@@ -1,6 +1,6 @@
-"""Recognises the chains that exporters write for one of our ops, so that passes and kernels see it.
+"""Recognises the chains that others write for one of our ops, so that passes and kernels see it.
 
-Each node's result is offered to the idioms as soon as it is built. A match only builds another
+An importer offers each result to the idioms as soon as it is built. A match only builds another
 op, so whatever else reads the middle of the chain still can, and what nothing reads is dropped.
 """
 
@@ -19,27 +19,26 @@ from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Shape
 from graphdrop.ir.types import FLOAT32, FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.onnx.importer.masks import Mask, mask_of
-from graphdrop.onnx.importer.operators.node import Node, filled
 from graphdrop.ops import add, cast, divide, multiply, reduce_mean, where
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
 from graphdrop.transforms.patterns import TOLERANCES, Matcher, Pattern
+from graphdrop.transforms.random_masks import Mask, Scalar, mask_of
 
 # Given what its pattern found, an idiom builds the replacement, or gives None to decline.
-# One that starts with the parameters `node` and `result` gets the node and its value too.
+# One that starts with the parameters `scalar` and `result` gets those of `recognised` too.
 Idiom: TypeAlias = Callable[..., Variable | None]
 
 _IDIOMS: list[tuple[Pattern, Idiom, bool]] = []
 
 
-def recognised(node: Node, value: Variable) -> Variable:
+def recognised(scalar: Scalar, value: Variable) -> Variable:
     """`value`, or the same computed by a named op."""
-    matcher = Matcher(node.scalar, value)
-    for pattern, build, wants_node in _ending_in(value.producer and value.producer.definition):
+    matcher = Matcher(scalar, value)
+    for pattern, build, wants_result in _ending_in(value.producer and value.producer.definition):
         for found in matcher.matches(pattern, value, {}):
-            replacement = build(node, value, **found) if wants_node else build(**found)
+            replacement = build(scalar, value, **found) if wants_result else build(**found)
             if replacement is not None and replacement.type == value.type:
                 return replacement
     return value
@@ -62,7 +61,7 @@ def _ending_in(definition: OpDef | None) -> list[tuple[Pattern, Idiom, bool]]:
 
 def idiom(pattern: Pattern) -> Callable[[Idiom], Idiom]:
     def register(build: Idiom) -> Idiom:
-        _IDIOMS.append((pattern, build, "node" in inspect.signature(build).parameters))
+        _IDIOMS.append((pattern, build, "result" in inspect.signature(build).parameters))
         return build
 
     return register
@@ -215,12 +214,14 @@ def _upscaled(value: Pattern) -> Pattern:
 
 
 @idiom(_upscaled("mask"))
-def _scaled_mask(node: Node, result: Variable, mask: Any, **scaling: Any) -> Variable | None:
+def _scaled_mask(scalar: Scalar, result: Variable, mask: Any, **scaling: Any) -> Variable | None:
     """Stochastic depth and PyTorch's Dropout2d multiply by this, which is the dropout of ones."""
-    found = mask_of(node, mask)
+    found = mask_of(scalar, mask)
     if found is None or not _restores_mean(found, result, **scaling):
         return None
-    return _masked(filled(result.shape, result.dtype, 1.0), found)
+    return mask_applied(
+        ops.fill_constant(shape=result.shape, dtype=result.dtype.name, value=1.0), found
+    )
 
 
 @idiom(
@@ -232,12 +233,12 @@ def _scaled_mask(node: Node, result: Variable, mask: Any, **scaling: Any) -> Var
     ]
 )
 def _masked_and_scaled(
-    node: Node, result: Variable, x: Any, kept: Any = None, lost: Any = None, **scaling: Any
+    scalar: Scalar, result: Variable, x: Any, kept: Any = None, lost: Any = None, **scaling: Any
 ) -> Variable | None:
     """Dropout or stochastic depth written by hand, as `x * mask / keep` in any order."""
-    mask = mask_of(node, kept if lost is None else lost)
+    mask = mask_of(scalar, kept if lost is None else lost)
     mask = mask.inverted() if mask and lost is not None else mask
-    return _masked(x, mask) if mask and _restores_mean(mask, result, **scaling) else None
+    return mask_applied(x, mask) if mask and _restores_mean(mask, result, **scaling) else None
 
 
 def _restores_mean(mask: Mask, result: Variable, keep: Any = None, factor: Any = None) -> bool:
@@ -255,7 +256,7 @@ def _is_near(chance: float, other: float, result: Variable) -> bool:
     return abs(chance - other) <= tolerance * min(1, 16 * chance)
 
 
-def _masked(
+def mask_applied(
     x: Any, mask: Mask, implementation: str = UPSCALE, *fed_rate: Variable
 ) -> Variable | None:
     if not _covers(x, mask.shape):
@@ -313,7 +314,7 @@ def _dropout(
     if not (is_unit and (is_fixed or is_fed)):
         return None
     mask = Mask(keep, uniform.shape, drawn["stream"])
-    return _masked(x, mask, implementation, *(() if is_fixed else (rate,)))
+    return mask_applied(x, mask, implementation, *(() if is_fixed else (rate,)))
 
 
 def _covers(x: Any, mask: Shape) -> bool:
