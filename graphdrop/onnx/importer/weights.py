@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -31,6 +32,8 @@ _WEIGHTS = {
     "RMSNormalization": (1,),
 }
 _STATISTICS = {"BatchNormalization": (3, 4)}
+# paddle2onnx writes parameters as Constant nodes, and only their names tell them from its own.
+_MADE_BY_PADDLE2ONNX = re.compile(r"(p2o|helper|auto)\.|#|.*\.tmp_\d")
 
 
 def _biases(nodes: Iterable[NodeProto]) -> set[str]:
@@ -72,6 +75,7 @@ class Tensors:
             if position in _WEIGHTS.get(node.op_type, ())
         }
         self._biases = _biases(nodes)
+        self._is_paddles = "PaddlePaddle" in graph.name
 
     def add(self, array: Array, is_initializer: bool = False) -> str:
         """The name for a tensor that has none of its own in the main graph."""
@@ -82,6 +86,8 @@ class Tensors:
 
     def named(self, name: str, original: str) -> str:
         """Exporters store equal weights once and copy them by Identity. They must train apart."""
+        if self._is_paddles_parameter(original):  # There it only stands for a cast.
+            return original
         self.arrays[name] = self.arrays[original]
         self._initializers.update([name] * (original in self._initializers))
         if original in self._uses:
@@ -115,9 +121,17 @@ class Tensors:
         array = self.arrays[name]
         if array.dtype.kind != "f" or not array.ndim or not array.size:
             return False
+        if self._is_paddles and name.startswith("helper.constant."):
+            return False
         is_weight = (
             name in self._in_weight_position
-            or (name in self._biases and array.ndim == 1)
+            or self._is_paddles_parameter(name)
+            or (
+                name in self._biases and (array.ndim == 1 or (self._is_paddles and array.size == 1))
+            )
             or (name in self._initializers and array.size > 1)
         )
         return is_weight and bool(np.isfinite(array).all())  # An attention mask has infinities.
+
+    def _is_paddles_parameter(self, name: str) -> bool:
+        return self._is_paddles and not _MADE_BY_PADDLE2ONNX.match(name)

@@ -112,6 +112,25 @@ def test_paddles_fc_is_one_op_with_two_parameters(body, tmp_path):
     assert (op_types(program), len(program.parameters())) == (["fc"], 2)
 
 
+def test_all_of_paddles_parameters_train_under_their_names(tmp_path):
+    model = model_of(
+        """(float[n,2,3] x) => (float[n,2,3] y) {
+            "norm.w_0" = Constant<value=float[2] {1,2}>()  gain = Constant<value=float[1] {3}>()
+            "helper.constant.0" = Constant<value=float[2] {1,1}>()
+            "helper.constant.1" = Constant<value=float[2] {0,0}>()
+            "p2o.full.0" = Constant<value=float[1] {0.5}>()
+            a = InstanceNormalization(x, "helper.constant.0", "helper.constant.1")
+            "helper.unsqueeze.0" = Unsqueeze("norm.w_0", last)  b = Mul(a, "helper.unsqueeze.0")
+            "auto.cast.0" = Identity(gain)  c = Mul(b, "auto.cast.0")
+            "auto.cast.1" = Identity(gain)  d = Add(c, "auto.cast.1")
+            y = Mul(d, "p2o.full.0") }""",
+        last=ints(1),
+    )
+    model.graph.name = "PaddlePaddle Graph in PIR mode"
+    program = assert_runs_alike(model, tmp_path, {"x": normal(4, 2, 3)})
+    assert [weight.name for weight in program.parameters()] == ["norm.w_0", "gain"]
+
+
 def test_a_dotted_size_prints_plainly_and_keeps_its_name(tmp_path):
     model = model_of("(float[n,2] x) => (float[m] y) { y = Reshape(x, flat) }", flat=ints(-1))
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "DynamicDimension.0"
