@@ -51,6 +51,7 @@ def emulated(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(cupy.machine, "is_backward", False)
+    cupy.machine.most_turns = 0
     return cupy
 
 

@@ -28,7 +28,7 @@ def build_kernel(group: Group) -> Kernel:
         limit, serial = shape[0], {axis + 1 for axis in serial}
         shape = (ceil_divide(limit, domain.chunk), domain.chunk, *shape[1:])
     origins = tuple(dict.fromkeys(node.origin for node in nodes))
-    return _collapsed(Kernel(shape, frozenset(serial), tuple(body.instructions), origins, limit))
+    return collapsed(Kernel(shape, frozenset(serial), tuple(body.instructions), origins, limit))
 
 
 def _domain_in_use(group: Group) -> Domain:
@@ -110,7 +110,7 @@ class _Body:
         return self._positions[key]
 
 
-def _collapsed(kernel: Kernel) -> Kernel:
+def collapsed(kernel: Kernel) -> Kernel:
     """Put the axes in memory's order, merge those that step as one, and drop those of size 1."""
     accesses = [instruction.access for instruction in kernel.body if instruction.access]
     limit, pinned = kernel.limit, 0 if kernel.limit is None else 2

@@ -65,8 +65,8 @@ class Layout:
         inputs = [self.views[x] for x in op.inputs]
         is_whole = not op.definition.is_primitive or op.definition in self._abilities.takes_whole
         if self._abilities.reads_float16 and (is_whole or op.definition is ops.dot):
-            widened = [x for x in op.inputs if _is_widened(x)]
-            if is_whole or len(widened) == len(inputs):
+            widened = set(filter(_is_widened, op.inputs))
+            if is_whole or widened == set(op.inputs):
                 inputs = [self._narrow(x) if x in widened else self.views[x] for x in op.inputs]
         if not is_whole:
             view = RULES[op.definition](self, op, *inputs, **op.attrs)

@@ -28,11 +28,12 @@ def _build(source, *options):
 def _launcher():
     # A fortified longjmp refuses to change stacks. PyDLL keeps Python's lock, as there is one GPU.
     path = _build((HERE / "threads.cpp").read_text(), "-O1", "-U_FORTIFY_SOURCE")
-    launch = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL).launch
+    library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
+    launch = library.launch
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     launch.argtypes = [pointer, integer, integer, pointer, integer, ctypes.c_bool]
     launch.restype = ctypes.c_char_p
-    return launch
+    return launch, ctypes.c_int64.in_dll(library, "most_turns")
 
 
 def build(source):
@@ -43,13 +44,14 @@ def build(source):
 
 class Library:
     def __init__(self, cubin):
-        self._launch, path = _launcher(), _new_path()
+        (self._launch, self._most_turns), path = _launcher(), _new_path()
         path.write_bytes(cubin)
         self._code = ctypes.CDLL(path)
         found = re.findall(rb"__launch_bounds__\(BLOCK\) (\w+)\((.*)\)", cubin)
         self.parameters = {name.decode(): text.decode().split(", ") for name, text in found}
 
     def launch(self, name, blocks, threads, arguments, is_backward):
+        """Run a kernel, and give the most turns that one of its threads took."""
         parameters = self.parameters[name]
         assert [type(argument) for argument in arguments] == [int] * len(parameters)
         assert all("*" in parameter or parameter.startswith("i64 ") for parameter in parameters)
@@ -58,3 +60,4 @@ class Library:
         values = (ctypes.c_int64 * len(arguments))(*arguments)
         fault = self._launch(self._code[name], blocks, threads, values, len(values), is_backward)
         assert fault is None, f"{name}: {fault.decode()}"
+        return self._most_turns.value

@@ -68,6 +68,8 @@ class Machine:
         self.pinned, self.process = set(), os.getpid()
         # The order in which blocks and threads take turns. No result may depend on it.
         self.is_backward = False
+        # The most turns of loops that any one thread has taken.
+        self.most_turns = 0
 
     @property
     def device_id(self):

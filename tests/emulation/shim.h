@@ -32,3 +32,10 @@ UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 BINARY(pow) BINARY(fmod)
 }
+
+// The turns of loops that the running thread has taken.
+extern long long turns;
+#ifndef THREADS_CPP
+#define for(...) for (__VA_ARGS__) if (++turns)
+#define while(condition) while (++turns, condition)
+#endif

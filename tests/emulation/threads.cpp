@@ -9,9 +9,11 @@
 
 #include <utility>
 
+#define THREADS_CPP
 #include "shim.h"
 
 Index threadIdx, blockIdx, gridDim;
+long long turns, most_turns;
 
 namespace {
 
@@ -32,8 +34,10 @@ long long arguments[MAX_ARGUMENTS];
 const char* fault;
 
 void yield(Stop stop) {
+  const long long own_turns = turns;
   last_stop = stop;
   if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
+  turns = own_turns;
 }
 
 // Every parameter is 64 bits wide, and the caller clears up those that are spare.
@@ -43,7 +47,9 @@ template <size_t... I> void call(std::index_sequence<I...>) {
 
 void thread_main() {
   for (;;) {
+    turns = 0;
     call(std::make_index_sequence<MAX_ARGUMENTS>());
+    if (turns > most_turns) most_turns = turns;
     yield(DONE);
   }
 }
@@ -104,7 +110,7 @@ unsigned short to_f16(double x) {
 extern "C" const char* launch(
     void* function, int blocks, int block_threads, long long* values, int count, bool is_backward) {
   if (count > MAX_ARGUMENTS) return "too many arguments";
-  kernel = function, gridDim.x = blocks, fault = nullptr;
+  kernel = function, gridDim.x = blocks, fault = nullptr, most_turns = 0;
   memcpy(arguments, values, count * sizeof *values);
   auto run_warp = [=](int warp) {
     Stop stop;

@@ -6,7 +6,7 @@ threads, and loop over the jobs, so that any number of blocks does them all.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -36,6 +36,9 @@ class Call(NamedTuple):
     def blocks(self) -> int:
         return min(-(-self.threads // BLOCK_THREADS), MAX_BLOCKS)
 
+    def renamed(self, others: Mapping[Buffer, Buffer]) -> Call:
+        return self._replace(buffers=[others.get(buffer, buffer) for buffer in self.buffers])
+
 
 class Writer:
     """Collects a kernel's statements."""
@@ -48,12 +51,12 @@ class Writer:
         self._lines.append("  " * self._depth + statement)
 
     @contextmanager
-    def block(self, opening: str) -> Iterator[None]:
+    def block(self, opening: str, ending: str = "") -> Iterator[None]:
         self.line(f"{opening} {{")
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line("}" + ending)
 
     def finish(self, kind: str, parameters: Iterable[str]) -> Code:
         rest = "\n".join([f"({', '.join(parameters)}) {{", *self._lines, "}\n"])

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphdrop import ops
 from graphdrop.base.interruptions import NativeCall, in_one_go
 from graphdrop.base.memory import CACHE_LINE, HOST
 from graphdrop.compiler.abilities import Abilities
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Step, TopK
+from graphdrop.compiler.allocation import Lifetime, allocate
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices import cache, placement
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
@@ -21,23 +22,25 @@ from graphdrop.devices.cuda.calling import Call, Code, module_source
 from graphdrop.devices.cuda.discovery import cupy_and_gpu_count
 from graphdrop.devices.cuda.fused import FusedKernel
 from graphdrop.devices.cuda.masks import mask_call
-from graphdrop.devices.cuda.matmul import Gemm, Product
+from graphdrop.devices.cuda.matmul import AXES_PER_SPAN, Gemm, Product
 from graphdrop.devices.cuda.memory import GpuMemory
 from graphdrop.devices.cuda.prelude import BLOCK_THREADS, OPTIONS
+from graphdrop.devices.cuda.scans import Scan
+from graphdrop.devices.cuda.scatter import Scatter
 from graphdrop.devices.cuda.topk import topk_calls
 from graphdrop.ir.sizes import Sizes
-from graphdrop.ir.types import FLOAT32, FLOAT64
+from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64
 from graphdrop.transforms.lowering import Lowered
 
 # Given the address of each buffer, what starts one step. A guard that fails returns True.
 _Action: TypeAlias = Callable[[Sequence[int]], NativeCall]
 
-# GEMM reads its two factors from the host: the product times 1, plus the old result times 0.
-_FACTORS = {dtype: np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)}
+# GEMM reads its two factors from the host: 1 for the product, and 0 or 1 for the old result.
+_FACTORS = {dtype: np.array([0, 1], dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
 class Gpu:
-    takes_whole = ()
+    takes_whole = (ops.put,)
 
     def __init__(self, cupy: ModuleType, index: int) -> None:
         self.cuda = cupy.cuda
@@ -75,42 +78,42 @@ _one_gpu_per_index = functools.cache(Gpu)
 
 class GpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Gpu) -> None:
-        super().__init__(lowered, device.memory, Abilities())
-        self._device = device
-        self._fused = {kernel: FusedKernel(kernel) for kernel in self.plan.kernels}
-        self._products = {s: Product(s) for s in self.plan.steps if isinstance(s, MatMul)}
+        abilities = Abilities(AXES_PER_SPAN, takes_whole=device.takes_whole, reads_float16=True)
+        super().__init__(lowered, device.memory, abilities)
+        self._device, self._translated = device, functools.cache(_translated)
 
     def calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call | Gemm | Guard]:
         """What `steps` come to at these sizes, in order."""
-        calls: list[Call | Gemm | Guard] = []
-        for step in steps:
-            if isinstance(step, Kernel):
-                calls += self._fused[step].calls(sizes)
-            elif isinstance(step, MatMul):
-                calls += self._products[step].calls(sizes)
-            elif isinstance(step, TopK):
-                calls += topk_calls(step, sizes)
-            else:
-                assert isinstance(step, Mask | Guard)
-                calls.append(mask_call(step, sizes) if isinstance(step, Mask) else step)
+        calls = (call for step in steps for call in self._translated(step)(sizes))
         return [call for call in calls if not isinstance(call, Call) or call.threads]
 
     def source(self, step: Step, sizes: Sizes) -> str:
         return "".join(c.code.text for c in self.calls([step], sizes) if isinstance(c, Call))
+
+    def scratch(self, calls: Sequence[Call | Gemm | Guard], sizes: Sizes) -> dict[Buffer, range]:
+        """The bytes, within one pooled block, of the buffers that `calls` add to the plan's."""
+        lives: dict[Buffer, Lifetime] = {}
+        for i, call in enumerate(calls):
+            for buffer in () if isinstance(call, Guard) else call.buffers:
+                if buffer not in self.places:
+                    lives.setdefault(buffer, Lifetime([buffer], i, i)).last = i
+        spans, end = dict[Buffer, range](), 0
+        for slot in allocate(list(lives.values()), sizes):
+            length = max(sizes[buffer.nbytes] for buffer in slot)
+            start, end = end, end + length + -length % CACHE_LINE
+            spans.update(dict.fromkeys(slot, range(start, end)))
+        return spans
 
     def _wait(self) -> None:
         self._device.memory.synchronize()
 
     def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
         device, calls = self._device, self.calls(steps, sizes)
-        launches = [call for call in calls if isinstance(call, Call)]
-        device.load(call.code for call in launches)
-        # Partial totals and copies for cuBLAS are not in the plan. They share a pooled block.
-        used = dict.fromkeys(buffer for call in launches for buffer in call.buffers)
-        scratch = [buffer for buffer in used if buffer not in self.places]
+        device.load(call.code for call in calls if isinstance(call, Call))
+        scratch = self.scratch(calls, sizes)
         places = self.places | {b: len(self.places) + i for i, b in enumerate(scratch)}
-        lengths = [sizes[b.nbytes] + -sizes[b.nbytes] % CACHE_LINE for b in scratch]
-        *offsets, scratch_bytes = itertools.accumulate(lengths, initial=0)
+        offsets = [span.start for span in scratch.values()]
+        scratch_bytes = max((span.stop for span in scratch.values()), default=0)
         actions = [_action(call, places, device) for call in calls]
         memory = device.memory
 
@@ -122,6 +125,19 @@ class GpuPlan(CompiledPlan):
                 return in_one_go([*(action(table) for action in actions), *then])
 
         return launch
+
+
+def _translated(step: Step) -> Callable[[Sizes], Sequence[Call | Gemm | Guard]]:
+    if isinstance(step, Kernel):
+        return (Scan if any(each.is_scan for each in step.body) else FusedKernel)(step).calls
+    if isinstance(step, MatMul):
+        return Product(step).calls
+    if isinstance(step, Opaque):
+        return Scatter(step).calls
+    if isinstance(step, TopK):
+        return functools.partial(topk_calls, step)
+    assert isinstance(step, Mask | Guard)
+    return lambda sizes: [mask_call(step, sizes) if isinstance(step, Mask) else step]
 
 
 def _action(call: Call | Gemm | Guard, places: dict[Buffer, int], device: Gpu) -> _Action:
@@ -145,20 +161,26 @@ def _launching(call: Call, places: dict[Buffer, int], device: Gpu) -> _Action:
 
 
 def _multiplying(gemm: Gemm, places: dict[Buffer, int], device: Gpu) -> _Action:
-    cublas, dtype = device.cuda.cublas, gemm.out.buffer.dtype
-    function = cublas.sgemmStridedBatched if dtype == FLOAT32 else cublas.dgemmStridedBatched
+    cublas, runtime, dtype = device.cuda.cublas, device.cuda.runtime, gemm.out.buffer.dtype
+    types = {FLOAT16: runtime.CUDA_R_16F, FLOAT32: runtime.CUDA_R_32F, FLOAT64: runtime.CUDA_R_64F}
+    # On float16 operands, float32 sums use the tensor cores. On float32 ones they use no TF32.
+    sums = cublas.CUBLAS_COMPUTE_32F if dtype == FLOAT32 else cublas.CUBLAS_COMPUTE_64F
     handle = device.memory.device.cublas_handle  # The calling thread's, as this binding is.
-    one = HOST.address(_FACTORS[dtype])
-    zero = one + dtype.itemsize
+    zero = HOST.address(_FACTORS[dtype])
+    one = zero + dtype.itemsize
     # cuBLAS is column-major, so it sees each matrix transposed, and computes out.T = b.T @ a.T.
-    operands = (gemm.b, gemm.a, gemm.out)
+    operands, size = (gemm.b, gemm.a, gemm.out), gemm.size
     flips = [cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in operands[:2]]
-    head = (handle, *flips, gemm.columns, gemm.rows, gemm.depth, one)
-    located = [(places[x.buffer], x.offset * dtype.itemsize, x.pitch, x.stride) for x in operands]
+    head = (handle, *flips, size.columns, size.rows, size.depth, one)
+    beta, tail = one if gemm.adds else zero, (size.batch, sums, cublas.CUBLAS_GEMM_DEFAULT)
+    located = [
+        (places[buffer], offset * buffer.dtype.itemsize, types[buffer.dtype], pitch, stride)
+        for buffer, offset, _, pitch, stride in operands
+    ]
 
     def multiply(table: Sequence[int]) -> NativeCall:
-        b, a, out = ((table[place] + offset, *steps) for place, offset, *steps in located)
-        return functools.partial(function, *head, *b, *a, zero, *out, gemm.batch)
+        b, a, out = ((table[place] + offset, *rest) for place, offset, *rest in located)
+        return functools.partial(cublas.gemmStridedBatchedEx, *head, *b, *a, beta, *out, *tail)
 
     return multiply
 

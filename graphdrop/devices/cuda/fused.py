@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import NamedTuple
 
 from graphdrop import ops
@@ -17,6 +16,9 @@ from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Size, Sizes
 from graphdrop.ir.types import BOOL, INT64, DType
 from graphdrop.ops.primitives.reductions import identity_of
+
+# Two ways to split a job into an item and a share of it, named for what neighbours differ in.
+_BY_ITEM, _BY_SHARE = "job % items, share = job / items", "job / sharers, share = job % sharers"
 
 
 class _Form(NamedTuple):
@@ -40,7 +42,7 @@ class FusedKernel:
 
     def calls(self, sizes: Sizes) -> list[Call]:
         body, phases = self._kernel.body, self._kernel.phases
-        division = self._wide if self._wide.fits(sizes) else replace(self._wide, lanes=1)
+        division = self._wide.at(sizes)
         sharing, items = division.sharing(sizes), sizes[division.items]
         partials = {
             i: Buffer("temporary", total_dtype(step), sharing.teams * items * division.lanes)
@@ -83,13 +85,13 @@ class _Renderer:
                 # A team past the end has no work, but must still meet the others at barriers.
                 code.line(f"const bool is_live = first + team.number < {jobs};")
                 code.line("const i64 job = is_live ? first + team.number : first;")
-                self.job(self.is_split, "is_live && team.member == 0")
-        elif division.owned_index is not None:
+                self.job(_BY_ITEM if self.is_split else "job", "is_live && team.member == 0")
+        elif division.overlap:
             with code.block("EACH_JOB(job, threadIdx.x, items * sharers, BLOCK)"):
-                self.job(True, "share == 0")
+                self.job(_BY_SHARE if division.overlap.is_dense else _BY_ITEM, "")
         else:
             with code.block("EACH_JOB(job, threadIdx.x, items, BLOCK)"):
-                self.job(False, "")
+                self.job("job", "")
         pointers = [self.pointer_parameter(buffer) for buffer in self.buffers]
         integers = [f"i64 {name}" for name in (*self.sizes.values(), *Sharing._fields)]
         return _Form(code.finish("fused", pointers + integers), [*self.buffers], [*self.sizes])
@@ -106,10 +108,9 @@ class _Renderer:
 
     # The loops.
 
-    def job(self, is_share: bool, is_writer: str) -> None:
+    def job(self, split: str, is_writer: str) -> None:
         """An item, or a share of one. Of the threads on it, `is_writer` picks out one."""
         kernel, division = self.kernel, self.division
-        split = "job % items, share = job / items" if is_share else "job"
         self.code.line(f"const i64 item = {split};")
         axes = division.axes(serial=False)
         self.unravel("place", "item", {axis: self.integer(division.steps(axis)) for axis in axes})
@@ -120,6 +121,8 @@ class _Renderer:
                 self.start_fold(i)
             if self.stage not in (None, number):
                 self.fold_partials(folds)
+            elif loop and division.overlap:
+                self.owners_loop(loop, *division.overlap[:2])
             elif loop:
                 self.serial_loop(loop)
             for i in folds:
@@ -153,18 +156,23 @@ class _Renderer:
             first, stride = f"share * {stride} + {first}", f"{stride} * teams"
         with self.code.block(f"for (i64 turn = {first}; turn < {turns}; turn += {stride})"):
             self.unravel("moment", "turn", extents)
-            if (index := division.owned_index) is not None:
-                early = self.needed_for(index, loop)
-                self.instructions(early)
-                self.code.line(f"if (({self.values[index]} & (sharers - 1)) != share) continue;")
-                loop = [i for i in loop if i not in early]
             self.instructions(loop)
 
-    def needed_for(self, result: int, loop: Sequence[int]) -> list[int]:
-        needed = {result}
-        for i in reversed(loop):
-            needed.update(self.kernel.body[i].arguments if i in needed else ())
-        return [i for i in loop if i in needed]
+    def owners_loop(self, loop: Sequence[int], first: int, second: int) -> None:
+        """Visit each (i, j) at which `i * first + j * second` is `share`."""
+        axes = self.division.axes(serial=True)
+        rows, columns, *_ = [self.integer(self.kernel.shape[axis]) for axis in axes] + ["1LL"]
+        self.code.line(f"const i64 beyond = share - ({rows} - 1) * {first};")
+        self.code.line(f"const i64 least = beyond > 0 ? (beyond + {second - 1}) / {second} : 0;")
+        residue = f"share % {first} * {pow(second, -1, first)} + {first} - least % {first}"
+        start, is_inside = (
+            f"least + ({residue}) % {first}",
+            f"j < {columns} && j * {second} <= share",
+        )
+        with self.code.block(f"for (i64 j = {start}; {is_inside}; j += {first})"):
+            for axis, at in zip(axes, [f"(share - j * {second}) / {first}", "j"], strict=False):
+                self.code.line(f"const i64 i{axis} = {at};")
+            self.instructions(loop)
 
     def unravel(self, name: str, number: str, extents: Mapping[int, str]) -> None:
         """Define the position on each axis of `extents` from its row-major `number`."""

@@ -4,8 +4,9 @@ An item is a position on the independent axes. One axis is the lane axis: neighb
 take neighbouring runs of it, so that their loads coalesce, and a run is one vector.
 
 Without serial axes, a thread takes an item. With them, a team within a block does, and its
-members take turns along them. If items are few and long, several teams share each. A scan, or a
-fold into memory, must keep its order, so there each element has one owner.
+members take turns along them. If items are few and long, several teams share each. A scan keeps
+its order, so one thread takes an item. Where windows add into the same elements, each of those has
+one owner, which visits the positions that lead to it.
 
 All of this depends on the sizes alone, so every GPU adds in the same order.
 """
@@ -13,7 +14,7 @@ All of this depends on the sizes alone, so every GPU adds in the same order.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from graphdrop.devices.cuda.prelude import BLOCK_THREADS, VECTOR_BYTES, WARP_THR
 from graphdrop.ir.sizes import Dim, Sizes, product
 
 # About as many as the largest GPUs hold at once. More sharing than that only adds overhead.
-_THREADS_TO_FILL = 1 << 18
+THREADS_TO_FILL = 1 << 18
 # Teams on columns stay this many abreast, so that they still read whole cache lines.
 _COLUMNS_ABREAST = 8
 _MAX_LANES = 8
@@ -37,6 +38,18 @@ class Sharing(NamedTuple):
     teams: int = 1
 
 
+class Overlap(NamedTuple):
+    """Serial position (i, j) adds into element `i * first + j * second`. The two are coprime.
+
+    With windows 2 apart and taps 1 apart, the owner of element 5 visits (2, 1), (1, 3) and (0, 5).
+    """
+
+    first: int
+    second: int
+    # Whether those elements are consecutive in memory.
+    is_dense: bool
+
+
 @dataclass(frozen=True)
 class Division:
     """One way to divide `kernel`, with `lanes` elements of `lane_axis` to a thread."""
@@ -44,18 +57,20 @@ class Division:
     kernel: Kernel
     lane_axis: int | None
     lanes: int
+    overlap: Overlap | None = None
 
     @classmethod
     def widest(cls, kernel: Kernel) -> Division:
-        """The division with the widest vectors. It suits only sizes that it `fits`."""
+        """The division with the widest vectors. `at` fits it to sizes."""
         narrow = cls(kernel, _lane_axis(kernel), 1)
         widths = [step.dtype.itemsize for step in kernel.body if narrow.is_run(step)]
         lanes = min(VECTOR_BYTES // max(widths, default=VECTOR_BYTES), _MAX_LANES)
         return cls(kernel, narrow.lane_axis, lanes)
 
-    def fits(self, sizes: Sizes) -> bool:
-        """Whether every vector is whole, and aligned in memory."""
-        return all(sizes[dim] % self.lanes == 0 for dim in self._multiples_of_lanes)
+    def at(self, sizes: Sizes) -> Division:
+        """This one for `sizes`. It has vectors only if each is whole, and aligned in memory."""
+        fits = all(sizes[dim] % self.lanes == 0 for dim in self._multiples_of_lanes)
+        return replace(self, lanes=self.lanes if fits else 1, overlap=_overlap(self.kernel, sizes))
 
     def is_run(self, step: Instruction) -> bool:
         """Whether `step` touches consecutive elements of memory along the lane axis."""
@@ -87,23 +102,12 @@ class Division:
         """Whether anything is written after the serial loops."""
         return any(self.kernel.body[i].function in WRITES for i in self.kernel.phases[-1].before)
 
-    @cached_property
-    def owned_index(self) -> int | None:
-        """The instruction whose value decides who owns a position, if owners share the work."""
-        kernel, sums = self.kernel, _sums(self.kernel)
-        if len(sums) != 1 or access_of(sums[0]).step is None:
-            return None
-        # Owners cannot wait for each other, to combine totals or to replace what all have read.
-        if self.writes_once_per_item or any(step.is_reduction for step in kernel.body):
-            return None
-        index = sums[0].arguments[-1]
-        varies = kernel.varies[index]
-        return index if varies & kernel.serial and self.lane_axis not in varies else None
-
     def sharing(self, sizes: Sizes) -> Sharing:
         items, turns = sizes[self.items], self._turns(sizes)
-        if self.owned_index is not None:
-            return Sharing(_doubled(1, BLOCK_THREADS, items, turns))
+        if self.overlap:
+            extents = sizes.of(map(self.steps, self.axes(serial=True)))
+            last = sum((n - 1) * step for n, step in zip(extents, self.overlap, strict=False))
+            return Sharing(last + 1 if turns else 0)
         if not self.has_teams:
             return Sharing()
         if self.lane_axis in self.kernel.serial:
@@ -136,12 +140,19 @@ class Division:
         return dims
 
 
-def _sums(kernel: Kernel) -> list[Instruction]:
-    return [step for step in kernel.body if step.function == "accumulate"]
+def _overlap(kernel: Kernel, sizes: Sizes) -> Overlap | None:
+    sums = [access_of(step) for step in kernel.body if step.function == "accumulate"]
+    if not sums or not kernel.serial:
+        return None
+    (target,) = sums
+    strides = [max(sizes[target.strides[axis]], 1) for axis in sorted(kernel.serial)]
+    unit = math.gcd(*strides)
+    first, second = [stride // unit for stride in strides] + [1] * (2 - len(strides))
+    return Overlap(first, second, unit == 1)
 
 
 def _is_ordered(kernel: Kernel) -> bool:
-    return bool(_sums(kernel)) or any(step.is_scan for step in kernel.body)
+    return any(step.is_scan or step.function == "accumulate" for step in kernel.body)
 
 
 def _lane_axis(kernel: Kernel) -> int | None:
@@ -160,7 +171,7 @@ def _lane_axis(kernel: Kernel) -> int | None:
 
 def _doubled(sharers: int, most: int, items: int, turns: int) -> int:
     """`sharers`, doubled while the GPU has idle threads and each would have two turns."""
-    while sharers < most and items * sharers < _THREADS_TO_FILL and turns >= 4 * sharers:
+    while sharers < most and items * sharers < THREADS_TO_FILL and turns >= 4 * sharers:
         sharers *= 2
     return sharers
 

@@ -8,6 +8,7 @@ from sweep import assert_close
 import graphdrop as gd
 from graphdrop import layers, ops
 from graphdrop.devices.cuda import calling, matmul
+from graphdrop.ir.sizes import Sizes
 
 RNG = np.random.default_rng
 
@@ -19,6 +20,14 @@ def on_gpu(program, fetches):
 def calls_of(compiled, *feeds):
     plan = compiled.executable
     return plan.calls(plan.plan.steps, compiled.feeder.convert(feeds)[1])
+
+
+def working_bytes(compiled, **symbols):
+    """The memory of a plan's temporaries, and the scratch that the GPU adds to it."""
+    plan, sizes = compiled.executable, Sizes(symbols)
+    arena = sum(max(sizes[buffer.nbytes] for buffer in slot) for slot in plan.plan.slots(sizes))
+    scratch = plan.scratch(plan.calls(plan.plan.steps, sizes), sizes)
+    return arena, max(span.stop for span in scratch.values())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
@@ -92,9 +101,78 @@ def test_sums_by_index_are_right_and_repeatable(cupy, program, jit, width):
     first, again = (scatter(values, places)[0] for _ in range(2))
     np.testing.assert_array_equal(first, again)
     np.testing.assert_allclose(first, expected, rtol=0, atol=0 if jit else 3e-5)
-    if jit:
-        *_, call, _ = calls_of(scatter, values, places)  # The last rounds the sums.
-        assert call.threads >= 256
+
+
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_runs_of_equal_indices_are_folded_across_chunks(cupy, program, reduction, is_shared):
+    x = gd.data("x", [2, "n", 3], "int64")
+    index = gd.data("i", ["n"] if is_shared else [2, "n", 3], "int32")
+    put = on_gpu(program, [ops.segment_reduce(x, index, axis=1, length=50, reduction=reduction)])
+    fold = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[reduction]
+    start = {"add": 0, "mul": 1, "max": -(2**63), "min": 2**63 - 1}[reduction]
+    for count in (0, 1, 32, 33, 64, 513, 1100):
+        values = RNG(0).integers(-9, 9, (2, count, 3)) * 2 + 1
+        for spread in (1, 3, 50):
+            places = RNG(1).integers(0, spread, Sizes({"n": count}).of(index.shape))
+            expected = np.full((2, 50, 3), start)
+            spread_out = places[:, None] if is_shared else places
+            fold.at(expected, (np.arange(2)[:, None, None], spread_out, np.arange(3)), values)
+            np.testing.assert_array_equal(put(values, places)[0], expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_overlapping_windows_are_added_at_any_stride_and_dilation(cupy, program, axis):
+    x, cases = gd.data("x", [None, None], "float64"), [(10, 5, 1), (4, 2, 3), (5, 6, 4), (3, 1, 9)]
+    views = [ops.windows(x, axis=axis, size=n, stride=s, dilation=d) for n, s, d in cases]
+    fetches = [gd.gradients(v, x, v * ops.iota(shape=v.shape, axis=-1))[0] for v in views]
+    for shape in [(19, 19), (20, 44), (45, 20)]:
+        feed = {"x": RNG(0).integers(-9, 10, shape)}
+        expected = gd.Executor(jit=False).run(program, feed, fetches)
+        np.testing.assert_equal(gd.Executor("gpu").run(program, feed, fetches), expected)
+
+
+def test_long_running_sums_go_by_chunks(cupy, program):
+    x = gd.data("x", [None, None], "int64")
+    scan = on_gpu(program, [layers.cumsum(x * 3, 0), layers.cumsum(x, 1, reverse=True)])
+    for shape in [(1, 257), (3, 20_000), (20_032, 2), (0, 300)]:
+        a = RNG(0).integers(-9, 10, shape)
+        np.testing.assert_equal(scan(a), [(a * 3).cumsum(0), a[:, ::-1].cumsum(1)[:, ::-1]])
+
+
+def strided_gradient():
+    x = gd.data("x", [2, 1, 20_000])
+    return gd.gradients(
+        ops.conv1d(x, gd.constant(np.ones((2, 1, 10), "float32")), stride=5) ** 2, x
+    )
+
+
+def scatter_onto_one_place():
+    x = gd.data("x", [20_000])
+    return [ops.scatter_add(x, (x * 0).astype("int64"), axis=0, length=100)]
+
+
+def embedding_gradient():
+    table = gd.parameter("table", np.ones((5000, 4), "float32"))
+    tokens = abs(gd.data("x", [16_384]) * 100).astype("int64")
+    return gd.gradients(ops.embedding(table, tokens) * tokens[:, None], table)
+
+
+def running_sum():
+    return [layers.cumsum(gd.data("x", [50_000]), 0)]
+
+
+@pytest.mark.parametrize(
+    "build", [strided_gradient, scatter_onto_one_place, embedding_gradient, running_sum]
+)
+def test_no_thread_takes_many_turns_and_their_order_changes_no_bit(emulated, program, build):
+    fetches, outcomes = build(), []
+    feed = {"x": RNG(0).standard_normal(program.var("x").shape)}
+    for emulated.machine.is_backward in (False, True):
+        outcomes.append(gd.Executor("gpu").run(program, feed, fetches)[0])
+    assert 0 < emulated.machine.most_turns <= 1000  # The loops over a vector's lanes count too.
+    np.testing.assert_array_equal(*outcomes)
+    assert_close(outcomes[0], gd.Executor().run(program, feed, fetches)[0])
 
 
 def test_no_bit_depends_on_the_order_or_number_of_blocks(emulated, program, monkeypatch):
@@ -154,10 +232,66 @@ def test_matrix_products_of_any_strides(cupy, program, dtype, stack):
     np.testing.assert_equal(gd.Executor("gpu").run(program, feed, fetches), expected)
 
 
-def test_a_regular_stack_is_one_call_of_cublas_and_no_copy(cupy, program):
+def test_a_stack_is_one_call_of_cublas_and_a_regular_one_needs_no_copy(cupy, program):
     x = gd.data("x", [None, 4, None, 8])
-    calls = calls_of(on_gpu(program, [layers.matmul(x, x, False, True)]), np.ones((3, 4, 5, 8)))
-    assert [type(call) for call in calls] == [matmul.Gemm]
+    heads = layers.transpose(x, [0, 2, 1, 3])
+    for a, copies in [(x, 0), (heads, 2)]:
+        calls = calls_of(on_gpu(program, [layers.matmul(a, a, False, True)]), np.ones((3, 4, 5, 8)))
+        assert [type(call) for call in calls] == [calling.Call] * copies + [matmul.Gemm]
+
+
+@pytest.mark.parametrize("most", [1, 700, 4000])
+@pytest.mark.parametrize(
+    "options",
+    [{"padding": 1}, {"stride": 2, "dilation": 2}, {"groups": 2}, {"data_format": "NHWC"}],
+    ids=str,
+)
+def test_patches_are_multiplied_in_blocks(cupy, program, monkeypatch, most, options):
+    monkeypatch.setattr(matmul, "BLOCK_ELEMENTS", most)
+    x, w = gd.data("x", [None, 6, None, 6]), gd.data("w", [4, 6 // options.get("groups", 1), 3, 3])
+    y = ops.conv2d(x, w, **options)
+    fetches = [y, *gd.gradients(y * y, [x, w])]
+    for batch in (1, 5):
+        feed = {
+            "x": RNG(0).integers(-2, 3, (batch, 6, 11, 6)),
+            "w": RNG(1).integers(-2, 3, w.shape),
+        }
+        expected = gd.Executor(jit=False).run(program, feed, fetches)
+        np.testing.assert_equal(gd.Executor("gpu").run(program, feed, fetches), expected)
+
+
+def test_a_convolutions_scratch_does_not_hold_its_patches(emulated, program):
+    x, w = gd.data("x", ["n", 64, 56, 56]), gd.data("w", [64, 64, 3, 3])
+    y = ops.conv2d(x, w, padding=1)
+    convolve = on_gpu(program, [y, *gd.gradients(y * y, [x, w])])
+    arena, scratch = working_bytes(convolve, n=128)
+    assert arena < 6 * (128 * 64 * 56 * 56 * 4)  # The patches alone are 9 times the input.
+    assert scratch < 200e6
+
+
+@pytest.mark.parametrize("kind", ["dense", "convolution"])
+def test_float16_products_take_float16_operands(emulated, program, kind):
+    x = gd.data("x", [None, 8, 8, 8], "float16")
+    y = {
+        "dense": lambda: layers.fc(layers.fc(x, 8), 8),
+        "convolution": lambda: layers.conv2d(layers.conv2d(x, 8, 3, padding=1), 8, 3, stride=2),
+        "attention": lambda: layers.scaled_dot_product_attention(*[x[:, 0]] * 3, 2, 0.5),
+    }[kind]()
+    fetches = [y, *gd.gradients(y * y, [x, *program.parameters()])]
+    feed = {"x": RNG(0).standard_normal((3, 8, 8, 8))}
+    emulated.machine.log.clear()
+    results = gd.Executor("gpu").run(program, feed, fetches)
+    assert {event for event, *_ in emulated.machine.log if "gemm" in event} == {"gemm float16"}
+    for actual, expected in zip(results, gd.Executor().run(program, feed, fetches), strict=True):
+        assert_close(actual, expected)
+
+
+def test_float16_products_are_summed_in_float32_and_rounded_once(cupy, program):
+    x, w, b = (
+        gd.data(n, s, "float16") for n, s in {"x": [8, 4096], "w": [4096, 8], "b": [8]}.items()
+    )
+    (y,) = on_gpu(program, [ops.fc(x, w, b)])(np.full(x.shape, 17), np.ones(w.shape), [-65504] * 8)
+    np.testing.assert_array_equal(y, 17 * 4096 - 65504)
 
 
 def test_a_product_too_large_for_cublas_is_refused_by_its_line(cupy, program, monkeypatch):

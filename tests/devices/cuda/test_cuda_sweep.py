@@ -5,6 +5,7 @@ Starting a compiler takes longer than a kernel does, so samples go in batches.
 
 import copy
 import functools
+import math
 import re
 
 import pytest
@@ -15,13 +16,18 @@ from support import batch, classifier
 from sweep import TOLERANCE, assert_matches_formula, assert_matches_node_by_node, with_gradients
 
 import graphdrop as gd
+from graphdrop.compiler.steps import Kernel, MatMul
 from graphdrop.devices.cuda.calling import Call, module_source
 from graphdrop.devices.cuda.device import Gpu
 from graphdrop.devices.cuda.prelude import OPTIONS
+from graphdrop.ir.sizes import Sizes
 
 BATCHES = 4
 # The samples' own sizes are all awkward ones, at which no kernel can use vectors.
 WHOLE_VECTORS = {"n": 8, "m": 16}
+LARGE = [{"n": 1, "m": 1 << 19}, {"n": 1 << 19, "m": 3}, {"n": 700, "m": 701}]
+# A step's work goes to enough threads to keep a GPU busy, or else none has more turns than this.
+BUSY_THREADS, MOST_TURNS = 1 << 15, 256
 UNUSED_VARIABLES_ARE_FINE = "--diag-suppress=177"
 GPU = gd.Executor(DEVICE := Gpu(cupy, 0))
 
@@ -88,6 +94,25 @@ def test_samples_match_their_formulas_and_the_reference_on_the_emulator(emulated
         except Exception as error:
             error.add_note(f"in the sample {sample.id}, in {dtype}")
             raise
+
+
+def work_of(step, sizes):
+    if not isinstance(step, Kernel):
+        return max(sizes[buffer.size] for buffer in step.reads + step.writes)
+    shape = sizes.of(step.shape)
+    return math.prod(shape) if step.limit is None else sizes[step.limit] * math.prod(shape[2:])
+
+
+@each_batch
+def test_at_large_sizes_no_step_is_left_to_a_few_threads(number):
+    for sample, _, program in cases_and_kernels(number)[0][1 :: len(TOLERANCE)]:
+        plan = GPU.compile(program).executable
+        steps = [step for step in plan.plan.steps if not isinstance(step, MatMul)]
+        for sizes in map(Sizes, LARGE):
+            for step in steps:
+                threads = [c.threads for c in plan.calls([step], sizes) if isinstance(c, Call)]
+                enough = min(work_of(step, sizes) // MOST_TURNS, BUSY_THREADS)
+                assert max(threads, default=0) >= enough, (sample.id, sizes.symbols, step)
 
 
 @each_batch
