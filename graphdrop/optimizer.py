@@ -238,7 +238,10 @@ class Momentum(Optimizer):
 
 
 class Adam(Optimizer):
-    """Kingma and Ba's Adam, with bias correction."""
+    """Kingma and Ba's Adam, with bias correction.
+
+    In `lazy_mode`, the rows of an `embedding(is_sparse=True)` that get no gradient do not move.
+    """
 
     def __init__(
         self,
@@ -251,8 +254,7 @@ class Adam(Optimizer):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **options)
-        if flag("lazy_mode", lazy_mode):
-            raise ValueError("every row's moments decay at every step, so leave lazy_mode out")
+        self._is_lazy = flag("lazy_mode", lazy_mode)
         self._attrs = {
             "beta1": in_range("beta1", beta1, BELOW_ONE),
             "beta2": in_range("beta2", beta2, BELOW_ONE),
@@ -266,6 +268,7 @@ class Adam(Optimizer):
         moments = step.slot("moment1"), step.slot("moment2")
         inputs = step.param, grad, *moments, step.rate, step.number, *step.master
         attrs = self._attrs | step.constraint
+        attrs["lazy_mode"] = self._is_lazy and _is_sparse_table(step.param)
         ops.adam.apply(*inputs, name=None, weight_decay=weight_decay, **attrs)
 
 
@@ -330,6 +333,11 @@ class RMSProp(Optimizer):
 # Paddle's longer names.
 SGDOptimizer, MomentumOptimizer, AdamOptimizer = SGD, Momentum, Adam
 AdagradOptimizer, RMSPropOptimizer = Adagrad, RMSProp
+
+
+def _is_sparse_table(param: Variable) -> bool:
+    lookups = (op for op in param.program.ops if op.definition is ops.embedding)
+    return any(op.inputs[0] is param and op.attrs["is_sparse"] for op in lookups)
 
 
 def losses(program: Program) -> list[Variable]:

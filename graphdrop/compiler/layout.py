@@ -11,7 +11,10 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.philox import DRAWS_PER_BLOCK, STEP_BITS
 from graphdrop.compiler.abilities import Abilities
+from graphdrop.compiler.fusion import Group
+from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
+from graphdrop.compiler.sparse_updates import RowWrite
 from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque, TopK
 from graphdrop.compiler.views import (
     BIT_GROUP,
@@ -91,6 +94,16 @@ class Layout:
             view = self._copy(view)
         view.buffer.kind = "result"
         return view
+
+    def add_row_write(self, write: RowWrite) -> None:
+        """Add these last. Nothing fuses with one, so that all reads of the old rows come first."""
+        self._origin = write.assign.origin
+        target, index, rows = (self.views[x] for x in write[:3])
+        spread = index.with_axes(index.axes + [(1, 0)] * (len(rows.shape) - 1))
+        inputs, held = (rows, spread.broadcast(rows.shape)), _held_still(target, 0, rows.shape)
+        node = Node("copy", inputs, held, Domain.over(rows.shape), self._origin, is_whole=False)
+        node.step = target.strides[0]
+        self.work.append(build_kernel(Group(node.domain, [node], {node})))
 
     @RULES.of(Kind.ELEMENTWISE)
     def _elementwise(self, op: Op, *inputs: View, **_: Any) -> View:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque, TopK
+from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, TopK
 from graphdrop.compiler.views import Buffer, View, aligned
 from graphdrop.ir.op import Origin
 from graphdrop.ir.primitive import Kind, Primitive
@@ -82,7 +82,7 @@ class Node:
         return same_strides and all(own in (1, seen) for seen, own in sizes)
 
 
-Work: TypeAlias = Node | MatMul | Mask | TopK | Guard | Opaque
+Work: TypeAlias = Node | Kernel | MatMul | Mask | TopK | Guard | Opaque
 
 
 def trimmed(shape: Shape) -> Shape:

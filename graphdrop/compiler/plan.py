@@ -11,6 +11,7 @@ from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
 from graphdrop.compiler.ordering import order_updates, split_setup
 from graphdrop.compiler.rematerialization import rematerialize
+from graphdrop.compiler.sparse_updates import with_sparse_updates
 from graphdrop.compiler.steps import Kernel, Step
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.sizes import Sizes
@@ -42,7 +43,7 @@ class Plan:
 
 
 def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
-    layout = Layout(abilities)
+    layout, (lowered, row_writes) = Layout(abilities), with_sparse_updates(lowered)
     feeds = [layout.declare(variable, "feed") for variable in lowered.feeds]
     for variable in lowered.state:
         layout.declare(variable, "state")
@@ -53,6 +54,8 @@ def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
     for op in lowered.ops:
         if op.writes:
             layout.add(op)
+    for write in row_writes:
+        layout.add_row_write(write)
     groups = fuse(rematerialize(layout.work))
     fused = [build_kernel(item) if isinstance(item, Group) else item for item in groups]
     setup, steps = split_setup(order_updates(fused), abilities.packed_size)

@@ -66,12 +66,13 @@ def embedding(
     """Each integer of `input` replaced by its row of the table NAME.w, of shape `size`.
 
     The rows make a new last axis or, as in Paddle, take the place of a last axis declared as 1.
-    `padding_idx` gives zeros. `is_sparse` and `is_distributed` only hold their places.
+    `padding_idx` gives zeros. `is_sparse` marks the table for Adam's `lazy_mode`, and
+    `is_distributed` only holds its place.
     """
     with layer("embedding", input):
         if not isinstance(size, Sequence) or len(size) != 2:
             raise TypeError(f"size must be [rows, width], got {size!r}")
-        placeholders(is_sparse=is_sparse, is_distributed=is_distributed)
+        placeholders(is_distributed=is_distributed)
         rows, width = (integer("size", item, least=1) for item in size)
         if padding_idx is not None:
             if not -rows <= integer("padding_idx", padding_idx) < rows:
@@ -79,4 +80,6 @@ def embedding(
             padding_idx %= rows
         table_name = f"{state_prefix('embedding', name)}.w"
         table = weight(param_attr, table_name, (rows, width), as_dtype(dtype), Xavier())
-        return ops.embedding(table, without_unit_axis(input), padding_idx=padding_idx, name=name)
+        return ops.embedding(
+            table, without_unit_axis(input), padding_idx=padding_idx, is_sparse=is_sparse, name=name
+        )

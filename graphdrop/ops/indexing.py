@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphdrop.base.arguments import integer
+from graphdrop.base.arguments import flag, integer
 from graphdrop.base.errors import ShapeError, blame_of, located
 from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.scope import Building, current_origin, target_graph
@@ -74,8 +74,14 @@ def scatter_add(x: Variable, index: Variable, *, axis: int, length: Dim) -> Vari
 
 
 @op(**MOVES_ELEMENTS)
-def embedding(table: Variable, ids: Variable, *, padding_idx: int | None = None) -> Variable:
-    """The row of `table` for each of `ids`. That of `padding_idx` is zeros, and does not train."""
+def embedding(
+    table: Variable, ids: Variable, *, padding_idx: int | None = None, is_sparse: bool = False
+) -> Variable:
+    """The row of `table` for each of `ids`. That of `padding_idx` is zeros, and does not train.
+
+    `is_sparse` marks the table for Adam's `lazy_mode`.
+    """
+    flag("is_sparse", is_sparse)
     if table.ndim != 2:
         raise ShapeError("the table must be a matrix")
     rows = gather(table, ids)

@@ -12,6 +12,7 @@ from graphdrop.ops.primitives.reductions import Axes, reduce_sum
 from graphdrop.ops.primitives.scalar import maximum, sqrt, where
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rates import checked_rate
+from graphdrop.ops.reductions import reduce_any
 from graphdrop.schedules import Schedule
 
 
@@ -84,10 +85,15 @@ def adam(
     beta2: float = 0.999,
     epsilon: float = 1e-8,
     weight_decay: float = 0.0,
+    lazy_mode: bool = False,
     max_norm: float | None = None,
     unit_axis: Axes = -1,
 ) -> None:
-    """Step number `step`, counted from 1, of Adam, with AdamW's decay. The rest is as in `sgd`."""
+    """Step number `step`, counted from 1, of Adam, with AdamW's decay.
+
+    In `lazy_mode`, a row whose gradient is all zeros stays as it is, and so do its moments. The
+    rest is as in `sgd`.
+    """
     # The bias corrections go into two scalars, which leaves one division per element.
     count = step.astype(FLOAT64)
     correction = sqrt(1 - in_range("beta2", beta2, BELOW_ONE) ** count)
@@ -97,7 +103,13 @@ def adam(
     square = beta2 * moment2 + (1 - beta2) * grad * grad
     decays = in_range("weight_decay", weight_decay, FINITE) > 0
     kept = 1 - learning_rate * weight_decay if decays else None
-    _descend(param, master, mean / (sqrt(square) + floor), rate, max_norm, unit_axis, kept)
+    direction = mean / (sqrt(square) + floor)
+    if flag("lazy_mode", lazy_mode):
+        moves = reduce_any(grad != 0, dim=tuple(range(1, grad.ndim)), keep_dim=True)
+        mean, square = where(moves, mean, moment1), where(moves, square, moment2)
+        direction = where(moves, direction, 0)
+        kept = None if kept is None else where(moves, kept, 1)
+    _descend(param, master, direction, rate, max_norm, unit_axis, kept)
     _update(moment1, mean)
     _update(moment2, square)
 
