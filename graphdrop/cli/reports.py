@@ -30,6 +30,7 @@ _CRITERIA = (
     ops.sigmoid_cross_entropy_with_logits,
     ops.binary_cross_entropy,
     ops.square_error_cost,
+    ops.gaussian_nll_loss,
 )
 _MOST_SUGGESTIONS = 6
 

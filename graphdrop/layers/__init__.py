@@ -38,12 +38,15 @@ from graphdrop.layers.arithmetic import scale as scale
 from graphdrop.layers.attention import multi_head_attention as multi_head_attention
 from graphdrop.layers.attention import scaled_dot_product_attention as scaled_dot_product_attention
 from graphdrop.layers.dropouts import alpha_dropout as alpha_dropout
+from graphdrop.layers.dropouts import concrete_dropout as concrete_dropout
+from graphdrop.layers.dropouts import concrete_regularizer as concrete_regularizer
 from graphdrop.layers.dropouts import drop_connect as drop_connect
 from graphdrop.layers.dropouts import drop_path as drop_path
 from graphdrop.layers.dropouts import dropout as dropout
 from graphdrop.layers.dropouts import dropout_mask as dropout_mask
 from graphdrop.layers.dropouts import gaussian_dropout as gaussian_dropout
 from graphdrop.layers.dropouts import gaussian_noise as gaussian_noise
+from graphdrop.layers.dropouts import learned_rate as learned_rate
 from graphdrop.layers.dropouts import spatial_dropout as spatial_dropout
 from graphdrop.layers.elementwise import abs as abs
 from graphdrop.layers.elementwise import acos as acos
@@ -93,6 +96,7 @@ from graphdrop.layers.losses import accuracy as accuracy
 from graphdrop.layers.losses import binary_cross_entropy as binary_cross_entropy
 from graphdrop.layers.losses import cos_sim as cos_sim
 from graphdrop.layers.losses import cross_entropy as cross_entropy
+from graphdrop.layers.losses import gaussian_nll_loss as gaussian_nll_loss
 from graphdrop.layers.losses import huber_loss as huber_loss
 from graphdrop.layers.losses import label_smooth as label_smooth
 from graphdrop.layers.losses import one_hot as one_hot

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from graphdrop import ops
+from graphdrop.base.arguments import FINITE, in_range, number
 from graphdrop.base.errors import ShapeError, unknown_name
+from graphdrop.initializer import Constant
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.formula import formula_of
+from graphdrop.ir.op import Op
 from graphdrop.ir.scope import Building
+from graphdrop.ir.sizes import product
+from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
+from graphdrop.layers import weights
 from graphdrop.layers.building import layer
+from graphdrop.ops.checks import FLOATS, common_dtype
 from graphdrop.ops.noise import SELU_FLOOR
-from graphdrop.ops.random import DOWNGRADE, UPSCALE
+from graphdrop.ops.promotion import as_variable
+from graphdrop.ops.random import DOWNGRADE, UPSCALE, mask_shape
 from graphdrop.ops.rates import Rate
 
 Axis: TypeAlias = int | Sequence[int] | None
@@ -131,6 +140,81 @@ def gaussian_noise(
     return _with_rate(ops.gaussian_noise, x, stddev, "stddev", name=name, **attrs)
 
 
+def concrete_dropout(
+    x: Variable,
+    dropout_prob: float = 0.1,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+    *,
+    axis: Axis = None,
+    temperature: float = 0.1,
+    param_attr: weights.Attr = None,
+) -> Variable:
+    """Upscaling dropout that learns its rate, from `dropout_prob` on (Gal, Hron and Kendall, 2017).
+
+    The rate is the sigmoid of the parameter NAME.logit. Add `concrete_regularizer` to the loss,
+    or training will take it to 0.
+    """
+    with layer("concrete_dropout", x):
+        if not 0 < number("dropout_prob", dropout_prob) < 1:
+            raise ValueError(f"dropout_prob must start above 0 and below 1, got {dropout_prob}")
+        start = Constant(math.log(dropout_prob / (1 - dropout_prob)))
+        dtype, prefix = (
+            max(common_dtype(FLOATS, x), FLOAT32),
+            weights.state_prefix("concrete_dropout", name),
+        )
+        logit = weights.weight(param_attr, f"{prefix}.logit", (), dtype, start)
+        attrs = {"is_test": is_test, "seed": seed, "axis": axis, "temperature": temperature}
+        return ops.concrete_dropout(x, logit, name=name, **attrs)
+
+
+def learned_rate(dropped: Variable, name: str | None = None) -> Variable:
+    """The rate of the `concrete_dropout` whose result is `dropped`."""
+    with layer("learned_rate", dropped):
+        return ops.sigmoid(_concrete(dropped).inputs[1], name=name)
+
+
+def concrete_regularizer(
+    dropped: Variable,
+    rows: float | Variable,
+    weight: Variable | None = None,
+    length_scale: float = 0.01,
+    name: str | None = None,
+) -> Variable:
+    """What a `concrete_dropout` adds to a mean negative log-likelihood over `rows` training rows.
+
+    It is (length_scale**2 * sum(weight**2) / (2 * (1 - p)) - units * entropy(p)) / rows, where
+    `weight` is that of the layer that reads `dropped`, and `units` the mask's size for one row.
+    """
+    with layer("concrete_regularizer", dropped):
+        op = _concrete(dropped)
+        if not isinstance(rows, Variable) and not number("rows", rows) > 0:
+            raise ValueError(f"rows must be above 0, got {rows}")
+        logit, mask = op.inputs[1], mask_shape(dropped.shape, op.attrs["axis"])
+        # A weight has no axis for the batch.
+        units = product(mask[0 if op.inputs[0].is_stored else 1 :])
+        entropy = ops.softplus(logit) - logit * ops.sigmoid(logit)
+        total = -entropy * as_variable(units, logit.dtype)
+        if weight is not None:
+            squares = ops.reduce_sum(ops.square(weight.astype(logit.dtype)))
+            precision = in_range("length_scale", length_scale, FINITE) ** 2
+            total += squares * (1 + ops.exp(logit)) * (precision / 2)
+        return ops.divide(total, as_variable(rows, logit.dtype), name=name)
+
+
+def _concrete(dropped: Variable) -> Op:
+    if (op := dropped.producer) is None or op.definition is not ops.concrete_dropout:
+        raise ValueError(
+            f"expected the result of concrete_dropout, but {dropped!r} is {_source(dropped)}"
+        )
+    return op
+
+
+def _source(x: Variable) -> str:
+    return f"the result of {x.producer.type}" if x.producer else f"a declared {x.kind}"
+
+
 def dropout_mask(dropped: Variable, name: str | None = None) -> Variable:
     """Where the dropout whose result is `dropped` kept its input. In test mode that is everywhere.
 
@@ -152,9 +236,9 @@ def dropout_mask(dropped: Variable, name: str | None = None) -> Variable:
             (mask,) = formula.inline(op.inputs, [mask])
             return mask if name is None else ops.identity(mask, name=name)
         if op is None or op.definition not in (ops.dropout, ops.alpha_dropout):
-            source = f"the result of {op.type}" if op else f"a declared {dropped.kind}"
             raise ValueError(
-                f"expected the result of a dropout that draws a mask, but {dropped!r} is {source}"
+                "expected the result of a dropout that keeps or drops each element, "
+                f"but {dropped!r} is {_source(dropped)}"
             )
         # The same stream draws the same bits, and the compiler draws them once.
         attrs = {key: value for key, value in op.attrs.items() if key in ops.dropout.defaults}

@@ -124,6 +124,26 @@ def cos_sim(X: Variable, Y: Variable, name: str | None = None) -> Variable:  # n
     return ops.cos_sim(X, Y, name=name)
 
 
+def gaussian_nll_loss(
+    input: Variable,
+    label: Variable,
+    variance: Variable,
+    full: bool = False,
+    epsilon: float = 1e-6,
+    name: str | None = None,
+    *,
+    beta: float = 0.0,
+) -> Variable:
+    """`(log(variance) + (input - label)**2 / variance) / 2`, elementwise, which learns the noise.
+
+    `full` adds the constant log(2 pi) / 2, and a variance below `epsilon` counts as that. `beta`
+    weighs each term by variance**beta, with no gradient: 0.5 keeps a network from giving up on
+    the rows that it fits badly at first (Seitzer et al., 2022).
+    """
+    attrs = {"full": full, "epsilon": epsilon, "beta": beta}
+    return ops.gaussian_nll_loss(input, label, variance, name=name, **attrs)
+
+
 def accuracy(
     input: Variable,
     label: Variable,

@@ -44,6 +44,7 @@ from graphdrop.ops.losses import accuracy as accuracy
 from graphdrop.ops.losses import binary_cross_entropy as binary_cross_entropy
 from graphdrop.ops.losses import cos_sim as cos_sim
 from graphdrop.ops.losses import cross_entropy as cross_entropy
+from graphdrop.ops.losses import gaussian_nll_loss as gaussian_nll_loss
 from graphdrop.ops.losses import huber_loss as huber_loss
 from graphdrop.ops.losses import label_smooth as label_smooth
 from graphdrop.ops.losses import one_hot as one_hot
@@ -54,6 +55,7 @@ from graphdrop.ops.losses import softmax_with_cross_entropy as softmax_with_cros
 from graphdrop.ops.losses import square_error_cost as square_error_cost
 from graphdrop.ops.modes import switched_rate as switched_rate
 from graphdrop.ops.noise import alpha_dropout as alpha_dropout
+from graphdrop.ops.noise import concrete_dropout as concrete_dropout
 from graphdrop.ops.noise import gaussian_dropout as gaussian_dropout
 from graphdrop.ops.noise import gaussian_noise as gaussian_noise
 from graphdrop.ops.normalization import batch_norm as batch_norm

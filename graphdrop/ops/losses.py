@@ -19,7 +19,7 @@ from graphdrop.ops.checks import (
     same_shape,
     spliced,
 )
-from graphdrop.ops.elementwise import square
+from graphdrop.ops.elementwise import square, stop_gradient
 from graphdrop.ops.indexing import check_range
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.reductions import reduce_sum
@@ -188,6 +188,30 @@ def cos_sim(x: Variable, y: Variable) -> Variable:
 def square_error_cost(input: Variable, label: Variable) -> Variable:
     """`(input - label)**2`, with the shape of `input`."""
     return square(input - matched(label, input.shape).astype(common_dtype(FLOATS, input)))
+
+
+@op
+def gaussian_nll_loss(
+    input: Variable,
+    label: Variable,
+    variance: Variable,
+    *,
+    full: bool = False,
+    epsilon: float = 1e-6,
+    beta: float = 0.0,
+) -> Variable:
+    """Each label's negative log-likelihood under a normal with the mean `input`."""
+    errors = square_error_cost(input, label)
+    common_dtype(FLOATS, input, variance)
+    if variance.ndim == input.ndim - 1 > 0:  # One for each row, as in PyTorch.
+        variance = variance[..., None]
+    same_shape(broadcast(input.shape, variance.shape), input.shape, "there are too many variances")
+    variance = check_range(variance, low=0, high=math.inf, what="variance")
+    # A variance below the floor keeps its gradient, or it could never rise again.
+    variance += stop_gradient(maximum(in_range("epsilon", epsilon, FINITE) - variance, 0))
+    loss = (log(variance) + errors / variance) * 0.5
+    loss = loss + math.log(2 * math.pi) / 2 if flag("full", full) else loss
+    return loss * stop_gradient(variance**beta) if in_range("beta", beta, 1) else loss
 
 
 @op(grad=lambda g, y, input, label, k: [None, None])

@@ -5,13 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, number
+from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.normals import standard_normal
+from graphdrop.ops.activations import sigmoid
+from graphdrop.ops.checks import FLOATS, common_dtype
+from graphdrop.ops.normals import standard_logistic, standard_normal
+from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.reductions import Axes
-from graphdrop.ops.primitives.scalar import where
+from graphdrop.ops.primitives.scalar import exp, where
+from graphdrop.ops.primitives.sources import fill_constant
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.random import Draws, dropout, same_draws
 from graphdrop.ops.rates import checked_rate
@@ -109,4 +114,43 @@ def _noise(draws: Draws, stddev: float | Variable, like: Variable) -> Variable:
     )
 
 
-FAMILY = (dropout, alpha_dropout, gaussian_dropout, gaussian_noise)
+def _concrete_gradient(g: Variable, y: Variable, x: Variable, logit: Variable, **attrs: Any) -> Any:
+    ones = fill_constant(shape=x.shape, dtype=widened(x).dtype.name, value=1.0)
+    keep = concrete_dropout(ones, logit, **{**attrs, "upscale": False})
+    # The slopes of the upscaling and of the mask. Each is 0 in test mode, where `keep` is 1.
+    slope = (widened(y) - widened(x) * keep) - widened(y) * (1 - keep) / attrs["temperature"]
+    return [concrete_dropout(g, logit, **attrs), widened(g) * slope]
+
+
+@op(grad=_concrete_gradient)
+def concrete_dropout(
+    x: Variable,
+    logit: Variable,
+    *,
+    temperature: float = 0.1,
+    is_test: bool | None = None,
+    seed: int | None = None,
+    axis: Axes = None,
+    stream: int | None = None,
+    offset: Dim = 0,
+    upscale: bool = True,
+) -> Variable:
+    """Dropout at the rate sigmoid(`logit`), with a mask that is relaxed so as to have a gradient.
+
+    As `temperature` nears 0, the mask becomes that of `dropout` on the same stream.
+    """
+    draws, upscale = Draws.of(x, seed, axis, stream, offset), flag("upscale", upscale)
+    common_dtype(FLOATS, logit)
+    if logit.shape:
+        raise ShapeError(f"the rate's logit must have the shape [], got {logit!r}")
+    if not 0 < number("temperature", temperature) <= FINITE:
+        raise ValueError(f"temperature must be finite and above 0, got {temperature}")
+    if flag("is_test", is_test):
+        return x
+    dtype = max(x.dtype, FLOAT32)
+    logit = logit.astype(dtype)
+    keep = sigmoid((standard_logistic(draws.integers(), dtype) - logit) * (1 / temperature))
+    return x * (keep * (1 + exp(logit)) if upscale else keep).astype(x.dtype)
+
+
+FAMILY = (dropout, alpha_dropout, gaussian_dropout, gaussian_noise, concrete_dropout)

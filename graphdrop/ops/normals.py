@@ -27,11 +27,20 @@ _DEGREES = {FLOAT32: 17, FLOAT64: 36}
 
 def standard_normal(draws: Variable, dtype: DType) -> Variable:
     """The normal quantile of (draw + 2**31 + 0.5) / 2**32, in float32 or float64."""
-    u = _as_fraction(draws, dtype)
-    # 1 - |u|, counted in integers: float32 could not tell the draws of the tails apart.
-    tail = _as_fraction(where(draws < 0, draws, -1 - draws) - np.iinfo(np.int32).min, dtype)
+    u, tail = _as_fraction(draws, dtype), _tail(draws, dtype)
     z = (sqrt(_SHIFT - log(tail * (2 - tail))) - _MIDDLE) * (1 / _RADIUS)
     return polynomial(z, _coefficients(_DEGREES[dtype])) * u
+
+
+def standard_logistic(draws: Variable, dtype: DType) -> Variable:
+    """The logit of the same fraction."""
+    magnitude = log(2 / _tail(draws, dtype) - 1)
+    return where(draws < 0, -magnitude, magnitude)
+
+
+def _tail(draws: Variable, dtype: DType) -> Variable:
+    """1 - |u|, counted in integers: float32 could not tell the draws of the tails apart."""
+    return _as_fraction(where(draws < 0, draws, -1 - draws) - np.iinfo(np.int32).min, dtype)
 
 
 def _as_fraction(count: Variable, dtype: DType) -> Variable:

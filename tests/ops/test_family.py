@@ -24,7 +24,9 @@ FAMILY = MASKING | {
     "gaussian_dropout": layers.gaussian_dropout,
     "gaussian_noise": layers.gaussian_noise,
 }
-each_member = pytest.mark.parametrize("layer", FAMILY.values(), ids=FAMILY)
+# Its rate is learned, so it takes only a number to start from.
+CONCRETE = {"concrete": lambda x, rate, **named: layers.concrete_dropout(x, 0.3, **named)}
+each_member = pytest.mark.parametrize("layer", (FAMILY | CONCRETE).values(), ids=FAMILY | CONCRETE)
 N = 200_000
 # Every member draws anew for each element of this shape.
 ONES = {"x": np.ones((N, 1, 1), "float32")}

@@ -1,5 +1,5 @@
 import numpy as np
-from scipy import special
+from scipy import special, stats
 from support import DOWNGRADE, UPSCALE, reference_draw, reference_mask
 
 import graphdrop as gd
@@ -120,6 +120,14 @@ SAMPLES = [
         positive("n", "m"),
         between(0.1, 1, "n", "m"),
         label="soft",
+    ),
+    Sample(
+        "gaussian_nll_loss",
+        lambda x, y, variance: layers.gaussian_nll_loss(x, y, variance, full=True),
+        lambda x, y, variance: -stats.norm.logpdf(y, x, np.sqrt(variance[:, None])),
+        real("n", 3),
+        real("n", 3),
+        positive("n"),
     ),
     Sample(
         "square_error_cost",
