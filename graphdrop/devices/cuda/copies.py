@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphdrop import ops
 from graphdrop.compiler.kernels import collapsed
-from graphdrop.compiler.steps import Access, Instruction, Kernel
+from graphdrop.compiler.steps import Access, Instruction, Kernel, Opcode
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.devices.cuda.fused import FusedKernel
 from graphdrop.ir.sizes import Shape, product
@@ -22,12 +23,20 @@ def filling(target: View, value: Any) -> FusedKernel:
 
 
 def copying(target: View, source: View) -> FusedKernel:
-    return _storing(target, Instruction("load", source.buffer.dtype, (), _access(source)))
+    return _storing(target, _load(source))
 
 
-def _storing(target: View, value: Instruction) -> FusedKernel:
-    store = Instruction("store", value.dtype, (0,), _access(target))
+def adding(target: View, source: View) -> FusedKernel:
+    return _storing(target, _load(source), "accumulate")
+
+
+def _storing(target: View, value: Instruction, opcode: Opcode = "store") -> FusedKernel:
+    store = Instruction(opcode, value.dtype, (0,), _access(target), ops.add)
     return FusedKernel(collapsed(Kernel(target.shape, frozenset(), (value, store), ())))
+
+
+def _load(source: View) -> Instruction:
+    return Instruction("load", source.buffer.dtype, (), _access(source))
 
 
 def _access(view: View) -> Access:

@@ -14,10 +14,12 @@ from graphdrop.base.interruptions import NativeCall, in_one_go
 from graphdrop.base.memory import CACHE_LINE, HOST
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.allocation import Lifetime, allocate
+from graphdrop.compiler.plan import make_plan
 from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices import cache, placement
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
+from graphdrop.devices.cuda.attention import Attention
 from graphdrop.devices.cuda.calling import Call, Code, module_source
 from graphdrop.devices.cuda.discovery import cupy_and_gpu_count
 from graphdrop.devices.cuda.fused import FusedKernel
@@ -35,12 +37,15 @@ from graphdrop.transforms.lowering import Lowered
 # Given the address of each buffer, what starts one step. A guard that fails returns True.
 _Action: TypeAlias = Callable[[Sequence[int]], NativeCall]
 
+_ABILITIES = Abilities(
+    AXES_PER_SPAN, takes_whole=(ops.put, ops.attention, ops.attention_gradient), reads_float16=True
+)
 # GEMM reads its two factors from the host: 1 for the product, and 0 or 1 for the old result.
 _FACTORS = {dtype: np.array([0, 1], dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
 class Gpu:
-    takes_whole = (ops.put,)
+    takes_whole = _ABILITIES.takes_whole
 
     def __init__(self, cupy: ModuleType, index: int) -> None:
         self.cuda = cupy.cuda
@@ -78,8 +83,7 @@ _one_gpu_per_index = functools.cache(Gpu)
 
 class GpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Gpu) -> None:
-        abilities = Abilities(AXES_PER_SPAN, takes_whole=device.takes_whole, reads_float16=True)
-        super().__init__(lowered, device.memory, abilities)
+        super().__init__(lowered, device.memory, _ABILITIES)
         self._device, self._translated = device, functools.cache(_translated)
 
     def calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call | Gemm | Guard]:
@@ -132,8 +136,10 @@ def _translated(step: Step) -> Callable[[Sizes], Sequence[Call | Gemm | Guard]]:
         return (Scan if any(each.is_scan for each in step.body) else FusedKernel)(step).calls
     if isinstance(step, MatMul):
         return Product(step).calls
-    if isinstance(step, Opaque):
+    if isinstance(step, Opaque) and step.definition is ops.put:
         return Scatter(step).calls
+    if isinstance(step, Opaque):
+        return Attention(step, lambda block: make_plan(block, _ABILITIES), _translated).calls
     if isinstance(step, TopK):
         return functools.partial(topk_calls, step)
     assert isinstance(step, Mask | Guard)

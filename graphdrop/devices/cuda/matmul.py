@@ -7,7 +7,8 @@ that way, as a convolution's overlapping patches do, is copied and multiplied a 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from graphdrop.base.errors import ShapeError, located
@@ -64,6 +65,10 @@ class Gemm(NamedTuple):
     @property
     def buffers(self) -> list[Buffer]:
         return [self.a.buffer, self.b.buffer, self.out.buffer]
+
+    def renamed(self, others: Mapping[Buffer, Buffer]) -> Gemm:
+        a, b, out = (x._replace(buffer=others.get(x.buffer, x.buffer)) for x in self[:3])
+        return self._replace(a=a, b=b, out=out)
 
 
 class _Part(NamedTuple):
@@ -135,14 +140,15 @@ class _Operand:
         name = self._names[self._is_transposed]
         for block in blocks(shape, most // length):
             kernel, symbolic = self._copy(block.axis)
-            own = {_OFFSET: block.offset(strides), _COUNT: block.length}
-            copy = Buffer("temporary", symbolic.dtype, block.size * length)
+            offset, taken = sum(map(operator.mul, block.start, strides)), math.prod(block.shape)
+            own = {_OFFSET: offset, _COUNT: block.shape[block.axis]}
+            copy = Buffer("temporary", symbolic.dtype, taken * length)
             calls = kernel.calls(Sizes({**sizes.symbols, **own}))
             yield _Part(
                 [call.renamed({symbolic: copy}) for call in calls],
                 Matrices(copy, 0, self._is_transposed, length, lines * length),
                 {"batch": block.first // lines, name: block.first % lines},
-                {"batch": max(block.size // lines, 1), name: min(block.size, lines)},
+                {"batch": max(taken // lines, 1), name: min(taken, lines)},
             )
 
     def _copy(self, axis: int) -> tuple[FusedKernel, Buffer]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import reference_mask
-from sweep import assert_close
+from sweep import assert_close, run_once
 
 import graphdrop as gd
 from graphdrop import layers, ops
@@ -269,7 +269,7 @@ def test_a_convolutions_scratch_does_not_hold_its_patches(emulated, program):
     assert scratch < 200e6
 
 
-@pytest.mark.parametrize("kind", ["dense", "convolution"])
+@pytest.mark.parametrize("kind", ["dense", "convolution", "attention"])
 def test_float16_products_take_float16_operands(emulated, program, kind):
     x = gd.data("x", [None, 8, 8, 8], "float16")
     y = {
@@ -280,7 +280,7 @@ def test_float16_products_take_float16_operands(emulated, program, kind):
     fetches = [y, *gd.gradients(y * y, [x, *program.parameters()])]
     feed = {"x": RNG(0).standard_normal((3, 8, 8, 8))}
     emulated.machine.log.clear()
-    results = gd.Executor("gpu").run(program, feed, fetches)
+    results, _ = run_once(gd.Executor("gpu"), program, feed, fetches)
     assert {event for event, *_ in emulated.machine.log if "gemm" in event} == {"gemm float16"}
     for actual, expected in zip(results, gd.Executor().run(program, feed, fetches), strict=True):
         assert_close(actual, expected)
