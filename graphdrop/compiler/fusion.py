@@ -45,7 +45,7 @@ class Group:
 
     def can_repeat(self, node: Node) -> bool:
         """Whether a smaller `node` is cheap enough to compute again at each position."""
-        return not node.domain.serial and not node.is_costly
+        return not node.domain.serial and not node.is_costly and not node.gathers
 
     @property
     def is_full(self) -> bool:
@@ -79,7 +79,8 @@ def fuse(work: Sequence[Work]) -> list[Group | Step]:
             fused.append(item)
             for buffer in item.reads:
                 uses[buffer].append(_Use(len(fused) - 1, None))
-        elif 0 not in item.target.shape and (uses[item.buffer] or _escapes(item)):
+        elif 0 not in item.target.shape and (uses[item.buffer] or item.buffer.kind != "temporary"):
+            item = _as_first_read(item, uses[item.buffer])
             position = _place(item, uses[item.buffer], fused)
             for view in item.arguments:
                 uses[view.buffer].append(_Use(position, view))
@@ -88,6 +89,12 @@ def fuse(work: Sequence[Work]) -> list[Group | Step]:
             if not item.is_whole:  # Earlier writes to the same buffer must stay earlier.
                 uses[item.buffer].append(_Use(position, None))
     return fused[::-1]
+
+
+def _as_first_read(node: Node, uses: list[_Use]) -> Node:
+    """A transpose or a reshape between two nodes need not part them."""
+    view = max(uses, key=lambda use: use.position).view if uses else None
+    return node.in_step_with(view) if view else node
 
 
 def _place(node: Node, uses: list[_Use], fused: list[Group | Step]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +24,7 @@ from graphdrop.compiler.views import (
     View,
     laid_out,
     memory_order,
+    reindexed,
     typical,
 )
 from graphdrop.ir.op import Op, Origin
@@ -43,6 +44,9 @@ CHUNK_ROWS = 32
 SCAN_CHUNK = 1024
 # In a smaller or narrower table, finding the rows that get a term costs more than it saves.
 _SPARSE_ELEMENTS, _SPARSE_WIDTH = 1 << 20, 8
+# Around fewer elements, margins are not worth kernels of their own.
+_WORTH_MARGINS = 1 << 15
+_MOST_PARTS_MOVED = 8
 
 # (layout, op, *views of its inputs, **attributes) -> the view of its result.
 RULES: Rules[Callable[..., View]] = Rules("the layout", covers=reaches_devices)
@@ -56,6 +60,8 @@ class Layout:
         self.work: list[Work] = []
         self.views: dict[Variable, View] = {}
         self._producers: dict[Buffer, Node] = {}
+        # What each concatenation's buffer is made of: its view, and each part with its place.
+        self._joined: dict[Buffer, tuple[View, list[tuple[list[Span], View]]]] = {}
         self._origin = Origin()
 
     def declare(self, variable: Variable, kind: Storage) -> Buffer:
@@ -90,7 +96,7 @@ class Layout:
     def add_result(self, variable: Variable) -> View:
         """A view of `variable` whose buffer can be handed to the user."""
         view = self.views[variable]
-        if view.buffer.kind != "temporary" or not _is_whole_buffer(view):
+        if view.buffer.kind != "temporary" or not view.is_whole or view.buffer.is_packed:
             view = self._copy(view)
         view.buffer.kind = "result"
         return view
@@ -166,20 +172,25 @@ class Layout:
     @RULES.of(ops.unslice)
     def _unslice(self, op: Op, x: View, shape: Shape, **slicing: Any) -> View:
         (y,) = op.outputs
-        out = self._zeros(y, x)
-        self._write(out.sliced(spans(shape, **slicing)), x)
+        out, inside = _temporary(y.dtype, y.shape, x), spans(shape, **slicing)
+        for margin in _margins(out, inside):
+            self._write(margin, _literal(0, y.dtype, margin.shape))
+        self._write(out.sliced(inside), x)
         return out
 
     @RULES.of(ops.concat)
     def _concat(self, op: Op, *parts: View, axis: int) -> View:
         (y,) = op.outputs
         out = _temporary(y.dtype, y.shape, *parts)
-        place = [Span(0, 1, size) for size in y.shape]
+        place, placed = [Span(0, 1, size) for size in y.shape], []
         start: Dim = 0
         for part in parts:
             place[axis] = Span(start, 1, part.shape[axis])
+            placed.append((list(place), part))
             self._write(out.sliced(place), part)
             start += part.shape[axis]
+        if not any(part.buffer in self._joined for part in parts):  # A chain would be quadratic.
+            self._joined[out.buffer] = out, placed
         return out
 
     @RULES.of(ops.overlap_add)
@@ -210,7 +221,9 @@ class Layout:
     def _taken(self, x: View, index: View, axis: int) -> View:
         """An element of `x` for each position of `index`."""
         x, shape = self._in_memory(x), index.shape
-        out, table = _temporary(x.buffer.dtype, shape), _held_still(x, axis, shape)
+        # Along one axis of an image, as in a resize, the channels stay where they are.
+        like = [x] if len(shape) == len(x.shape) > 2 else []
+        out, table = _temporary(x.buffer.dtype, shape, *like), _held_still(x, axis, shape)
         node = Node(ops.take, (index,), out, Domain.over(shape), self._origin, table=table)
         node.step = x.strides[axis]
         return self._append(node)
@@ -386,7 +399,7 @@ class Layout:
         count, source = self._abilities.axes_per_span, self._producers.get(x.buffer)
         if source and source.function == "copy" and _is_in_memory(source.arguments[0]):
             spanned = x.through(source.arguments[0], [1, 1, count, count])
-            if spanned and count > 1 and 1 in (spanned.strides[-1], spanned.strides[-1 - count]):
+            if spanned and count > 1:
                 return spanned
         has_unit_stride = any(size == 1 or stride == 1 for size, stride in x.axes[-2:])
         x = self._in_memory(x) if has_unit_stride else self._copy(x)
@@ -421,15 +434,27 @@ class Layout:
     def _compute(
         self, function: Primitive | Literal["copy"], dtype: DType, shape: Shape, *inputs: View
     ) -> View:
-        domain = Domain.over(shape)
         inputs = tuple(x.broadcast(shape) for x in inputs)
-        for x in inputs:  # What follows a reduction can run in the same kernel, after its loop.
-            source = self._producers.get(x.buffer)
-            follows = source and source.domain.serial and source.is_read_in_step_by(x)
-            if source and follows and source.domain.reduced_shape == trimmed(shape):
-                domain = source.domain
         out = _temporary(dtype, shape, *(() if function == "copy" else inputs))
-        return self._append(Node(function, inputs, out, domain, self._origin))
+        domain, target, inputs = self._after_reduction(out, inputs)
+        self._append(Node(function, inputs, target, domain, self._origin))
+        return out
+
+    def _after_reduction(
+        self, target: View, inputs: tuple[View, ...]
+    ) -> tuple[Domain, View, tuple[View, ...]]:
+        """What follows a reduction can run in the same kernel, after its loop, over its axes."""
+        for x in reversed(inputs):
+            source = self._producers.get(x.buffer)
+            if not source or not source.domain.serial or source.domain.chunk:
+                continue
+            if source.is_read_in_step_by(x) and source.domain.reduced_shape == trimmed(x.shape):
+                return source.domain, target, inputs
+            is_reduced = source.domain.reduced_shape == trimmed(source.target.shape)
+            moved = is_reduced and reindexed([target, *inputs], x, source.target)
+            if moved:
+                return source.domain, moved[0], tuple(moved[1:])
+        return Domain.over(target.shape), target, inputs
 
     def _append(self, node: Node) -> View:
         self.work.append(node)
@@ -438,10 +463,15 @@ class Layout:
         return node.target
 
     def _write(self, target: View, x: View) -> None:
-        domain, source = Domain.over(target.shape), self._producers.get(x.buffer)
-        if source and source.is_read_in_step_by(x) and trimmed(source.target.shape) == domain.shape:
-            domain = source.domain
-        self._append(Node("copy", (x,), target, domain, self._origin, is_whole=False))
+        # The parts of a concatenation go straight to their places.
+        whole, placed = self._joined.get(x.buffer, (x, []))
+        is_plain = 0 < len(placed) <= _MOST_PARTS_MOVED and target.buffer.kind == "temporary"
+        if is_plain and (moved := reindexed([target], x, whole)):
+            for place, part in placed:
+                self._write(moved[0].sliced(place), part)
+            return
+        domain, target, inputs = self._after_reduction(target, (x.broadcast(target.shape),))
+        self._append(Node("copy", inputs, target, domain, self._origin, is_whole=False))
 
     def _accumulate(
         self,
@@ -506,11 +536,6 @@ def _is_in_memory(view: View) -> bool:
     return not view.buffer.is_virtual and not view.buffer.is_packed
 
 
-def _is_whole_buffer(view: View) -> bool:
-    fills = view.offset == 0 and view.buffer.size == product(view.shape)
-    return fills and view.is_contiguous and not view.buffer.is_packed
-
-
 def _from_last(axes: Sequence[int], shape: Shape) -> frozenset[int]:
     return frozenset(axis - len(shape) for axis in axes if shape[axis] != 1)
 
@@ -531,6 +556,28 @@ def _is_sparse(shape: Shape, axis: int, count: Dim) -> bool:
 
 def _cut(x: View, axis: int, start: Dim | None, end: Dim | None, step: int = 1) -> View:
     return x.sliced(spans(x.shape, [axis], [start], [end], [step]))
+
+
+def _margins(x: View, inside: Sequence[Span]) -> Iterator[View]:
+    """Views that cover all of `x` but `inside`, and that too unless it is worth leaving out."""
+    lengths = (span.length for span in inside)
+    is_solid = all(span.step == 1 and isinstance(span.first, int) for span in inside)
+    if not is_solid or typical(product(lengths)) < max(_WORTH_MARGINS, typical(x.buffer.size) // 2):
+        yield x
+        return
+    for axis, (first, _, length) in enumerate(inside):
+        size, stride = x.axes[axis]
+        if first != 0 and size - length == 2 * first:  # Both sides at once.
+            yield x.with_axes(
+                [
+                    *x.axes[:axis],
+                    (2, (first + length) * stride),
+                    (first, stride),
+                    *x.axes[axis + 1 :],
+                ]
+            )
+        else:
+            yield from (_cut(x, axis, *ends) for ends in ((None, first), (first + length, None)))
 
 
 def _chunks(x: View, axis: int, count: Dim) -> tuple[View, View]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, TopK
-from graphdrop.compiler.views import Buffer, View, aligned
+from graphdrop.compiler.views import Buffer, View, aligned, reindexed
 from graphdrop.ir.op import Origin
 from graphdrop.ir.primitive import Kind, Primitive
 from graphdrop.ir.sizes import Dim, Shape
@@ -55,6 +55,12 @@ class Node:
         return isinstance(self.function, Primitive) and self.function.is_costly
 
     @property
+    def gathers(self) -> bool:
+        """Whether it reads scattered elements for those that it writes side by side."""
+        along = [axis for axis, stride in enumerate(self.target.strides) if stride == 1]
+        return any(x.strides[a] not in (0, 1) for x in self.arguments for a in along)
+
+    @property
     def is_ordered(self) -> bool:
         """Whether its serial axes must run strictly in order, as a reduction's need not."""
         return self.function in ("accumulate", cumsum)
@@ -80,6 +86,18 @@ class Node:
         sizes = zip(aligned(view.shape, rank, 1), aligned(self.target.shape, rank, 1), strict=True)
         same_strides = aligned(view.strides, rank) == aligned(self.target.strides, rank)
         return same_strides and all(own in (1, seen) for seen, own in sizes)
+
+    def in_step_with(self, view: View) -> Node:
+        """The same work over the axes of `view`, a reader's, if that puts the two in step."""
+        if not self.is_whole or self.domain.serial or self.is_read_in_step_by(view):
+            return self
+        views = [each.broadcast(self.target.shape) for each in (self.target, *self.views_read)]
+        if not (moved := reindexed(views, self.target, view)):
+            return self
+        table = moved.pop() if self.table else None
+        target, *arguments = moved
+        domain = Domain.over(target.shape)
+        return replace(self, arguments=tuple(arguments), target=target, table=table, domain=domain)
 
 
 Work: TypeAlias = Node | Kernel | MatMul | Mask | TopK | Guard | Opaque

@@ -61,6 +61,11 @@ class View(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.strides == row_major(self.shape)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its buffer, in order."""
+        return self.offset == 0 and self.is_contiguous and self.buffer.size == product(self.shape)
+
     def with_axes(self, axes: Sequence[tuple[Dim, Dim]], shift: Dim = 0) -> View:
         """The view with these (size, stride) axes. An axis of size 1 always has stride 0."""
         shape = tuple(size for size, _ in axes)
@@ -143,10 +148,28 @@ class View(NamedTuple):
         return None if runs else self.with_axes(axes[::-1])
 
 
+def reindexed(views: Sequence[View], old: View, new: View) -> list[View] | None:
+    """`views`, which have the shape of `old`, in that of `new`, and in step with it as before.
+
+    `new` must be `old` transposed, reshaped or broadcast, and both must fill their buffer. None if
+    they do not, or if no strides can describe one of the results.
+    """
+    new = new.with_axes([(1, 0) if stride == 0 else (size, stride) for size, stride in new.axes])
+    there, back = memory_order(old.strides), memory_order(new.strides)
+    ordered = new.transposed(back)
+    if not (old.transposed(there).is_whole and ordered.is_whole):
+        return None
+    moved = [view.transposed(there).reshaped(ordered.shape) for view in views]
+    return [view.transposed(_inverse(back)) for view in moved if view] if all(moved) else None
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 def laid_out(buffer: Buffer, shape: Shape, order: Sequence[int]) -> View:
     """The view that fills `buffer` with its axes in this order, the slowest first."""
-    back = sorted(range(len(shape)), key=order.__getitem__)
-    return View.of(buffer, tuple(shape[axis] for axis in order)).transposed(back)
+    return View.of(buffer, tuple(shape[axis] for axis in order)).transposed(_inverse(order))
 
 
 def memory_order(*strides: Shape) -> list[int]:

@@ -6,20 +6,27 @@ the result are views, so the compiler is free to read and write them in place.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import OpDef, require_equal
-from graphdrop.ir.sizes import product
+from graphdrop.ir.sizes import Dim, Shape, ceil_divide, product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, common_dtype, same_shape
-from graphdrop.ops.linear import matmul
+from graphdrop.ops.padding import padded_or_cropped
 from graphdrop.ops.primitives.products import dot
 from graphdrop.ops.primitives.reductions import reduce_sum
-from graphdrop.ops.primitives.views import moved_axis, reshaped, transpose
+from graphdrop.ops.primitives.slices import concat
+from graphdrop.ops.primitives.views import broadcast_to, moved_axis, reshaped, transpose
 from graphdrop.ops.sliding import FORMATS, Padding, PerAxis, Slide, channel_axis, slides, windowed
+
+# With more phases than this, the input's gradient is summed from patches.
+_MOST_PHASES = 16
+_FEWEST_CHANNELS_LAST = 8
 
 
 def _convolution(rank: int) -> OpDef:
@@ -39,40 +46,145 @@ def _convolution(rank: int) -> OpDef:
         image = moved_axis(x, channels, -1)
         _check_weights(image, weight, bias, integer("groups", groups, 1))
         paths = slides(image, range(1, rank + 1), weight.shape[2:], stride, dilation, padding)
+        if _is_multiplied(weight, groups):
+            steps: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+            repeated = moved_axis(_repeated(image, weight.shape[0] // groups), -1, channels)
+            inputs = (repeated, weight) if bias is None else (repeated, weight, bias)
+            return definition(
+                *inputs, groups=weight.shape[0], data_format=data_format, name=None, **steps
+            )
         taps = transpose(weight, perm=(*range(2, rank + 2), 1, 0))
         result = _filtered(_patches(image, paths), taps, groups)
         return moved_axis(result if bias is None else result + bias, -1, channels)
 
-    return OpDef(f"conv{rank}d", formula, _convolved_back)
+    definition = OpDef(f"conv{rank}d", formula, _convolved_back)
+    return definition
 
 
 def _convolved_back(
     g: Variable, y: Variable, x: Variable, weight: Variable, *bias: Variable, **attrs: Any
 ) -> list[Variable] | None:
-    """With unit strides, the input's gradient is a convolution too, and needs no patch buffer."""
-    rank, layout = x.ndim - 2, attrs["data_format"]
-    channels, (filters, depth, *window) = channel_axis(x, layout, rank), weight.shape
-    image, spatial = moved_axis(x, channels, -1), range(2, rank + 2)
+    """The input's gradient is made of convolutions too, and so needs no patch buffer."""
+    rank, groups = x.ndim - 2, attrs["groups"]
+    channels, (filters, depth, *window) = channel_axis(x, attrs["data_format"], rank), weight.shape
+    image, g = moved_axis(x, channels, -1), moved_axis(g, channels, -1)
     steps = (attrs[key] for key in ("stride", "dilation", "padding"))
     paths = slides(image, range(1, rank + 1), window, *steps)
-    margins = [path.span - 1 - side for path in paths for side in (path.before, path.after)]
-    is_plain = attrs["groups"] == 1 and all(path.stride == 1 for path in paths)
-    if not is_plain or not all(isinstance(margin, int) and margin >= 0 for margin in margins):
+    if _is_multiplied(weight, groups) or math.prod(path.stride for path in paths) > _MOST_PHASES:
         return None
-    turned = transpose(weight, perm=(1, 0, *spatial))[:, :, *[slice(None, None, -1)] * rank]
-    for_x = CONVOLUTIONS[rank - 1](g, turned, name=None, **{**attrs, "padding": margins})
-    g = moved_axis(g, channels, -1)
-    rows = product(g.shape[:-1])
-    patches = reshaped(_patches(image, paths), (rows, product(window) * depth))
-    # `g` goes first, where the zeros that ReLU and pooling leave in it can be skipped.
-    taps = matmul(reshaped(g, (rows, filters)), patches, transpose_x=True)
-    for_weight = moved_axis(reshaped(taps, (filters, *window, depth)), -1, 1)
+    phases = [_phases(path, image.shape[path.axis], g.shape[path.axis]) for path in paths]
+    if not all(phases):
+        return None
+    turned = moved_axis(reshaped(weight, (groups, filters // groups, depth, *window)), 1, 2)
+    turned = reshaped(turned, (groups * depth, filters // groups, *window))
+    parts = [_phase_back(g, turned, phase, groups) for phase in itertools.product(*phases)]
+    for_x = moved_axis(_interleaved(parts, paths, image.shape), -1, channels)
+    for_weight = _taps_back(g, _patches(image, paths), groups)
     return [for_x, for_weight, *(reduce_sum(g, dim=range(rank + 1)) for _ in bias)]
+
+
+class _Phase(NamedTuple):
+    """Every stride-th position of an axis gets its gradient from the same taps."""
+
+    taps: slice
+    dilation: int
+    # Of the result's gradient. A negative one crops.
+    margins: tuple[int, int]
+
+
+def _phases(path: Slide, length: Dim, windows: Dim) -> list[_Phase]:
+    """None at all if one has no tap, or if its margins depend on run-time sizes."""
+    surplus, phases = ceil_divide(length, path.stride) - windows, []
+    if not isinstance(path.before, int) or not isinstance(surplus, int):
+        return []
+    common = math.gcd(path.stride, path.dilation)
+    for first in range(path.before, path.before + path.stride):
+        # Through tap j, position q of this phase is in window q + (first - j * dilation) / stride.
+        taps = [j for j in range(path.size) if (first - j * path.dilation) % path.stride == 0]
+        if not taps:
+            return []
+        most, least = ((first - j * path.dilation) // path.stride for j in (taps[0], taps[-1]))
+        backward = slice(taps[-1], None, -path.stride // common)
+        phases.append(_Phase(backward, path.dilation // common, (-least, surplus + most)))
+    return phases
+
+
+def _phase_back(g: Variable, turned: Variable, phase: Sequence[_Phase], groups: int) -> Variable:
+    crops = {axis: (min(b, 0), min(a, 0)) for axis, (_, _, (b, a)) in enumerate(phase, 1)}
+    return CONVOLUTIONS[len(phase) - 1](
+        padded_or_cropped(g, crops),
+        turned[:, :, *(each.taps for each in phase)],
+        padding=[max(side, 0) for each in phase for side in each.margins],
+        dilation=[each.dilation for each in phase],
+        groups=groups,
+        data_format=FORMATS[len(phase)][1],
+        name=None,
+    )
+
+
+def _interleaved(parts: Sequence[Variable], paths: Sequence[Slide], shape: Shape) -> Variable:
+    if len(parts) == 1:
+        return reshaped(parts[0], shape)
+    y = interleaved(concat(*parts, axis=-1), [path.stride for path in paths], 1)
+    return y[:, *(slice(size) for size in shape[1:-1])]
+
+
+def interleaved(phases: Variable, strides: Sequence[int], groups: int) -> Variable:
+    """[batch, *places, groups * phases * depth] as [batch, *(places * strides), groups * depth]."""
+    (batch, *places, width), rank = phases.shape, len(strides)
+    depth = width // (groups * math.prod(strides))
+    phases = reshaped(phases, (batch, *places, groups, *strides, depth))
+    pairs = [axis for i in range(1, rank + 1) for axis in (i, i + rank + 1)]
+    lengths = [count * stride for count, stride in zip(places, strides, strict=True)]
+    return reshaped(
+        transpose(phases, perm=(0, *pairs, rank + 1, -1)), (batch, *lengths, groups * depth)
+    )
+
+
+def _taps_back(g: Variable, patches: Variable, groups: int) -> Variable:
+    """The weight's gradient."""
+    *places, filters = g.shape
+    *window, channels = patches.shape[len(places) :]
+    if groups > 1 and groups == channels:
+        spread = reshaped(g, (*places, *[1] * len(window), filters))
+        return moved_axis(reduce_sum(patches * spread, dim=range(len(places))), -1, 0)[:, None]
+    g = moved_axis(reshaped(g, (product(places), groups, filters // groups)), 0, -1)
+    # `g` goes first, where the zeros that ReLU and pooling leave in it can be skipped.
+    taps = dot(g, _by_group(patches, groups))
+    return moved_axis(reshaped(taps, (filters, *window, channels // groups)), -1, 1)
+
+
+def _is_multiplied(weight: Variable, groups: int) -> bool:
+    """Whether it is depthwise, with several filters for each channel."""
+    filters, depth = weight.shape[:2]
+    return groups > 1 and depth == 1 and isinstance(filters, int) and filters > groups
+
+
+def _repeated(image: Variable, times: Dim) -> Variable:
+    copies = broadcast_to(image[..., None], shape=(*image.shape, times))
+    return reshaped(copies, (*image.shape[:-1], image.shape[-1] * times))
+
+
+def _channels_last(x: Variable) -> Variable:
+    """`x`, with its last axis last in memory. Where it is not, no view can merge these axes."""
+    return reshaped(reshaped(x, (*x.shape[:-2], product(x.shape[-2:]))), x.shape)
 
 
 def _patches(image: Variable, paths: Sequence[Slide]) -> Variable:
     """[batch, *places, *window, channels]"""
+    channels = image.shape[-1]
+    is_deep = not isinstance(channels, int) or channels >= _FEWEST_CHANNELS_LAST
+    if is_deep and any(path.size > path.stride for path in paths):
+        image = _channels_last(image)
     return moved_axis(windowed(image, paths), len(paths) + 1, -1)
+
+
+def _by_group(patches: Variable, groups: int) -> Variable:
+    """[groups, places, window * depth]"""
+    *others, channels = patches.shape
+    places, window = others[: patches.ndim // 2], others[patches.ndim // 2 :]
+    patches = moved_axis(reshaped(patches, (*others, groups, channels // groups)), -2, 0)
+    return reshaped(patches, (groups, product(places), product(window) * (channels // groups)))
 
 
 def _check_weights(image: Variable, weight: Variable, bias: Variable | None, groups: int) -> None:
@@ -94,12 +206,11 @@ def _filtered(patches: Variable, taps: Variable, groups: int) -> Variable:
     if groups == 1:
         result = dot(reshaped(patches, (rows, columns)), reshaped(taps, (columns, filters)))
     elif depth == 1 and filters == groups:  # Each product would have a single column.
-        products = patches * reshaped(taps, (*window, filters))
+        products = patches * _channels_last(reshaped(taps, (*window, filters)))
         return reduce_sum(products, dim=range(len(places), patches.ndim - 1))
     else:
-        patches = moved_axis(reshaped(patches, (*places, *window, groups, depth)), -2, 0)
         taps = moved_axis(reshaped(taps, (columns, groups, filters // groups)), 1, 0)
-        result = moved_axis(dot(reshaped(patches, (groups, rows, columns)), taps), 0, 1)
+        result = moved_axis(dot(_by_group(patches, groups), taps), 0, 1)
     return reshaped(result, (*places, filters))
 
 

@@ -82,7 +82,15 @@ def _each_window(
     reduction: OpDef, x: Variable, paths: Sequence[Slide], pad_value: float = 0
 ) -> Variable:
     if not all(_is_tiling(path, x.shape[path.axis]) for path in paths):
-        return reduction(windowed(x, paths, pad_value), dim=range(-len(paths), 0))
+        paths, sizes = (
+            [_trimmed(path, x.shape[path.axis]) for path in paths],
+            [p.size for p in paths],
+        )
+        # A large window goes axis by axis. From the last, so that the first peak stays the first.
+        is_large = math.prod(sizes) >= 2 * sum(sizes)
+        for part in [[path] for path in reversed(paths)] if is_large else [paths]:
+            x = reduction(windowed(x, part, pad_value), dim=range(-len(part), 0))
+        return x
     # Tiles are a reshape, and so is their gradient, where that of windows has to be summed.
     x = padded(x, margins(paths), pad_value)
     covered, tiled = [slice(None)] * x.ndim, x.shape
@@ -93,6 +101,23 @@ def _each_window(
         tiled = spliced(tiled, path.axis, count, path.size)
     within = [path.axis + i for i, path in enumerate(paths, 1)]
     return reduction(reshaped(x[tuple(covered)], tiled), dim=within)
+
+
+def _trimmed(path: Slide, length: Dim) -> Slide:
+    """Without the taps that fall on padding in every window, but for one if that is all."""
+    if not isinstance(length, int) or not isinstance(path.before + path.after, int):
+        return path
+    before, after = _fixed(path.before), _fixed(path.after)
+    last_start = (before + length + after - path.span) // path.stride * path.stride
+    early = min(max(before - last_start, 0) // path.dilation, path.size - 1)
+    late = min(max(path.span - before - length, 0) // path.dilation, path.size - 1 - early)
+    if last_start < 0:
+        return path
+    return path._replace(
+        size=path.size - early - late,
+        before=before - early * path.dilation,
+        after=after - late * path.dilation,
+    )
 
 
 def _is_tiling(path: Slide, length: Dim) -> bool:

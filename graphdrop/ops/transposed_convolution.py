@@ -15,7 +15,7 @@ from graphdrop.ir.definition import OpDef, require_at_least, require_equal
 from graphdrop.ir.sizes import Dim, Shape, Size, maximum, product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, common_dtype, same_shape, shape_of
-from graphdrop.ops.convolution import CONVOLUTIONS
+from graphdrop.ops.convolution import CONVOLUTIONS, interleaved
 from graphdrop.ops.padding import padded_or_cropped
 from graphdrop.ops.primitives.products import dot
 from graphdrop.ops.primitives.views import moved_axis, overlap_add, reshaped, transpose
@@ -165,12 +165,10 @@ def _by_phases(image: Variable, weight: Variable, paths: Sequence[Slide], groups
         groups=groups,
         data_format=FORMATS[rank][1],
     )
-    batch, *places = phases.shape[:-1]
-    phases = reshaped(phases, (batch, *places, groups, *strides, depth))
-    interleaved = [axis for i in range(1, rank + 1) for axis in (i, i + rank + 1)]
     lengths = [_full_length(size, p) for size, p in zip(image.shape[1:-1], paths, strict=True)]
-    y = transpose(phases, perm=(0, *interleaved, rank + 1, -1))
-    return reshaped(y, (batch, *lengths, groups * depth))
+    return reshaped(
+        interleaved(phases, strides, groups), (image.shape[0], *lengths, groups * depth)
+    )
 
 
 TRANSPOSED_CONVOLUTIONS = tuple(map(_transposed_convolution, (1, 2, 3)))

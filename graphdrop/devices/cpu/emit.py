@@ -291,8 +291,10 @@ class Function:
 
     def settle(self, vectors: Sequence[Value], register: str) -> None:
         """Have these computed before any later load. LLVM would load early, and then spill."""
+        # The first 16 bytes fit a register on any processor, and take no instruction to get.
+        parts = ", ".join(str(v.shuffled(range(16 // v.dtype.itemsize))) for v in vectors)
         constraints = ",".join([register] * len(vectors) + ["~{memory}"])
-        self.write(f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})')
+        self.write(f'call void asm sideeffect "", "{constraints}"({parts})')
 
     def give_back(self, value: Value | None = None) -> None:
         """Return from the function."""

@@ -1,0 +1,154 @@
+"""Convolutions and pools beside their definitions, tap by tap, between guard pages.
+
+The numbers are small and whole, so their sums are exact in any order.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from fences import FencedCpu, FencedMemory
+from targets import TARGETS, each_target
+from test_matmul import whole_numbers
+
+import graphdrop as gd
+from graphdrop import ops
+from graphdrop.devices.cpu.target import host_target
+from graphdrop.ir.sizes import Sizes
+
+# Image, filters, window, groups, stride, dilation, and the padding before and after.
+CASES = {
+    "depthwise": ((2, 11, 19, 20), 20, (3, 3), 20, 1, 1, (1, 1)),
+    "depthwise, strided": ((3, 12, 23, 33), 33, (5, 3), 33, 2, 1, (2, 1)),
+    "depthwise, wide": ((2, 9, 14, 8), 8, (2, 11), 8, 1, 2, (10, 11)),
+    "depthwise, long": ((1, 1300, 9), 9, (4,), 9, 1, 1, (3, 0)),
+    "two filters a channel": ((2, 7, 9, 12), 24, (3, 3), 12, 1, 1, (1, 1)),
+    "groups": ((2, 8, 7, 12), 18, (3, 2), 3, 2, 1, (1, 0)),
+    "stride and dilation share a factor": ((2, 41, 5), 7, (5,), 1, 4, 2, (3, 2)),
+    "stride and dilation share none": ((2, 14, 13, 3), 4, (3, 4), 1, 3, 2, (2, 1)),
+    "more padding than window": ((2, 5, 6, 9), 17, (3, 3), 1, 2, 1, (4, 5)),
+    "large enough for margins": ((3, 40, 41, 8), 5, (3, 2), 1, 1, 1, (1, 2)),
+    "three dimensions": ((2, 5, 6, 7, 8), 9, (3, 3, 3), 1, 1, 1, (1, 1)),
+}
+
+
+def by_taps(x, w, g, groups, stride, dilation, padding):
+    """The result and both gradients, with channels last."""
+    rank, (filters, depth, *window) = x.ndim - 2, w.shape
+    framed = np.pad(x, [(0, 0), *[padding] * rank, (0, 0)])
+    y, for_framed, for_w = np.zeros_like(g), np.zeros_like(framed), np.zeros_like(w)
+    for tap, group in itertools.product(np.ndindex(*window), range(groups)):
+        places = [
+            slice(j * dilation, j * dilation + (n - 1) * stride + 1, stride)
+            for j, n in zip(tap, g.shape[1:-1], strict=True)
+        ]
+        seen = (slice(None), *places, slice(group * depth, (group + 1) * depth))
+        own = slice(group * filters // groups, (group + 1) * filters // groups)
+        y[..., own] += framed[seen] @ w[own, :, *tap].T
+        for_framed[seen] += g[..., own] @ w[own, :, *tap]
+        for_w[own, :, *tap] = np.tensordot(g[..., own], framed[seen], [range(rank + 1)] * 2)
+    return y, for_framed[:, *(slice(padding[0], padding[0] + n) for n in x.shape[1:-1])], for_w
+
+
+def convolution(image, filters, window, groups, stride, dilation, padding, sizes=None):
+    """A program of the result and both gradients, which is fed with channels first."""
+    rank = len(window)
+    with gd.program_guard(gd.Program()) as program:
+        x = gd.data("x", [None, image[-1], *(sizes or image[1:-1])])
+        w = gd.data("w", [filters, image[-1] // groups, *window])
+        steps = {"stride": stride, "dilation": dilation, "padding": padding * rank}
+        y = getattr(ops, f"conv{rank}d")(x, w, groups=groups, **steps)
+        program.outputs = [y, *gd.gradients(y, [x, w], gd.data("g", y.shape))]
+    return program
+
+
+def check(executor, program, image, filters, window, groups, stride, dilation, padding):
+    places = [
+        (n + sum(padding) - (k - 1) * dilation - 1) // stride + 1
+        for n, k in zip(image[1:-1], window, strict=True)
+    ]
+    x, g = whole_numbers(image), whole_numbers((image[0], *places, filters), seed=1)
+    w = whole_numbers((filters, image[-1] // groups, *window), seed=2)
+    y, for_x, for_w = by_taps(x, w, g, groups, stride, dilation, padding)
+    x, g, y, for_x = (np.moveaxis(each, -1, 1) for each in (x, g, y, for_x))
+    results = executor.run(program, {"x": x, "w": w, "g": g})
+    for actual, expected in zip(results, (y, for_x, for_w), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def fenced(target=None, at_end=True):
+    return gd.Executor(FencedCpu(target or host_target(), 3, FencedMemory(at_end)))
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_result_and_both_gradients(case):
+    program = convolution(*case)
+    for executor in (fenced(), fenced(at_end=False), gd.Executor(jit=False)):
+        check(executor, program, *case)
+
+
+@each_target
+def test_depthwise_at_run_time_sizes(target):
+    (*_, channels), *settings = CASES["depthwise"]
+    program = convolution(*CASES["depthwise"], sizes=[None, None])
+    for image in [(1, 1, 1), (2, 3, 19)]:
+        check(fenced(target), program, (*image, channels), *settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_on_every_processor(case):
+    for target in TARGETS.values():
+        check(fenced(target), convolution(*case), *case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((1, 56, 56, 96), 96, (31, 31), 96, 1, 1, (15, 15)),
+        ((1, 56, 56, 96), 96, (7, 7), 96, 2, 1, (3, 3)),
+        ((1, 40, 40, 40, 32), 32, (3, 3, 3), 1, 1, 1, (1, 1)),
+        ((1, 64, 64, 32), 32, (5, 5), 1, 2, 1, (2, 2)),
+    ],
+)
+def test_no_buffer_holds_the_patches(case):
+    executable = gd.Executor().compile(convolution(*case)).executable
+    sizes = Sizes(dict.fromkeys(executable.plan.feeds[0].size.symbols, 4))
+    largest = max(sizes[buffer.size] for buffer in executable.plan.buffers)
+    assert largest < 2.5 * 4 * np.prod(case[0])
+
+
+def test_many_terms_cost_a_depthwise_gradient_no_accuracy():
+    program = convolution((1, 1_000_000, 8), 8, (3,), 8, 1, 1, (0, 0))
+    x = np.full((1, 8, 1_000_000), 0.1, "float32")
+    feed = {"x": x, "w": np.ones((8, 1, 3)), "g": np.ones((1, 8, 999_998), "float32")}
+    (for_w,) = gd.Executor().run(program, feed, program.outputs[2:])
+    np.testing.assert_allclose(for_w, 99_999.8, rtol=3e-6)
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(5, 1, 2), (13, 1, 6), (4, 3, 1), (9, 9, 5), (1280, 1280, 0)]
+)
+def test_large_pools(kind, size, stride, padding, program):
+    x = gd.data("x", [2, 3, 7, 6])
+    settings = {"pool_size": size, "pool_stride": stride, "pool_padding": padding}
+    y = ops.pool2d(x, pool_type=kind, ceil_mode=True, **settings)
+    program.outputs = [y, *gd.gradients(y, x, gd.data("g", y.shape))]
+    image, g = whole_numbers(x.shape), whole_numbers(y.shape)
+    expected, for_image = np.zeros_like(g), np.zeros_like(image)
+    for n, c, *place in np.ndindex(y.shape):
+        seen = (
+            n,
+            c,
+            *(slice(max(i * stride - padding, 0), i * stride - padding + size) for i in place),
+        )
+        shares = np.full(image[seen].shape, 1 / image[seen].size)
+        if kind == "max":
+            shares = (np.arange(shares.size) == image[seen].argmax()).reshape(shares.shape)
+        expected[n, c, *place] = (image[seen] * shares).sum()
+        for_image[seen] += g[n, c, *place] * shares
+    run = fenced().compile(program)
+    for actual, wanted in zip(run(image, g), (expected, for_image), strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-5)
+    assert max(buffer.size for buffer in run.executable.plan.buffers) < 20 * image.size
