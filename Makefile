@@ -1,4 +1,6 @@
+SHELL := bash
 PYTHON ?= python3
+OUT ?= out
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -7,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # keep what it compiles, or each of the many processes that tests start would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-onnx clean
+.PHONY: demo test test-all lint bench bench-onnx test-gpu bench-gpu test-arm clean
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/mnist.py
@@ -28,6 +30,22 @@ bench: $(VENV)/bench.installed
 
 bench-onnx: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks.onnx_files
+
+# These two install nothing: they use $(PYTHON) as it is, on this checkout. Each is interrupted in
+# time to end within eight minutes, and keeps what it prints in $(OUT).
+define on_gpu
+mkdir -p "$(OUT)/$@"
+set -o pipefail; PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1 \
+	timeout --verbose --signal INT --kill-after 10 465 $(PYTHON) $(1) 2>&1 | tee "$(OUT)/$@/log.txt"
+endef
+
+test-gpu:
+	$(call on_gpu,-m pytest -m "gpu and not (peers or slow)" --require-gpu -v --tb short \
+		-n auto --maxprocesses 16 --dist worksteal --continue-on-collection-errors \
+		--junitxml "$(OUT)/$@/results.xml")
+
+bench-gpu:
+	$(call on_gpu,-m benchmarks.gpu --json "$(OUT)/$@/results.json")
 
 clean:
 	rm -rf $(VENV) build dist out *.egg-info

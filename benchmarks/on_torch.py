@@ -80,7 +80,7 @@ def parameters_of(work):
     """`work.weights()`, with each linear layer's transposed as PyTorch stores it."""
 
     def parameter(array, is_linear):
-        return torch.as_tensor(array.T.copy() if is_linear else array).requires_grad_()
+        return torch.nn.Parameter(torch.as_tensor(array.T.copy() if is_linear else array))
 
     return {
         name: [parameter(array, array.ndim == len(layer) == 2) for array in layer]

@@ -20,6 +20,29 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate-gpu", action="store_true", help="run the tests marked gpu on the emulator"
     )
+    parser.addoption(
+        "--require-gpu", action="store_true", help="stop without a GPU, and fail a test that skips"
+    )
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--require-gpu") and not session.config.getoption("--emulate-gpu"):
+        try:
+            gd.Executor("gpu")
+        except (ImportError, RuntimeError) as error:
+            pytest.exit(f"no GPU: {error}", pytest.ExitCode.TESTS_FAILED)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if (
+        report.skipped
+        and not hasattr(report, "wasxfail")
+        and item.config.getoption("--require-gpu")
+    ):
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
 
 
 def pytest_collection_finish():
