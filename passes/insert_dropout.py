@@ -6,16 +6,19 @@ a value and its readers: fetching the value by name still gives it whole.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
+from functools import partial
 from typing import Any, TypeAlias
 
 from graphdrop import layers
 from graphdrop.base.errors import DTypeError, unknown_name
 from graphdrop.ir.definition import OpDef
+from graphdrop.ir.op import nested_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.random import UPSCALE
+from graphdrop.rewrite.bodies import in_bodies
 
 Place: TypeAlias = OpDef | Variable | str
 
@@ -39,18 +42,54 @@ def insert_dropout(program: Program, after: Place | Iterable[Place], dropout_pro
             "run it before minimize"
         )
     places = [after] if isinstance(after, OpDef | Variable | str) else list(after)
-    chosen = {value for place in places for value in _values_at(program, place)}
-    if not chosen:
+    if not places:
         raise ValueError("after is empty: it must give a value or a type of op")
+    inside: set[Any] = {
+        kind
+        for loop in program.ops
+        for op in nested_ops(loop.body.ops if loop.body else ())
+        for kind in (op.definition, op.type, *(y.name for y in op.outputs if not y.is_temporary))
+    }
+    chosen: set[Variable] = set()
+    for place in places:
+        try:
+            chosen.update(_values_at(program, place))
+        except ValueError:
+            if place not in inside:
+                raise
+    in_loops = partial(_in_a_turn, places=inside.intersection(places), dropout_prob=dropout_prob)
+    program = in_bodies(program, in_loops)
+    return _inserted(program, set(program.fetches(chosen)), dropout_prob)
+
+
+def _in_a_turn(turn: Program, places: Set[Place], dropout_prob: Any) -> Program:
+    """The next turn reads a body's results, so those are dropped too."""
+    turn = in_bodies(turn, partial(_in_a_turn, places=places, dropout_prob=dropout_prob))
+    chosen = {
+        y
+        for op in turn.ops
+        for y in op.outputs
+        if y.dtype.kind == "f"
+        and (y.name in places or (y is op.outputs[0] and places & {op.definition, op.type}))
+    }
+    return _inserted(turn, chosen, dropout_prob, turn.outputs) if chosen else turn
+
+
+def _inserted(
+    program: Program, chosen: Set[Variable], dropout_prob: Any, outputs: Sequence[Variable] = ()
+) -> Program:
     result = program.blank(program.declarations)
     dropped: dict[Variable, Variable] = {}
+
+    def read(x: Variable) -> Variable:
+        if x in chosen and x not in dropped:
+            dropped[x] = layers.dropout(x, dropout_prob, dropout_implementation=UPSCALE)
+        return dropped.get(x, x)
+
     with Building(result, current_origin()):
         for op in program.ops:
-            for x in op.inputs:
-                if x in chosen and x not in dropped:
-                    dropped[x] = layers.dropout(x, dropout_prob, dropout_implementation=UPSCALE)
-            result.adopt(op, inputs=[dropped.get(x, x) for x in op.inputs])
-    result.keep_outputs(program.outputs, like=program)
+            result.adopt(op, inputs=[*map(read, op.inputs)])
+        result.keep_outputs([*map(read, outputs)] or program.outputs, like=program)
     return result
 
 

@@ -6,13 +6,14 @@ Left alone: an `identity` that gives an output its name, and `stop_gradient`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
+from graphdrop.ops.recurrent import RECURRENT, UPDATES, inputs_by_use
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, program_of, rule
 
 # When an op whose result has the type of its first input also has its value.
@@ -36,9 +37,11 @@ _NEUTRAL: dict[OpDef, tuple[int, tuple[int, ...]]] = {
 }
 
 
-@rule(*_IS_IDLE, *_NEUTRAL, preserves_values=True)
-def remove_identities(op: Op) -> Variable | Skip:
+@rule(*_IS_IDLE, *_NEUTRAL, *RECURRENT, preserves_values=True)
+def remove_identities(op: Op) -> Variable | Sequence[Variable] | Skip:
     """Replace an op that changes nothing by its input."""
+    if op.definition in RECURRENT:
+        return _without_idle_masks(op)
     x, (y,) = passed_on(op), op.outputs
     if x is None:
         return Skip("it changes its input")
@@ -49,6 +52,16 @@ def remove_identities(op: Op) -> Variable | Skip:
     if op.definition is ops.identity and program.is_output(y) and not can_take_the_name:
         return Skip("it gives an output its name")
     return x
+
+
+def _without_idle_masks(op: Op) -> Sequence[Variable] | Skip:
+    """A mask of ones is what is left of a recurrent layer's dropout."""
+    required, optional = inputs_by_use(op)
+    masks = ("state_mask", *UPDATES)
+    kept = {key: x for key, x in optional.items() if not (key in masks and _is_filled_with(x, 1))}
+    if len(kept) == len(optional):
+        return Skip("it has no mask of ones")
+    return op.definition.apply(*required, *kept.values(), **{**op.attrs, "given": [*kept]})
 
 
 def keeps_order(perm: tuple[int, ...]) -> bool:

@@ -7,6 +7,8 @@ Element i takes the 16-bit piece i % 8 of block i // 8 as the high half of a 32-
 the same piece of the block with TIE set as the low half. It is dropped if the draw is below
 round(p * 2**32). The low half matters once in 65,536 draws, so it is computed only then.
 
+In a loop's body, each turn has a key of its own, which `turn_key` derives from the one outside.
+
 Saved programs replay their masks from this layout: it must never change.
 """
 
@@ -38,6 +40,11 @@ def philox(block: Any, position: Any, key: Any) -> tuple[Any, Any]:
         c0, c1, c2, c3 = (q >> 32) ^ c1 ^ k0, q, (p >> 32) ^ c3 ^ k1, p
         k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
     return (c0 & _WORD) | (c1 << 32), (c2 & _WORD) | (c3 << 32)
+
+
+def turn_key(key: Any, turn: Any) -> Any:
+    """The key for row `turn` of a loop, in int64 arithmetic that wraps. Both factors are odd."""
+    return key * 0x2545F4914F6CDD1D + (turn + 1) * 0x5851F42D4C957F2D
 
 
 def threshold(rate: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphdrop.compiler.nodes import Domain, Node, Work
+from graphdrop.compiler.nodes import Domain, Node
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ops import cumsum
@@ -70,7 +70,7 @@ class _Use(NamedTuple):
     view: View | None
 
 
-def fuse(work: Sequence[Work]) -> list[Group | Step]:
+def fuse(work: Sequence[Node | Step]) -> list[Group | Step]:
     """`work` in a valid order, with its nodes in groups."""
     fused: list[Group | Step] = []
     uses: dict[Buffer, list[_Use]] = defaultdict(list)

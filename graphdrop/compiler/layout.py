@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -11,29 +12,39 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.philox import DRAWS_PER_BLOCK, STEP_BITS
 from graphdrop.compiler.abilities import Abilities
+from graphdrop.compiler.cursors import Carry, Rows, has_rows
 from graphdrop.compiler.fusion import Group
 from graphdrop.compiler.kernels import build_kernel
-from graphdrop.compiler.nodes import Domain, Node, Work, trimmed
+from graphdrop.compiler.nodes import Domain, Node, Turns, Work, trimmed
 from graphdrop.compiler.sparse_updates import RowWrite
 from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque, TopK
 from graphdrop.compiler.views import (
     BIT_GROUP,
-    TYPICAL_SIZE,
     Buffer,
     Storage,
     View,
     laid_out,
     memory_order,
     reindexed,
-    typical,
 )
+from graphdrop.ir.body import Body
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.primitive import Kind, Primitive, Rules, carried, kind_of, reaches_devices
-from graphdrop.ir.sizes import Dim, Shape, Size, ceil_divide, minimum, product
+from graphdrop.ir.sizes import (
+    TYPICAL_SIZE,
+    Dim,
+    Shape,
+    Size,
+    ceil_divide,
+    minimum,
+    product,
+    typical,
+)
 from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, INT64, DType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of, spliced
 from graphdrop.ops.primitives.indexed import COMBINERS
+from graphdrop.ops.primitives.loops import inputs_of, results_of
 from graphdrop.ops.primitives.reductions import identity_of, reduced_shape
 from graphdrop.ops.primitives.slices import Span, spans
 
@@ -48,8 +59,8 @@ _SPARSE_ELEMENTS, _SPARSE_WIDTH = 1 << 20, 8
 _WORTH_MARGINS = 1 << 15
 _MOST_PARTS_MOVED = 8
 
-# (layout, op, *views of its inputs, **attributes) -> the view of its result.
-RULES: Rules[Callable[..., View]] = Rules("the layout", covers=reaches_devices)
+# (layout, op, *views of its inputs, **attributes) -> the view of its result, or a loop's several.
+RULES: Rules[Callable[..., Any]] = Rules("the layout", covers=reaches_devices)
 
 
 class Layout:
@@ -78,8 +89,8 @@ class Layout:
             if is_whole or widened == set(op.inputs):
                 inputs = [self._narrow(x) if x in widened else self.views[x] for x in op.inputs]
         if not is_whole:
-            view = RULES[op.definition](self, op, *inputs, **op.attrs)
-            self.views.update(dict.fromkeys(op.outputs, view))
+            made = RULES[op.definition](self, op, *inputs, **op.attrs)
+            self.views.update(zip(op.outputs, made if op.body else [made], strict=False))
         else:
             self.views.update(zip(op.outputs, self._opaque(op, inputs), strict=True))
 
@@ -90,7 +101,8 @@ class Layout:
         if op.definition is ops.cast:
             return self.views[op.inputs[0]]
         if kind_of(op) is Kind.VIEW:
-            return RULES[op.definition](self, op, self._narrow(op.inputs[0]), **op.attrs)
+            view: View = RULES[op.definition](self, op, self._narrow(op.inputs[0]), **op.attrs)
+            return view
         return self._compute(ops.cast, FLOAT16, x.shape, self.views[x])
 
     def add_result(self, variable: Variable) -> View:
@@ -313,6 +325,44 @@ class Layout:
         self._write(first, _literal(0, target.buffer.dtype, first.shape))
         return _cut(target, axis, 1, None)
 
+    # Loops.
+
+    @RULES.of(ops.loop)
+    def _loop(
+        self, op: Op, *inputs: View, body: Body, length: Dim, reverse: bool, **counts: int
+    ) -> list[View]:
+        firsts, slices, wholes = inputs_of(inputs, counts)
+        own, (nexts, stacked, _) = inputs_of(body.inputs, counts), results_of(body.results, counts)
+        rows, turn = Rows(length, reverse), copy.copy(self)
+        turn.work, turn._producers = [], {}
+        turn.views = dict(zip(own.wholes, wholes, strict=True))
+        for x, stack in zip(own.stacks, slices, strict=True):
+            turn.views[x] = rows.read(stack if has_rows(stack) else self._copy(stack))
+        carries = []
+        for x, y, first in zip(own.carries, nexts, firsts, strict=True):
+            carries.append(carry := Carry(rows, x.type, keeps_all=not {x, y}.isdisjoint(stacked)))
+            self._write(carry.first, first)
+            turn.views[x] = carry.read()
+        for inner in body.ops:
+            turn.add(inner)
+        stacks: dict[Variable, View] = {}
+        for x, y, carry in zip(own.carries, nexts, carries, strict=True):
+            carry.write(turn._as_row(y, wholes))
+            stacks |= dict(zip((x, y), carry.stacks(), strict=True))
+        for y in (y for y in stacked if y not in stacks):
+            stacks[y] = rows.write(turn._as_row(y, wholes))
+        self.work.append(Turns(length, rows.cursors, turn.work, self._origin))
+        return [*(carry.last for carry in carries), *(stacks[y] for y in stacked)]
+
+    def _as_row(self, variable: Variable, outer: Sequence[View]) -> View:
+        """`variable` in a buffer that a cursor can move: if possible, the one it is made in."""
+        view = self.views[variable]
+        is_own = view.buffer.kind == "temporary" and all(view.buffer is not x.buffer for x in outer)
+        if not is_own or not view.is_whole or view.buffer.is_packed:
+            view = self._copy(view)
+        view.buffer.kind = "row"
+        return view
+
     # Steps that do not fuse.
 
     def _opaque(self, op: Op, inputs: Sequence[View]) -> tuple[View, ...]:
@@ -350,19 +400,22 @@ class Layout:
         rate: Buffer | None = None,
     ) -> View:
         (y,) = op.outputs
-        runs = product(position.shape)
-        counter = (
-            self._scalar(key),
-            self._scalar(position) if runs == 1 else self._copy(position).buffer,
-        )
+        rows = y.shape[: y.ndim - len(shape)]
+        runs = product(rows)
+        counter = [
+            self._scalar(x) if runs == 1 else self._copy(x.broadcast(rows)).buffer
+            for x in (key, position)
+        ]
         first, skipped = offset // DRAWS_PER_BLOCK, offset % DRAWS_PER_BLOCK
         size = ceil_divide(product(shape) + skipped, BIT_GROUP) * BIT_GROUP
         out = Buffer("temporary", y.dtype, runs * size, is_packed=rate is not None)
         self.work.append(
-            Mask(rate, *counter, stream << STEP_BITS, first, out, (self._origin,), runs)
+            Mask(
+                rate, counter[0], counter[1], stream << STEP_BITS, first, out, (self._origin,), runs
+            )
         )
         row = View.of(out, shape, skipped)
-        return row.with_axes([(count, size) for count in position.shape] + row.axes)
+        return row.with_axes([(n, step * size) for n, step in View.of(out, rows).axes] + row.axes)
 
     @RULES.of(ops.arg_topk)
     def _arg_topk(self, op: Op, x: View, k: Dim, axis: int, largest: bool) -> View:

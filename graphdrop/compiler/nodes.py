@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, TopK
+from graphdrop.compiler.steps import Cursor, Step
 from graphdrop.compiler.views import Buffer, View, aligned, reindexed
 from graphdrop.ir.op import Origin
 from graphdrop.ir.primitive import Kind, Primitive
@@ -100,7 +100,16 @@ class Node:
         return replace(self, arguments=tuple(arguments), target=target, table=table, domain=domain)
 
 
-Work: TypeAlias = Node | Kernel | MatMul | Mask | TopK | Guard | Opaque
+class Turns(NamedTuple):
+    """A `Loop` whose work is yet to be fused."""
+
+    length: Dim
+    cursors: list[Cursor]
+    work: list[Work]
+    origin: Origin
+
+
+Work: TypeAlias = Node | Step | Turns
 
 
 def trimmed(shape: Shape) -> Shape:

@@ -8,9 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphdrop.compiler.packing import PackedSize, pack_operands
-from graphdrop.compiler.steps import Access, Guard, Instruction, Kernel, Pack, Step
-from graphdrop.compiler.views import Buffer, View, typical
-from graphdrop.ir.sizes import symbols_in
+from graphdrop.compiler.steps import (
+    Access,
+    Cursor,
+    Guard,
+    Instruction,
+    Kernel,
+    Pack,
+    Step,
+    nested_steps,
+)
+from graphdrop.compiler.views import Buffer, View
+from graphdrop.ir.sizes import symbols_in, typical
 
 _FIXED = ("state", "constant", "derived")
 
@@ -29,6 +38,7 @@ def split_setup(steps: list[Step], packed_size: PackedSize | None) -> tuple[list
     rest: list[Step] = []
     for step in steps:
         is_setup = isinstance(step, Kernel) and _is_derived(step, writers)
+        is_setup |= isinstance(step, Pack) and _is_fixed(step.b)
         (setup if is_setup else rest).append(step)
         for buffer in step.writes if is_setup else ():
             buffer.kind = "derived"
@@ -39,6 +49,24 @@ def split_setup(steps: list[Step], packed_size: PackedSize | None) -> tuple[list
     for buffer in (buffer for step in setup for buffer in step.writes):
         buffer.kind = "derived" if buffer in kept else "temporary"
     return setup, rest
+
+
+def hoisted(
+    steps: Sequence[Step], cursors: Sequence[Cursor], packed_size: PackedSize | None
+) -> tuple[list[Step], list[Step]]:
+    """Of a loop's steps, the copying and packing that one turn can do for all, and the rest."""
+    writers = Counter(buffer for step in steps for buffer in step.writes)
+    moving = {cursor.row for cursor in cursors} | {b for b, count in writers.items() if count > 1}
+    before: list[Step] = []
+    rest: list[Step] = []
+    for step in steps:
+        is_fixed = moving.isdisjoint(step.reads + step.writes)
+        (before if is_fixed else rest).append(step)
+        moving.update(() if is_fixed else step.writes)
+    if packed_size:
+        packs, rest = pack_operands(rest, lambda b: b.buffer not in moving, packed_size)
+        before += packs
+    return before, rest
 
 
 def recipes(setup: Sequence[Step]) -> dict[Buffer, bytes]:
@@ -112,7 +140,10 @@ def _copy(source: Buffer, target: Buffer, like: Kernel) -> Kernel:
 
 def _with_early_updates(steps: list[Step]) -> list[Step]:
     """Move the optimizer's steps up, so that each gradient is used while still in the cache."""
-    last_guard = max((i for i, step in enumerate(steps) if isinstance(step, Guard)), default=-1)
+    guards = (
+        i for i, s in enumerate(steps) for each in nested_steps([s]) if isinstance(each, Guard)
+    )
+    last_guard = max(guards, default=-1)
     # Ctrl-C gets in only before the first write, so a step count waits for the first gradient.
     roles = {b: s.origins[-1].role for s in steps for b in s.writes if b.kind != "state"}
     gradients = {b for s in steps if _is_update(s) for b in s.reads if roles.get(b) == "backward"}

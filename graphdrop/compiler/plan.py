@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphdrop.compiler.abilities import Abilities
@@ -9,10 +10,12 @@ from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
-from graphdrop.compiler.ordering import order_updates, split_setup
+from graphdrop.compiler.nodes import Node, Turns, Work
+from graphdrop.compiler.ordering import hoisted, order_updates, split_setup
+from graphdrop.compiler.packing import PackedSize
 from graphdrop.compiler.rematerialization import rematerialize
 from graphdrop.compiler.sparse_updates import with_sparse_updates
-from graphdrop.compiler.steps import Kernel, Step
+from graphdrop.compiler.steps import Kernel, Loop, Step, nested_steps
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.sizes import Sizes
 from graphdrop.transforms.lowering import Lowered
@@ -33,7 +36,7 @@ class Plan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step for step in self.setup + self.steps if isinstance(step, Kernel)]
+        return [step for step in nested_steps(self.setup + self.steps) if isinstance(step, Kernel)]
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -56,7 +59,18 @@ def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
             layout.add(op)
     for write in row_writes:
         layout.add_row_write(write)
-    groups = fuse(rematerialize(layout.work))
-    fused = [build_kernel(item) if isinstance(item, Group) else item for item in groups]
+    fused = _fused(rematerialize(layout.work), abilities.packed_size)
     setup, steps = split_setup(order_updates(fused), abilities.packed_size)
     return Plan(setup, steps, feeds, results, lifetimes(steps))
+
+
+def _fused(work: Sequence[Work], packed_size: PackedSize | None) -> list[Step]:
+    items: list[Node | Step] = []
+    for item in work:
+        if isinstance(item, Turns):
+            before, steps = hoisted(_fused(item.work, packed_size), item.cursors, packed_size)
+            origins = dict.fromkeys([*(o for step in steps for o in step.origins), item.origin])
+            items += [*before, Loop(item.length, tuple(item.cursors), tuple(steps), tuple(origins))]
+        else:
+            items.append(item)
+    return [build_kernel(item) if isinstance(item, Group) else item for item in fuse(items)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphdrop.compiler.plan import Plan
-from graphdrop.compiler.steps import WRITES, Access, Kernel, Mask, MatMul, Opaque, Step
+from graphdrop.compiler.steps import WRITES, Access, Kernel, Loop, Mask, MatMul, Opaque, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.ir.printing import format_name
 from graphdrop.ir.sizes import Sizes, product
@@ -26,6 +26,8 @@ def summary(step: Step, sizes: Sizes) -> str:
     if isinstance(step, Opaque):
         shapes = (",".join(map(str, sizes.of(x.shape))) for x in step.inputs if x.shape)
         return f"{step.definition.name} [{'] ['.join(shapes)}]"
+    if isinstance(step, Loop):
+        return f"loop of {sizes[step.length]} turns"
     return type(step).__name__.lower()
 
 
@@ -37,6 +39,14 @@ class PlanPrinter:
         self._names = {buffer: _name(buffer, place) for place, buffer in enumerate(plan.buffers)}
 
     def lines(self, step: Step) -> Iterator[str]:
+        if isinstance(step, Loop):
+            yield from (
+                f"{self._names[c.row]} moves through {self._names[c.base]}" for c in step.cursors
+            )
+            for inner in step.steps:
+                yield summary(inner, self._sizes)
+                yield from (f"    {line}" for line in self.lines(inner))
+            return
         if not isinstance(step, Kernel):
             reads, writes = (map(self._names.__getitem__, b) for b in (step.reads, step.writes))
             yield " <- ".join(filter(None, [", ".join(writes), ", ".join(reads)]))

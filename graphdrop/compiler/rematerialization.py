@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from graphdrop.compiler.nodes import Node, Work
 from graphdrop.compiler.steps import MatMul
-from graphdrop.compiler.views import Buffer, View, typical
+from graphdrop.compiler.views import Buffer, View
 from graphdrop.ir.op import Origin
+from graphdrop.ir.sizes import typical
 
 # For fewer elements, the extra kernel costs more than the memory is worth.
 _FEWEST_ELEMENTS = 1 << 18

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.compiler.views import typical
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.primitive import Kind, Primitive, kind_of
 from graphdrop.ir.scope import Building
-from graphdrop.ir.sizes import Dim, Size, product
+from graphdrop.ir.sizes import Dim, Size, product, typical
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.reductions import identity_of

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -233,7 +233,7 @@ class Mask:
 
     The others hold one element each: float64, int64, and int64 to which `stream` is added.
     With no `rate`, `out` gets the draws themselves as int32, with their top bit flipped.
-    With several `runs`, `position` holds an element for each, and `out` a row for each.
+    With several `runs`, `key` and `position` hold an element for each, and `out` a row for each.
     A row is a whole number of BIT_GROUPs of elements.
     """
 
@@ -315,4 +315,45 @@ class Opaque:
         return [view.buffer for view in self.outputs]
 
 
-Step = Kernel | MatMul | Pack | Mask | TopK | Guard | Opaque
+class Cursor(NamedTuple):
+    """In turn t, `row` starts `first + t * step` bytes into `base`. If it `alternates`, t % 2."""
+
+    row: Buffer
+    base: Buffer
+    first: Dim
+    step: Dim
+    alternates: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs `steps` `length` times, with the cursors moved before each turn. None writes state."""
+
+    length: Dim
+    cursors: tuple[Cursor, ...]
+    steps: tuple[Step, ...]
+    origins: tuple[Origin, ...]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        inner = {buffer for step in self.steps for buffer in step.writes}
+        read = [*(c.base for c in self.cursors), *(b for step in self.steps for b in step.reads)]
+        return list(dict.fromkeys(b for b in read if b not in inner and b.kind != "row"))
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        """Its own temporaries and rows too, so that each has a place while it runs."""
+        inner = dict.fromkeys(buffer for step in self.steps for buffer in step.writes)
+        filled = [c.base for c in self.cursors if c.row in inner]
+        return list(dict.fromkeys([*filled, *inner, *(c.row for c in self.cursors)]))
+
+
+Step = Kernel | MatMul | Pack | Mask | TopK | Guard | Opaque | Loop
+
+
+def nested_steps(steps: Iterable[Step]) -> Iterator[Step]:
+    """`steps`, each loop followed by its own, to any depth."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from nested_steps(step.steps)

@@ -7,19 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from graphdrop.ir.sizes import Dim, Shape, maximum, minimum, product, substitute
+from graphdrop.ir.sizes import (
+    Dim,
+    Shape,
+    maximum,
+    minimum,
+    product,
+    typical,
+)
 from graphdrop.ir.types import DType
 from graphdrop.ops.primitives.slices import Span
 
 # Masks are drawn in whole groups of this many elements.
 BIT_GROUP = 256
-# What a run-time size is taken to be where no feed gives it.
-TYPICAL_SIZE = 64
-
 # "literal" and "index" take no memory: every element is `source`, or is its own position.
 # "derived" is computed from weights alone, and kept until they change.
+# "row" is the part of another buffer that a loop's turn works on.
 Storage = Literal[
-    "feed", "state", "constant", "derived", "host", "temporary", "result", "literal", "index"
+    "feed", "state", "constant", "derived", "host", "temporary", "result", "literal", "index", "row"
 ]
 
 
@@ -182,13 +187,6 @@ def memory_order(*strides: Shape) -> list[int]:
     for stride in chosen:
         sizes.append(abs(typical(stride)) or sizes[-1])
     return sorted(range(len(chosen)), key=lambda axis: -sizes[axis + 1])
-
-
-def typical(size: Dim) -> int:
-    """`size` with a middling value for each run-time size, to compare others with."""
-    if isinstance(size, int):
-        return size
-    return int(substitute(size, dict.fromkeys(size.symbols, TYPICAL_SIZE)))
 
 
 def _within(bound: Dim, size: Dim) -> Dim:

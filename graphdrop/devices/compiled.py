@@ -24,7 +24,7 @@ from graphdrop.compiler.plan import make_plan
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.interpreter import Interpreter
-from graphdrop.ir.op import needed_ops
+from graphdrop.ir.op import needed_ops, nested_ops
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.state import Pin, State
@@ -250,8 +250,8 @@ class CompiledPlan(ABC):
     def _explain_failure(self, feeds: Sequence[Array], sizes: Sizes, run: Run) -> NoReturn:
         """Kernels only report that a check failed. The reference says which, and on what."""
         lowered = as_primitives(self._lowered)
-        guards = [op for op in lowered.ops if op.definition is guard]
-        ops = needed_ops(lowered.ops, (), set(guards))
+        guards = [op for op in nested_ops(lowered.ops) if op.definition is guard]
+        ops = needed_ops(lowered.ops, (), {*guards, *(op for op in lowered.ops if op.body)})
         Interpreter(lowered, self._memory).evaluate(ops, (), feeds, sizes, run)
         places = ", ".join(f"the {op.attrs['what']} at {op.location}" for op in guards)
         raise OutOfRangeError(f"a computed value is just out of range, among: {places}")

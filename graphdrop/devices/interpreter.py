@@ -10,12 +10,14 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.base.errors import OutOfRangeError, located
 from graphdrop.base.memory import Memory
+from graphdrop.ir.body import Body
 from graphdrop.ir.op import Op
 from graphdrop.ir.primitive import Rules, reaches_devices
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes, substitute
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.primitives.loops import inputs_of, results_of
 from graphdrop.transforms.lowering import Lowered
 
 
@@ -53,20 +55,35 @@ class Interpreter:
         state = run.program.state.resident([v.name for v in lowered.state], self._memory)
         declared = zip(lowered.feeds + lowered.state, [*feeds, *state], strict=True)
         values = {variable: array.reshape(sizes.of(variable.shape)) for variable, array in declared}
-        last_reader: dict[Variable, Op | None] = {x: op for op in work for x in op.inputs}
-        last_reader.update(dict.fromkeys(wanted))
         with np.errstate(all="ignore"):
-            for op in work:
-                (y,) = op.outputs
-                if op.definition.host:
-                    value = op.definition.host(run, **op.attrs)
-                else:
-                    attrs = {key: substitute(a, sizes.symbols) for key, a in op.attrs.items()}
-                    value = apply_primitive(op, [values[x] for x in op.inputs], attrs, self._memory)
-                values[y] = self._memory.placed(value, y.dtype)
-                for x in op.inputs:
-                    if last_reader[x] is op:
-                        values.pop(x, None)
+            return _Work(work, wanted, sizes, self._memory)(values, run)
+
+
+class _Work:
+    """Ops with their sizes filled in: a run's, or a loop's turn."""
+
+    def __init__(
+        self, work: Sequence[Op], wanted: Iterable[Variable], sizes: Sizes, memory: Memory
+    ) -> None:
+        self._memory = memory
+        self._ops = [
+            (op, {key: substitute(a, sizes.symbols) for key, a in op.attrs.items()}) for op in work
+        ]
+        self._last_reader: dict[Variable, Op | None] = {x: op for op in work for x in op.inputs}
+        self._last_reader.update(dict.fromkeys(wanted))
+
+    def __call__(self, values: dict[Variable, Array], run: Run | None) -> dict[Variable, Array]:
+        memory = self._memory
+        for op, attrs in self._ops:
+            if op.definition.host:
+                made: Any = op.definition.host(run, **op.attrs)
+            else:
+                made = apply_primitive(op, [values[x] for x in op.inputs], attrs, memory)
+            for y, value in zip(op.outputs, made if op.body else [made], strict=True):
+                values[y] = memory.placed(value, y.dtype)
+            for x in op.inputs:
+                if self._last_reader[x] is op:
+                    values.pop(x, None)
         return values
 
 
@@ -104,3 +121,22 @@ def _guard(
     value = memory.to_host(x)[position]
     reason = f"{what} {value!s}{place} is out of range: expected {low} to {high}"
     raise located(OutOfRangeError(reason, what, value.item()), op.location)
+
+
+@_RULES.of(ops.loop)
+def _loop(
+    op: Op, memory: Memory, *inputs: Array, body: Body, length: int, reverse: bool, **counts: int
+) -> list[Array]:
+    carries, slices, wholes = inputs_of(inputs, counts)
+    turn = _Work(body.ops, body.results, Sizes({}), memory)
+    stacks = [
+        memory.xp.empty((length, *y.shape), y.dtype)
+        for y in results_of(body.results, counts).stacks
+    ]
+    for row in range(length)[:: -1 if reverse else 1]:
+        given = [*carries, *(x[row, ...] for x in slices), *wholes]
+        values = turn(dict(zip(body.inputs, given, strict=True)), None)
+        carries, made, _ = results_of([values[y] for y in body.results], counts)
+        for stack, value in zip(stacks, made, strict=True):
+            stack[row] = value
+    return [*carries, *stacks]

@@ -17,8 +17,8 @@ from graphdrop.distributed.collectives import all_reduce, by_mode
 from graphdrop.distributed.sharding import (
     Partial,
     Status,
-    mask_offset,
     outcome,
+    past_other_ranks,
     per_row,
     rows_in_order,
 )
@@ -34,6 +34,8 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.shards import SHARD, SHARD_START, SHARD_TOTAL, has_shard
 from graphdrop.optimizer import losses
 from graphdrop.rewrite import Skip, rule
+from graphdrop.rewrite.bodies import in_bodies
+from graphdrop.rewrite.rules import opened
 from graphdrop.transforms.batch_axes import averaged_sizes
 from graphdrop.transforms.lowering import unify
 
@@ -52,6 +54,7 @@ def split_batch(program: Program, batch: Size | None = None) -> Program:
     """The program for one rank's rows of the run-time size `batch`. It needs no MPI to build."""
     if is_data_parallel(program):
         return program.clone()
+    program = in_bodies(program, opened)  # No formula in a loop can be taken apart later.
     equal = unify(needed for op in program.ops for needed in op.signature.requirements)
     renamed = dict.fromkeys(_batch_symbols(program, batch, equal), symbol(SHARD))
     sizes = {name: substitute(size, renamed) for name, size in equal.items()} | renamed
@@ -193,10 +196,9 @@ class _Parallelizer:
             self._settle(op.inputs)
             statuses = self._outcome(op)
         attrs = _substituted(op.attrs, self.sizes)
-        offset = mask_offset(op.definition, self._types(op), attrs)
-        if statuses is not None and offset is not None:
-            moved = {} if offset == 0 else {"offset": attrs["offset"] + offset}
-            self._emit(op, attrs | moved, statuses)
+        moved = past_other_ranks(op.definition, self._types(op), attrs)
+        if statuses is not None and moved is not None:
+            self._emit(op, moved, statuses)
         elif op.definition.is_primitive:
             self._add_primitive(op, attrs)
         else:

@@ -15,6 +15,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.formula import takes_stream
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.implicit import in_test_clone, is_composite
+from graphdrop.ir.nested import BODY, body_in
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.primitive import Kind, Primitive, Rules, carried
 from graphdrop.ir.scope import Building
@@ -22,6 +23,7 @@ from graphdrop.ir.sizes import Dim, Shape, maximum, product, substitute, symbol
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
+from graphdrop.ops.primitives.loops import results_of
 from graphdrop.ops.primitives.slices import Span, spans
 from graphdrop.ops.shards import SHARD, SHARD_START, has_shard
 from graphdrop.transforms.lowering import Expansion
@@ -65,17 +67,64 @@ def outcome(
     """The status of each result, or None if ranks cannot simply run the op as it stands."""
     if not any(statuses) and not has_shard(tuple(attrs.values())):
         return [None] * len(definition.infer(types, attrs).results)
+    if definition is ops.scan:
+        return _of_a_scan(statuses, attrs)
     graph, inputs, results = _primitives(definition, types, attrs)
     known = dict(zip(inputs, statuses, strict=True))
     try:
         for op in graph.ops:
-            known.update(dict.fromkeys(op.outputs, _status(op, [known[x] for x in op.inputs])))
+            given = [known[x] for x in op.inputs]
+            found = _of_a_scan(given, op.attrs) if op.body else [_status(op, given)]
+            _insist(found is not None)
+            known.update(zip(op.outputs, found or (), strict=False))
     except _NotLocalError:
         return None
     return [known[y] for y in results]
 
 
-def mask_offset(
+def _of_a_scan(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> list[Status] | None:
+    """Ranks cannot meet inside a loop, so its carries must be local. Its other results may wait."""
+    if has_shard(attrs["length"]) or any(isinstance(status, Partial) for status in statuses):
+        return None
+    body, count = attrs[BODY], attrs["carries"]
+    known = dict(zip(body.inputs, statuses, strict=True))
+    for op in body.ops:
+        types, given = [x.type for x in op.inputs], [known[x] for x in op.inputs]
+        if (found := outcome(op.definition, types, given, op.attrs)) is None:
+            return None
+        known.update(zip(op.outputs, found, strict=True))
+    results = [known[y] for y in body.results]
+    carried = [
+        new if old == Sharded(None) else old
+        for old, new in zip(statuses, results[:count], strict=False)
+    ]
+    if carried != list(statuses[:count]):  # A first value that fits any layout takes the body's.
+        return _of_a_scan([*carried, *statuses[count:]], attrs)
+    if any(new not in (old, Sharded(None)) for old, new in zip(carried, results, strict=False)):
+        return None
+    sums = results_of(results, attrs).wholes
+    is_summable = all(not isinstance(each, Partial) or each.function == "sum" for each in sums)
+    return [*carried, *results[count:]] if is_summable else None
+
+
+def past_other_ranks(
+    definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """The attributes with which the op skips the draws of the ranks before this one, if any do."""
+    if (body := body_in(attrs)) is None:
+        if (offset := _mask_offset(definition, types, attrs)) is None:
+            return None
+        return {**attrs} if offset == 0 else {**attrs, "offset": attrs["offset"] + offset}
+    moved = {
+        op: past_other_ranks(op.definition, [x.type for x in op.inputs], op.attrs)
+        for op in body.ops
+    }
+    if any(each is None for each in moved.values()):
+        return None
+    return {**attrs, BODY: body.with_attrs(lambda op: moved[op] or {})}
+
+
+def _mask_offset(
     definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
 ) -> Dim | None:
     """How far to move the op's `offset` so that it skips the draws of the ranks before this one.
@@ -92,6 +141,8 @@ def mask_offset(
     try:
         graph, _, _ = _primitives(definition, types, attrs | moved)
     except (TypeError, ValueError):  # Its `offset` is something else after all.
+        return None
+    if any(op.body and op.is_random for op in graph.ops):
         return None
     for draw in (op.attrs for op in graph.ops if op.is_random):
         count = per_row(product(draw["shape"])) if has_shard(draw["shape"]) else 0
@@ -117,7 +168,7 @@ def _primitives(
     definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
 ) -> tuple[Graph, list[Variable], tuple[Variable, ...]]:
     """A graph of the op's primitives, with its inputs and results."""
-    graph = Expansion(widens_primitives=False)
+    graph = Expansion(lambda each, *_: each is ops.scan, widens_primitives=False)
     inputs = graph.stand_ins(types)
     with Building(graph, origin := Origin("a formula")):
         return graph, inputs, graph.append(definition, inputs, attrs, origin)
@@ -156,7 +207,7 @@ def _over_rows(op: Op, function: str) -> Status:
     return Partial(function)
 
 
-@_RULES.of(Kind.HOST, Kind.COLLECTIVE, ops.constant, ops.assign)
+@_RULES.of(Kind.HOST, Kind.COLLECTIVE, ops.constant, ops.assign, ops.loop)
 def _never_sharded(op: Op, run: Dim | None) -> Status:
     raise _NotLocalError
 

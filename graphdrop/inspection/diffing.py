@@ -11,8 +11,9 @@ from graphdrop.base.files import PathLike
 from graphdrop.inspection import drawing
 from graphdrop.inspection.matching import Matching
 from graphdrop.ir.attributes import attrs_key
+from graphdrop.ir.body import turn_of
 from graphdrop.ir.op import Op
-from graphdrop.ir.printing import format_program
+from graphdrop.ir.printing import INDENT, format_head, format_op, format_program
 from graphdrop.ir.program import Program
 
 CONTEXT_LINES = 1
@@ -41,7 +42,7 @@ def diff(before: Program, after: Program) -> Diff:
 
 class Diff:
     """`removed` are ops of `before`. `added` are ops of `after`, and so are `changed`, which
-    stayed but have other attributes or weights."""
+    stayed but have other attributes or weights. Each list includes the ops inside loops."""
 
     def __init__(self, before: Program, after: Program, loose_names: bool = False) -> None:
         self.before, self.after = before, after
@@ -53,11 +54,39 @@ class Diff:
         self.changed = [
             op for op in after.ops if op in twins and _settings(op) != _settings(twins[op])
         ]
+        # For each loop of `after` that has a twin, how their bodies differ.
+        self.bodies = {
+            op: Diff(turn_of(twins[op], before), turn_of(op, after), loose_names=True)
+            for op in after.ops
+            if op.body and op in twins
+        }
+        self._kept = kept
+        for inside in self.bodies.values():
+            self.removed += inside.removed
+            self.added += inside.added
+            self.changed += inside.changed
 
     @cached_property
     def lines(self) -> list[str]:
         """Both programs' text, with each line marked "-", "+" or " "."""
-        return list(_merged(_text(self.before), _text(self.after, self._names)))
+        old, new = _text(self.before), _text(self.after, self._names)
+        lines = []
+        for line in _merged([*old], [*new]):
+            sign, loop = line[0], new.get(line[2:]) or old.get(line[2:])
+            if loop is None or loop in self._kept:
+                lines.append(line)
+                continue
+            if loop in self.bodies:
+                sign, inside = " ", self.bodies[loop].lines
+            else:
+                inside = [f"{sign} {each}" for each in format_op(loop, {}).split("\n")[1:-1]]
+            indent = INDENT * (loop in self.bodies)
+            lines += [
+                f"{line} {{",
+                *(each[:2] + indent + each[2:] for each in inside),
+                f"{sign} }}",
+            ]
+        return lines
 
     @property
     def summary(self) -> str:
@@ -97,9 +126,12 @@ def _settings(op: Op) -> object:
     return attrs_key(op.attrs), [(x.name, x.type) for x in op.inputs if x.is_stored]
 
 
-def _text(program: Program, names: Mapping[str, str] | None = None) -> list[str]:
+def _text(program: Program, names: Mapping[str, str] | None = None) -> dict[str, Op | None]:
+    """The lines outside loops' bodies, each with the loop that it is the head of, if any."""
     _header, *lines = format_program(program, {}, names).split("\n")
-    return lines
+    loops = {format_head(op, {}, names): op for op in program.ops if op.body}
+    heads = (line.removesuffix(" {") for line in lines if not line.startswith((INDENT, "}")))
+    return {head: loops.get(head) for head in heads}
 
 
 def _merged(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:

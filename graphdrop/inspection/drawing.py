@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from graphdrop.base.errors import import_extra
 from graphdrop.base.files import PathLike, write_atomically
+from graphdrop.ir.body import turn_of
 from graphdrop.ir.op import Op
 from graphdrop.ir.printing import format_attrs, format_program, format_value, printable
 from graphdrop.ir.program import Program
@@ -67,17 +68,31 @@ class Changes(Protocol):
     added: list[Op]
     changed: list[Op]
 
+    @property
+    def bodies(self) -> Mapping[Op, Changes]: ...
 
-def of_program(program: Program) -> list[Panel]:
-    return [Panel("", program, {op: _RANDOM for op in program.ops if op.is_random})]
+
+def of_program(program: Program, title: str = "") -> list[Panel]:
+    """A panel for the program, and one for the body of each loop."""
+    panels = [Panel(title, program, {op: _RANDOM for op in program.ops if op.is_random})]
+    for op in (op for op in program.ops if op.body):
+        panels += of_program(turn_of(op, program), _title(op))
+    return panels
 
 
-def of_changes(diff: Changes) -> list[Panel]:
+def of_changes(diff: Changes, title: str = "") -> list[Panel]:
     looks = dict.fromkeys(diff.added, _ADDED) | dict.fromkeys(diff.changed, _CHANGED)
-    return [
-        Panel("before", diff.before, dict.fromkeys(diff.removed, _REMOVED)),
-        Panel("after", diff.after, looks),
+    panels = [
+        Panel(f"{title}before", diff.before, dict.fromkeys(diff.removed, _REMOVED)),
+        Panel(f"{title}after", diff.after, looks),
     ]
+    for op, inside in diff.bodies.items():
+        panels += of_changes(inside, f"{_title(op)}, ") if op in looks else []
+    return panels
+
+
+def _title(loop: Op) -> str:
+    return f"body of {_name(loop.outputs[0])}" if loop.outputs else "body"
 
 
 def draw(program: Program, path: PathLike) -> None:
@@ -159,7 +174,7 @@ class _Sheet:
             self.number = number
             self.cluster = self.graph.add_subgraph(
                 name=f"cluster{self.first + number}",
-                label=heading.strip(),
+                label=f"<{_escaped(heading.strip())}>" if heading else "",
                 color="#d0d7de" if heading else "none",
                 style="rounded",
                 sortv=self.first + number,

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from graphdrop.ir.nested import Nested
 from graphdrop.ir.sizes import Size
 from graphdrop.ir.types import SHORT_NAMES
 
@@ -26,7 +27,7 @@ class Record:
 
 def frozen(value: Any) -> Any:
     """`value` in a form that later changes to the caller's object do not reach."""
-    if type(value) in PLAIN or isinstance(value, Record | np.dtype):
+    if type(value) in PLAIN or isinstance(value, Record | np.dtype | Nested):
         return value
     if type(value) in (object, ModuleType):  # A sentinel's identity is all that it has.
         return value
@@ -60,6 +61,8 @@ def key_of(value: Any) -> Hashable:
         return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, np.dtype):
         return repr(value), value
+    if isinstance(value, Nested):
+        return value.key
     if (parts := _parts(value)) is None:
         return _Identity(value)
     return _Identity(kind), (frozenset if kind is frozenset else tuple)(map(key_of, parts))
@@ -72,7 +75,7 @@ def has_text_form(value: Any) -> bool:
     if isinstance(value, np.dtype):
         return value in SHORT_NAMES
     if (parts := _parts(value)) is None:
-        return type(value) in PLAIN or isinstance(value, str)
+        return type(value) in PLAIN or isinstance(value, str | Nested)
     return all(map(has_text_form, parts))
 
 

@@ -20,6 +20,7 @@ from graphdrop.base.philox import STREAM_BITS
 from graphdrop.ir.attributes import attrs_key, frozen
 from graphdrop.ir.formula import Formula, as_tuple, closed
 from graphdrop.ir.implicit import IMPLICIT, is_composite
+from graphdrop.ir.nested import BODY, body_in
 from graphdrop.ir.op import Signature
 from graphdrop.ir.program import Program
 from graphdrop.ir.registry import register
@@ -92,7 +93,7 @@ class OpDef:
         if reserved := IMPLICIT.intersection(self.defaults):
             raise ValueError(f"{self.name} cannot call an attribute {min(reserved)!r}: it is taken")
         self.is_custom = not self.is_primitive and not _is_ours(self.function)
-        self.is_open = self.is_custom or "is_test" in self.defaults or "stream" in self.defaults
+        self.is_open = self.is_custom or not {"is_test", "stream", BODY}.isdisjoint(self.defaults)
         self.__doc__ = self.function.__doc__
         self._signatures = BoundedCache(_SIGNATURES_KEPT)
         register(self, _is_ours(self.function))
@@ -180,7 +181,7 @@ class OpDef:
         inputs, results = trace.inputs, trace.results
         for type in results if self.is_primitive else ():
             check_limits(type)
-        ops = trace.ops
+        ops = trace.ops + (body.ops if (body := body_in(attrs)) else [])
         written = set(inputs[:1] if self.writes_state else (v for op in ops for v in op.writes))
         inherited = [requirement for op in ops for requirement in op.signature.requirements]
         return Signature(
@@ -250,9 +251,3 @@ def _unpromoted(definition: OpDef, inputs: list[Any]) -> tuple[list[Variable], N
             )
             raise located(TypeError(reason), current_origin().location)
     return inputs, None
-
-
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    if isinstance(results, Variable | TensorType):
-        return (results,)
-    return () if results is None else tuple(results)

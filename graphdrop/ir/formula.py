@@ -25,7 +25,8 @@ from graphdrop.ir.implicit import (
     is_composite,
     own_mode,
 )
-from graphdrop.ir.op import Op, Origin, needed_ops
+from graphdrop.ir.nested import body_in
+from graphdrop.ir.op import Op, Origin, needed_ops, nested_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin, target_graph, target_program
 from graphdrop.ir.sizes import Requirement
@@ -188,8 +189,8 @@ def formula_of(op: Op) -> Formula:
 
 
 def leaves(ops: Iterable[Op]) -> Iterator[Op]:
-    """`ops`, with those of its formula in place of each composite one, to any depth."""
-    for op in ops:
+    """`nested_ops`, with those of its formula in place of each composite one."""
+    for op in nested_ops(ops):
         if op.is_composite:
             formula = formula_of(op)
             yield from leaves(formula.live_ops)
@@ -217,6 +218,8 @@ def closed(
 ) -> tuple[list[Variable], dict[str, Any]]:
     """An op's inputs and attributes, with all that it leaves open taken from `graph`."""
     inputs, attrs, types = list(inputs), dict(attrs), [x.type for x in inputs]
+    for op in body.ops if (body := body_in(attrs)) else ():  # It reserves their streams.
+        closed(graph, op.definition, op.inputs, op.attrs)
     if attrs.get("is_test", False) is None:
         attrs["is_test"] = graph.take_mode() != TRAIN
     if takes_stream(definition, types, attrs):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class Lineage:
     """What a program shares with its clones, so that their names and streams never collide."""
 
-    def __init__(self) -> None:
-        self.counters: Counter[str] = Counter()
+    def __init__(self, counters: Counter[str] | None = None) -> None:
+        self.counters = Counter[str]() if counters is None else counters
         self.input_names: set[str] = set()
 
     def take(self, counter: str) -> int:
@@ -95,6 +95,12 @@ class Graph:
             for type in types
         ]
 
+    def reserve_temporaries(self, names: Iterable[str]) -> None:
+        """Keep new temporaries from taking these names, which another lineage gave out."""
+        for name in names:
+            if name.isdecimal() and len(name) < 19:
+                self.lineage.reserve("", int(name))
+
     def enter_value(self, variable: Variable) -> None:
         self._variables[variable.name] = variable
 
@@ -128,6 +134,18 @@ class Graph:
         start, added = len(self._ops), list[Op]()
         yield added
         added += self._ops[start:]
+
+    def outlining(self) -> AbstractContextManager[list[Op]]:
+        """`recording`, for ops that are to be withdrawn, and so must stay as they are given."""
+        return self.recording()
+
+    def withdraw(self, ops: Sequence[Op], stand_ins: Sequence[Variable]) -> None:
+        """Take out the last `ops` and the values that only they read, for good."""
+        del self._ops[len(self._ops) - len(ops) :]
+        nowhere = Graph().anchor
+        for value in (*stand_ins, *(y for op in ops for y in op.outputs)):
+            del self._variables[value.name]
+            value.anchor, value.producer = nowhere, None
 
     def rename(self, variable: Variable, twin: Variable) -> None:
         """Make `variable` stand for `twin`, a related program's value."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphdrop.base.arguments import checked_integer, choice, integer
 from graphdrop.base.philox import STREAM_BITS
+from graphdrop.ir.nested import BODY, body_in
 from graphdrop.ir.types import TensorType
 
 if TYPE_CHECKING:
@@ -66,6 +67,8 @@ def own_mode(attrs: Mapping[str, Any]) -> bool | None:
 
 
 def has_mode(attrs: Mapping[str, Any]) -> bool:
+    if body := body_in(attrs):
+        return any(has_mode(op.attrs) for op in body.ops)
     return MODE in attrs or own_mode(attrs) is not None
 
 
@@ -74,6 +77,12 @@ def in_test_clone(
 ) -> dict[str, Any]:
     """The op's attributes in a test clone. With `keep_dropout`, whatever can draw does."""
     attrs = dict(attrs)
+    if body := body_in(attrs):
+        attrs[BODY] = body.with_attrs(
+            lambda op: in_test_clone(
+                op.definition, [x.type for x in op.inputs], op.attrs, keep_dropout
+            )
+        )
     if MODE in attrs:
         attrs[MODE] = KEEP_DROPOUT if keep_dropout else FOR_TEST
     if own_mode(attrs) is not None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from graphdrop.ir import printing
 from graphdrop.ir.implicit import MODE, TRAIN, Needs, is_composite, own_mode
+from graphdrop.ir.nested import body_in
 from graphdrop.ir.sizes import Requirement, symbols_in
 from graphdrop.ir.types import TensorType
 
 if TYPE_CHECKING:
+    from graphdrop.ir.body import Body
     from graphdrop.ir.definition import OpDef
     from graphdrop.ir.variable import Variable
 
@@ -70,9 +72,17 @@ class Op:
     @property
     def is_test(self) -> bool | None:
         """The op's mode, or None if it acts the same in both."""
+        if body := self.body:
+            modes = [op.is_test for op in body.ops if op.is_test is not None]
+            return all(modes) if modes else None
         if (is_test := own_mode(self.attrs)) is None and MODE in self.attrs:
             return self.attrs[MODE] != TRAIN and not self.is_random
         return is_test
+
+    @property
+    def body(self) -> Body | None:
+        """What a loop does in each turn, with `inputs`, `ops` and `results`."""
+        return body_in(self.attrs)
 
     @property
     def is_composite(self) -> bool:
@@ -108,6 +118,23 @@ def needed_ops(
             needed.append(op)
             live.update([variable.producer for variable in op.inputs])
     return needed[::-1]
+
+
+def downstream(ops: Sequence[Op], sources: Iterable[Variable]) -> set[Variable]:
+    """`sources`, and the results of `ops` that depend on any of them."""
+    reached = set(sources)
+    for op in ops:
+        if not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+    return reached
+
+
+def nested_ops(ops: Iterable[Op]) -> Iterator[Op]:
+    """`ops`, each loop followed by the ops of its body, to any depth."""
+    for op in ops:
+        yield op
+        if body := op.body:
+            yield from nested_ops(body.ops)
 
 
 def user_location() -> str:

@@ -15,6 +15,8 @@ import numpy as np
 
 from graphdrop.base.errors import FormatError, reason_at, unknown_name
 from graphdrop.ir import sizes
+from graphdrop.ir.body import Body, program_inside
+from graphdrop.ir.nested import BODY
 from graphdrop.ir.op import Origin, Role
 from graphdrop.ir.printing import PLAIN_NAME
 from graphdrop.ir.program import Program
@@ -44,6 +46,7 @@ CONSTRUCTORS: dict[str, Callable[..., Any]] = {
 MAX_TEXT_LENGTH = 100_000_000
 MAX_LINE_LENGTH = 1 << 24
 MAX_NESTING = 100
+MAX_LOOP_NESTING = 8
 MAX_INVENTED_BYTES = 1 << 31
 _INVENTED_AT_ONCE = 1 << 20
 
@@ -113,6 +116,8 @@ class _Reader:
         self.state, self.built_ins = state, built_ins
         self.program = Program(seed=0)
         self.has_ended = False
+        # For each body that is open: the program around it, its op's line, and where that is.
+        self.loops: list[tuple[Program, re.Match[str], str]] = []
         self.invented = 0
         self.constants = constants
 
@@ -131,10 +136,14 @@ class _Reader:
             raise ValueError("a quote is never closed")
         if not (line := code[0].strip()):
             return
-        if self.has_ended:
+        if line == "}":
+            self.close()
+        elif self.has_ended:
             raise ValueError("nothing may follow the output line")
-        if match := _HEADER.fullmatch(line):
-            if self.program.variables:
+        elif line.endswith("{") and (match := _OP.fullmatch(line[:-1].rstrip())):
+            self.open(match, location)
+        elif match := _HEADER.fullmatch(line):
+            if self.program.variables or self.loops:
                 raise ValueError("the program line must come first")
             self.program = Program(**{"seed": 0, **self.attributes(match[1])})
         elif match := _DECLARATION.fullmatch(line):
@@ -147,15 +156,34 @@ class _Reader:
         else:
             raise ValueError("expected a declaration, an op such as `%y = relu(%x)`, or the output")
 
+    def open(self, head: re.Match[str], location: str) -> None:
+        """Go on in a loop's body, whose names are its own."""
+        if len(self.loops) == MAX_LOOP_NESTING:
+            raise ValueError(f"loops nest over {MAX_LOOP_NESTING} deep")
+        self.loops.append((self.program, head, location))
+        self.program = program_inside(self.program)
+
+    def close(self) -> None:
+        if not self.loops or not self.has_ended:
+            raise ValueError("a closing brace must follow the output line of a loop's body")
+        inner, (self.program, head, location) = self.program, self.loops.pop()
+        self.has_ended = False
+        self.append(head, location, **{BODY: Body(inner.inputs, inner.ops, inner.outputs)})
+
     def finish(self) -> Program:
-        for name, variable in self.program.variables.items():
-            if variable.is_temporary and len(name) < 19:
-                self.program.lineage.reserve("", int(name))
+        if self.loops:
+            raise FormatError(f"{self.loops[-1][2]}: the body that opens here is never closed")
+        self.program.reserve_temporaries(
+            v.name for v in self.program.variables.values() if v.is_temporary
+        )
         return self.program
 
     def declare(self, kind: Kind, name: str, type: TensorType, location: str) -> None:
+        if self.loops and kind != "input":
+            raise ValueError(f"declare the {kind} before the loop, and pass it in as an input")
         for size in type.shape:
-            is_symbol = kind == "input" and isinstance(size, sizes.Size) and size.name is not None
+            is_size = kind == "input" and isinstance(size, sizes.Size)
+            is_symbol = is_size and (bool(self.loops) or cast(sizes.Size, size).name is not None)
             if not is_symbol and (
                 isinstance(size, bool) or not (isinstance(size, int) and size >= 0)
             ):
@@ -188,14 +216,14 @@ class _Reader:
                 part[:] = draws
         return value.reshape(shape)
 
-    def append(self, match: re.Match[str], location: str) -> None:
+    def append(self, match: re.Match[str], location: str, **body: Body) -> None:
         definition = definition_of(match["type"], self.built_ins)
         written = _RESULT.findall(match["results"] or "")
         serves = match["serves"] and _name(match["serves"])
         results = self.program.append(
             definition,
             self.program.fetches(_names(match["inputs"])),
-            definition.complete(self.attributes(match["attrs"])),
+            definition.complete(self.attributes(match["attrs"]) | body),
             Origin(location, cast(Role, match["role"] or "forward"), serves),
             [_name(name) for name, _ in written],
         )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from graphdrop.base.errors import located
 from graphdrop.ir.attributes import PLAIN, Record, has_text_form, key_of
+from graphdrop.ir.nested import Nested
 from graphdrop.ir.types import Array, type_of
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 PLAIN_NAME = r"[A-Za-z0-9_./]+"
 LARGEST_INLINE_ARRAY = 64
+INDENT = "  "
 
 
 def format_program(
@@ -34,11 +37,21 @@ def format_program(
     Given `arrays`, large constants are put there and the text only refers to them.
     `names` gives other names to print some values under.
     """
-    lines = [f"program(seed={program.seed}, is_test={program.is_test})"]
-    lines += [format_declaration(variable, names) for variable in program.declarations]
-    lines += [format_op(op, arrays, names) for op in program.ops]
-    outputs = ", ".join(format_name(variable.name, names) for variable in program.outputs)
-    return "\n".join([*lines, f"output {outputs}".rstrip()])
+    header = f"program(seed={program.seed}, is_test={program.is_test})"
+    return f"{header}\n{_lines(program.declarations, program.ops, program.outputs, arrays, names)}"
+
+
+def _lines(
+    declarations: Sequence[Variable],
+    ops: Sequence[Op],
+    outputs: Sequence[Variable],
+    arrays: dict[str, Array] | None,
+    names: Mapping[str, str] | None = None,
+) -> str:
+    lines = [format_declaration(variable, names) for variable in declarations]
+    lines += [format_op(op, arrays, names) for op in ops]
+    listed = ", ".join(format_name(variable.name, names) for variable in outputs)
+    return "\n".join([*lines, f"output {listed}".rstrip()])
 
 
 def format_declaration(variable: Variable, names: Mapping[str, str] | None = None) -> str:
@@ -46,6 +59,17 @@ def format_declaration(variable: Variable, names: Mapping[str, str] | None = Non
 
 
 def format_op(
+    op: Op, arrays: dict[str, Array] | None = None, names: Mapping[str, str] | None = None
+) -> str:
+    """One line or, for a loop, also its body in braces."""
+    head = format_head(op, arrays, names)
+    if (body := op.body) is None:
+        return head
+    lines = _lines(body.inputs, body.ops, body.results, arrays)
+    return f"{head} {{\n{textwrap.indent(lines, INDENT)}\n}}"
+
+
+def format_head(
     op: Op, arrays: dict[str, Array] | None = None, names: Mapping[str, str] | None = None
 ) -> str:
     arguments = [format_name(x.name, names) for x in op.inputs] + format_attrs(op, arrays)
@@ -62,13 +86,19 @@ def format_attrs(op: Op, arrays: dict[str, Array] | None = None) -> list[str]:
     return [
         f"{key}={format_value(value, arrays)}"
         for key, value in op.attrs.items()
-        if isinstance(value, str | np.ndarray) or not _is_default(op, key)
+        if not isinstance(value, Nested)
+        and (isinstance(value, str | np.ndarray) or not _is_default(op, key))
     ]
 
 
 def check_writable(program: Program) -> None:
     """Refuse a program whose text could not be read back."""
-    for op in program.ops:
+    _check_writable(program.ops)
+
+
+def _check_writable(ops: Sequence[Op]) -> None:
+    for op in ops:
+        _check_writable(op.body.ops if op.body else ())
         for key, value in op.attrs.items():
             if not (has_text_form(value) or _is_default(op, key)):
                 reason = (

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from graphdrop.base.errors import ShapeError
+from graphdrop.ir.nested import Nested
 
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -182,11 +183,11 @@ def is_nonnegative(size: Dim) -> bool:
 
 
 def substitute(value: Any, values: Mapping[str, Dim]) -> Any:
-    """`value` with symbols replaced, looking inside tuples; other things pass through."""
+    """`value` with symbols replaced, inside tuples and bodies too; other things pass through."""
     if isinstance(value, tuple):
         return tuple(substitute(item, values) for item in value)
     if not isinstance(value, Size):
-        return value
+        return value.substituted(values) if isinstance(value, Nested) else value
     return sum(
         math.prod((factor.substitute(values) for factor in factors), start=coefficient)
         for factors, coefficient in value.terms.items()
@@ -197,7 +198,7 @@ def symbols_in(value: object) -> frozenset[str]:
     """The names of the run-time sizes in `value`, looking inside tuples."""
     if isinstance(value, tuple):
         return frozenset().union(*map(symbols_in, value))
-    return value.symbols if isinstance(value, Size) else frozenset()
+    return value.symbols if isinstance(value, Size | Nested) else frozenset()
 
 
 def symbols_given_by(shapes: object) -> frozenset[str]:
@@ -294,3 +295,14 @@ def _format(terms: _Terms) -> str:
         sign = (" - " if coefficient < 0 else " + ") if text else "-" * (coefficient < 0)
         text += sign + "*".join(parts + [factor.text for factor in factors])
     return text
+
+
+# What a run-time size is taken to be where no feed gives it.
+TYPICAL_SIZE = 64
+
+
+def typical(size: Dim) -> int:
+    """`size` with a middling value for each run-time size, to compare others with."""
+    if isinstance(size, int):
+        return size
+    return int(substitute(size, dict.fromkeys(size.symbols, TYPICAL_SIZE)))

@@ -42,8 +42,8 @@ class Variable:
     def program(self) -> Graph:
         if (graph := self.anchor.find()) is None:
             raise ValueError(
-                f"{self!r}, built at {self.location}, cannot be used outside the formula or the "
-                "pass that made it"
+                f"{self!r}, built at {self.location}, cannot be used outside the formula, the "
+                "loop's body or the pass that made it"
             )
         return graph
 

@@ -92,6 +92,7 @@ from graphdrop.layers.indexing import scatter_nd as scatter_nd
 from graphdrop.layers.indexing import scatter_nd_add as scatter_nd_add
 from graphdrop.layers.indexing import take_along_axis as take_along_axis
 from graphdrop.layers.indexing import topk as topk
+from graphdrop.layers.loops import scan as scan
 from graphdrop.layers.losses import accuracy as accuracy
 from graphdrop.layers.losses import binary_cross_entropy as binary_cross_entropy
 from graphdrop.layers.losses import cos_sim as cos_sim
@@ -113,6 +114,9 @@ from graphdrop.layers.normalization import instance_norm as instance_norm
 from graphdrop.layers.normalization import layer_norm as layer_norm
 from graphdrop.layers.normalization import lrn as lrn
 from graphdrop.layers.normalization import rms_norm as rms_norm
+from graphdrop.layers.recurrent import gru as gru
+from graphdrop.layers.recurrent import lstm as lstm
+from graphdrop.layers.recurrent import simple_rnn as simple_rnn
 from graphdrop.layers.resizing import image_resize as image_resize
 from graphdrop.layers.resizing import resize_bilinear as resize_bilinear
 from graphdrop.layers.resizing import resize_nearest as resize_nearest

@@ -24,7 +24,7 @@ from graphdrop.regularizer import Penalty, checked_penalty
 
 ZEROS, ONES = Constant(0.0), Constant(1.0)
 # Whatever has state under a prefix has one of these.
-_FIRST_PARTS = ("w", "b", "mean", "query.w", "logit", "step")
+_FIRST_PARTS = ("w", "b", "mean", "query.w", "weight_ih_l0", "logit", "step")
 _TUNING = "graphdrop.param_attr:"
 
 

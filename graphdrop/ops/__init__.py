@@ -81,6 +81,8 @@ from graphdrop.ops.primitives.effects import guard as guard
 from graphdrop.ops.primitives.indexed import put as put
 from graphdrop.ops.primitives.indexed import take as take
 from graphdrop.ops.primitives.indexed import take_along as take_along
+from graphdrop.ops.primitives.loops import loop as loop
+from graphdrop.ops.primitives.loops import scan as scan
 from graphdrop.ops.primitives.ordered import arg_topk as arg_topk
 from graphdrop.ops.primitives.ordered import cumsum as cumsum
 from graphdrop.ops.primitives.products import dot as dot
@@ -153,6 +155,9 @@ from graphdrop.ops.rectifiers import selu as selu
 from graphdrop.ops.rectifiers import softplus as softplus
 from graphdrop.ops.rectifiers import softsign as softsign
 from graphdrop.ops.rectifiers import swish as swish
+from graphdrop.ops.recurrent import gru as gru
+from graphdrop.ops.recurrent import lstm as lstm
+from graphdrop.ops.recurrent import simple_rnn as simple_rnn
 from graphdrop.ops.reductions import argmax as argmax
 from graphdrop.ops.reductions import argmin as argmin
 from graphdrop.ops.reductions import mean as mean

@@ -17,6 +17,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.registry import BUILT_IN, REGISTRY, is_built_in
 from graphdrop.ir.scope import Building
 from graphdrop.ir.variable import Variable
+from graphdrop.rewrite.bodies import in_bodies
 from graphdrop.rewrite.draft import Draft
 
 # A rule is given up on after this many sweeps that leave the program no shorter,
@@ -188,6 +189,7 @@ class Rule:
             raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
         if self.inside:
             program = opened(program, functools.partial(self._opens, program))
+        program = in_bodies(program, self.settled, self._refuse_if_differentiated)
         stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
         while any(map(self._sees, program.ops)):
             draft, rewrites = self._sweep(program)
@@ -240,20 +242,23 @@ class Rule:
             record += skipped
         return draft, rewrites
 
-    def _checked(self, op: Op, outcome: Any) -> list[Variable]:
-        def about(complaint: str) -> str:
-            return f"{self.name} {complaint}\n  on {op!r}\n  built at {op.location}"
+    def _about(self, op: Op, complaint: str) -> str:
+        return f"{self.name} {complaint}\n  on {op!r}\n  built at {op.location}"
 
+    def _refuse_if_differentiated(self, op: Op) -> None:
+        if not self.preserves_values and op in _differentiated(program_of(op.outputs[0])):
+            complaint = (
+                "would change an op whose gradient is already built; run it before minimize, "
+                "or declare preserves_values=True if it does"
+            )
+            raise ValueError(self._about(op, complaint))
+
+    def _checked(self, op: Op, outcome: Any) -> list[Variable]:
+        about = functools.partial(self._about, op)
         values = list(outcome) if isinstance(outcome, list | tuple) else [outcome]
         if len(values) != len(op.outputs) or not all(isinstance(v, Variable) for v in values):
             raise TypeError(about(f"must return a Variable per result, or Skip, not {outcome!r}"))
-        if not self.preserves_values and op in _differentiated(program_of(op.outputs[0])):
-            raise ValueError(
-                about(
-                    "would change an op whose gradient is already built; run it before minimize, "
-                    "or declare preserves_values=True if it does"
-                )
-            )
+        self._refuse_if_differentiated(op)
         for old, new in zip(op.outputs, values, strict=True):
             if new is old:
                 raise ValueError(about("must return Skip to leave an op alone"))
@@ -266,6 +271,7 @@ class Rule:
 
 def opened(program: Program, is_chosen: Callable[[Op], bool] = lambda op: True) -> Program:
     """`program` with the chosen composite ops inlined, to any depth. Itself, if it has none."""
+    program = in_bodies(program, functools.partial(opened, is_chosen=is_chosen))
     chosen = {op for op in program.ops if op.is_composite and is_chosen(op)}
     if not chosen:
         return program
@@ -278,7 +284,7 @@ def opened(program: Program, is_chosen: Callable[[Op], bool] = lambda op: True) 
             results = formula_of(op).inline(op.inputs, deep=is_chosen)
         for result, replacement in zip(op.outputs, results, strict=True):
             draft.replace(result, replacement)
-    return draft.finished(snapshot=False)
+    return opened(draft.finished(snapshot=False), is_chosen)  # The loops in them may hold more.
 
 
 class Together:

@@ -13,11 +13,10 @@ import numpy as np
 
 from graphdrop.base.arguments import integer
 from graphdrop.compiler.printing import PlanPrinter, summary
-from graphdrop.compiler.views import TYPICAL_SIZE
 from graphdrop.devices.compiled import CompiledPlan
-from graphdrop.ir.op import Origin
+from graphdrop.ir.op import Origin, nested_ops
 from graphdrop.ir.program import FetchList, Program, Run
-from graphdrop.ir.sizes import Sizes, symbols_in
+from graphdrop.ir.sizes import TYPICAL_SIZE, Sizes, symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.runtime.executor import Executor
 
@@ -128,6 +127,8 @@ class _Planned:
             served = program.variables.get(op.origin.serves or "")
             forward = served.producer if served is not None and op.role == "backward" else None
             self._ops[op.origin].append(f"{forward.type}'" if forward else op.type)
+            for inner in nested_ops(op.body.ops if op.body else ()):
+                self._ops[op.origin._replace(location=inner.location)].append(inner.type)
 
     def convert(self, feed: Mapping[Any, Any]) -> tuple[list[Array], Sizes]:
         return self._feeder.convert(self._feeder.arrange(feed))

@@ -14,6 +14,7 @@ import numpy as np
 
 from graphdrop import ops
 from graphdrop.distributed.parallelize import single_process
+from graphdrop.ir.body import Body
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.primitive import Kind, kind_of
 from graphdrop.ir.program import Program
@@ -82,7 +83,10 @@ def _keeps_value(cast: Op) -> bool:
 
 
 class _Hashes(dict[Variable, int]):
-    def __init__(self, work: Iterable[Op], is_half: bool) -> None:
+    def __init__(
+        self, work: Iterable[Op], is_half: bool, by_place: Iterable[Variable] = ()
+    ) -> None:
+        self.update((x, hash(("input", place))) for place, x in enumerate(by_place))
         self._is_half = is_half
         for op in work:
             for position, y in enumerate(op.outputs):
@@ -118,6 +122,9 @@ class _Hashes(dict[Variable, int]):
     def _plain(self, value: Any) -> Hashable:
         if isinstance(value, tuple):
             return tuple(map(self._plain, value))
+        if isinstance(value, Body):
+            inside = _Hashes(value.ops, self._is_half, value.inputs)
+            return tuple(inside[y] for y in value.results)
         if isinstance(value, np.ndarray):
             return hash(value.tobytes())
         if isinstance(value, int | float):

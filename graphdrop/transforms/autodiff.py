@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
+from functools import partial
 
 from graphdrop import ops
 from graphdrop.base.errors import DTypeError, located
@@ -14,6 +15,7 @@ from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.losses import matched
 from graphdrop.ops.primitives.views import reshaped
+from graphdrop.transforms.loop_gradient import scan_gradients
 
 Values = Variable | Sequence[Variable]
 
@@ -119,6 +121,8 @@ class _Backward:
     def _of(
         self, op: Op, origin: Origin, is_discardable: bool, varying: Container[Variable]
     ) -> Iterable[tuple[Variable, Variable | None]]:
+        if op.definition is ops.scan:
+            return scan_gradients(op, self.totals, varying, partial(_of_a_turn, is_discardable))
         if (found := self._by_rule(op)) is None:
             return self._by_formula(op, op.inputs, op.inputs, origin, is_discardable)
         axes, arguments = op.definition.coupled_axes, op.inputs[: len(found)]
@@ -191,6 +195,19 @@ class _Backward:
         if y in self.totals:
             return self.totals[y]
         return _filled(y, 0) if y.dtype.kind == "f" else None
+
+
+def _of_a_turn(
+    is_discardable: bool,
+    turn: Graph,
+    seeds: Sequence[tuple[Variable, Variable]],
+    inputs: Sequence[Variable],
+) -> list[Variable | None]:
+    forward, backward = turn.ops, _Backward(turn, set())
+    with Building(turn):
+        for result, gradient in seeds:
+            backward.add(result, gradient)
+    return backward.through(forward, inputs, None, is_discardable)
 
 
 def _ruled(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +11,15 @@ from graphdrop import ops
 from graphdrop.ir.attributes import attrs_key
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import Op, Origin, needed_ops
+from graphdrop.ir.op import Op, Origin, needed_ops, nested_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building
 from graphdrop.ir.sizes import Dim, Requirement, Size, substitute, symbols_in
-from graphdrop.ir.types import TensorType
+from graphdrop.ir.types import INT64, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.opaque import refuse_opaque
 from graphdrop.transforms.attention import find_attention
+from graphdrop.transforms.loops import lower_scan, pruned
 from graphdrop.transforms.outlining import Finder, Outline, outline
 
 # Says which formulas to leave whole, for a consumer that has its own form of them.
@@ -62,7 +64,7 @@ def lower(
     named = program.needed_ops(fetches) if update else needed_ops(others, fetches)
     declarations = [*program.needed_declarations(named, fetches), *given]
     if keep is None:
-        refuse_opaque(named, declarations)
+        refuse_opaque(nested_ops(named), declarations)
     requirements = [(need, op) for op in named for need in op.signature.requirements]
     equal = unify(need for need, _ in requirements)
     finders = [(each, find) for each, find in _FINDERS.items() if each in whole]
@@ -92,7 +94,10 @@ def lower(
     results = [values[fetch] for fetch in fetches]
     # A gradient that repeats a forward op does not repeat its write.
     assigns = [op for op in graph.ops if op.writes and update and op.role != "backward"]
-    needed = needed_ops(graph.ops, results, set(assigns))
+    needed = pruned(graph.ops, results, set(assigns))
+    for op in (op for op in needed if op.definition is ops.loop):
+        for y in op.outputs:
+            y.producer = op
     work = [op for op in needed if op.definition is not ops.assign] + assigns
     read = {*results, *(x for op in work for x in op.inputs)}
     declared = [
@@ -135,6 +140,16 @@ class Expansion(Graph):
         self._narrow = narrow
         self._keep, self._widens_primitives = keep, widens_primitives
         self.built: dict[Hashable, tuple[Variable, ...]] = {}
+        self._is_outlining = False
+
+    @contextmanager
+    def outlining(self) -> Iterator[list[Op]]:
+        was_outlining, self._is_outlining = self._is_outlining, True
+        try:
+            with self.recording() as added:
+                yield added
+        finally:
+            self._is_outlining = was_outlining
 
     def append(
         self,
@@ -144,6 +159,8 @@ class Expansion(Graph):
         origin: Origin,
         names: Sequence[str] = (),
     ) -> tuple[Variable, ...]:
+        if self._is_outlining:
+            return super().append(definition, inputs, attrs, origin)
         if definition is ops.assign:
             inputs = _unwidened(*inputs)
         # Even masks can be merged: their stream is among the attributes. This is how the
@@ -152,16 +169,26 @@ class Expansion(Graph):
         if key not in self.built:
             may_widen = self._widens_primitives or not definition.is_primitive
             widens = may_widen and definition.widens(inputs, attrs)
+            is_lowest = definition.is_primitive and definition is not ops.scan
             if widens and not self._stays_narrow(definition, inputs, attrs):
                 results = definition.widened(
                     lambda wide, attrs: self.append(definition, wide, attrs, origin), inputs, attrs
                 )
-            elif definition.is_primitive or (self._keep and self._keep(definition, inputs, attrs)):
+            elif is_lowest or (self._keep and self._keep(definition, inputs, attrs)):
                 results = super().append(definition, inputs, attrs, origin)
+            elif definition is ops.scan:
+                with Building(self, origin):
+                    results = lower_scan(inputs, attrs, *self._for_a_turn())
             else:
                 results = definition.expand(inputs, attrs)
             self.built[key] = results
         return self.built[key]
+
+    def _for_a_turn(self) -> tuple[Expansion, Variable]:
+        """A graph for a loop's body, and the input that is the seed there."""
+        turn = Expansion(widens_primitives=self._widens_primitives)
+        (key,) = turn.built[ops.run_seed, (), ()] = (*turn.stand_ins([TensorType(INT64, ())]),)
+        return turn, key
 
     def _stays_narrow(
         self, definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]

@@ -1,33 +1,31 @@
-"""Turns one run of a random program into many successive runs at once.
+"""vmap: one op for many runs of a program, or for many turns of a loop.
 
-Each value that depends on the run's number gets a new first axis, with a row per run. No
-primitive mixes those rows, so row r is what run r computes alone, whatever the program does
-with its own batch. What the runs share is split off, to be computed once.
+Each value that differs between them gets a new first axis. No primitive mixes its rows, so row r
+is what run r computes alone, whatever the program does with its own batch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
 
 from graphdrop import ops
 from graphdrop.base import philox
+from graphdrop.ir.body import Body
 from graphdrop.ir.formula import as_tuple
 from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import Op, needed_ops
-from graphdrop.ir.primitive import Kind, Rules, kind_of
+from graphdrop.ir.op import Op, downstream
+from graphdrop.ir.primitive import Kind, Rules
 from graphdrop.ir.scope import Building
-from graphdrop.ir.sizes import Dim, symbol
-from graphdrop.ir.types import FLOAT64
+from graphdrop.ir.sizes import Dim
+from graphdrop.ir.types import FLOAT64, TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.attention import Given
 from graphdrop.ops.checks import axes_of
+from graphdrop.ops.primitives.loops import inputs_of, results_of
 from graphdrop.ops.primitives.views import moved_axis, reshaped
-from graphdrop.transforms.lowering import Lowered, as_primitives
 
-RUNS = symbol("#runs")
-_ATTENTION = (ops.attention, ops.attention_gradient)
+ATTENTION = (ops.attention, ops.attention_gradient)
 
 # What has no inputs is the same in all runs, but for `run_position`.
 _RULES: Rules[Callable[..., Variable]] = Rules(
@@ -35,77 +33,30 @@ _RULES: Rules[Callable[..., Variable]] = Rules(
 )
 
 
-class Batched(NamedTuple):
-    shared: Lowered
-    # It is fed the original feeds and then the results of `shared`. `RUNS` is one of its sizes.
-    varying: Lowered
+def vmapped(
+    op: Op, inputs: Sequence[Variable], varies: Sequence[bool], count: Dim
+) -> tuple[Variable, ...]:
+    """`op` for `count` runs, or turns of a loop. The inputs that vary have a row for each."""
+    return as_tuple(_ForAllRuns(op, varies, count).apply(inputs))
 
 
-def batch_runs(lowered: Lowered) -> Batched | None:
-    """The runs from the current one on, or None if all would be alike. No state may be written."""
-    varies = _downstream(lowered.ops, _run_numbers(lowered.ops))
-    if not varies.issuperset(lowered.results):
-        return None
-    if any(_given(op).rate in varies for op in lowered.ops if op.definition in _ATTENTION):
-        return batch_runs(as_primitives(lowered))  # The whole op has one rate for all its runs.
-    shared = _handed_over(lowered, varies)
-    graph = Graph()
-    new = {x: graph.declare(x.name, x.type, x.kind, x.location) for x in lowered.state}
-    for x in (*lowered.feeds, *shared):
-        new[x] = graph.declare(x.name, x.type, "input", x.location)
-    for op in lowered.ops:
-        with Building(graph, op.origin):
-            inputs = [new[x] for x in op.inputs]
-            if op.outputs[0] in varies:
-                outputs = _ForAllRuns(op, [x in varies for x in op.inputs]).apply(inputs)
-            else:
-                outputs = op.definition(*inputs, **op.attrs)
-        for old, twin in zip(op.outputs, as_tuple(outputs), strict=True):
-            new.setdefault(old, twin)
-    feeds, results = ([new[x] for x in old] for old in (lowered.feeds + shared, lowered.results))
-    state = [new[x] for x in lowered.state]
-    return Batched(
-        replace(lowered, ops=needed_ops(lowered.ops, shared), results=shared),
-        Lowered(needed_ops(graph.ops, results), feeds, state, results, [], graph),
-    )
-
-
-def _run_numbers(work: Sequence[Op]) -> set[Variable]:
-    return {op.outputs[0] for op in work if op.definition is ops.run_position}
-
-
-def _downstream(work: Sequence[Op], sources: set[Variable]) -> set[Variable]:
-    reached = set(sources)
-    for op in work:
-        if not reached.isdisjoint(op.inputs):
-            reached.update(op.outputs)
-    return reached
-
-
-def _handed_over(lowered: Lowered, varies: set[Variable]) -> list[Variable]:
-    """The shared values that take work, as views do not, and that the varying part reads."""
-    from_data = _downstream(lowered.ops, {*lowered.feeds, *lowered.state})
-    read, handed = set(lowered.results), []
-    for op in reversed(lowered.ops):
-        for y in (y for y in op.outputs if y in read):
-            if y in from_data and y not in varies and kind_of(op) is not Kind.VIEW:
-                handed.append(y)
-            else:
-                read.update(op.inputs)
-    return handed[::-1]
-
-
-def _given(attention: Op) -> Given:
-    names = attention.attrs["given"]
-    return Given.of(names, tuple(attention.inputs[len(attention.inputs) - len(names) :]))
+def added(
+    op: Op, new: Mapping[Variable, Variable], varies: Container[Variable], count: Dim
+) -> dict[Variable, Variable]:
+    inputs = [new[x] for x in op.inputs]
+    if op.outputs[0] in varies:
+        outputs = vmapped(op, inputs, [x in varies for x in op.inputs], count)
+    else:
+        outputs = op.definition.apply(*inputs, **op.attrs)
+    return dict(zip(op.outputs, outputs, strict=True))
 
 
 class _ForAllRuns:
     """Builds one op for all the runs."""
 
-    def __init__(self, op: Op, varies: Sequence[bool]) -> None:
-        self.op, self.varies = op, varies
-        self.shape = (RUNS, *op.outputs[0].shape)
+    def __init__(self, op: Op, varies: Sequence[bool], count: Dim) -> None:
+        self.op, self.varies, self.count = op, varies, count
+        self.shape = (self.count, *op.outputs[0].shape)
 
     def apply(self, inputs: Sequence[Variable]) -> Variable:
         return _RULES[self.op.definition](self, *inputs, **self.op.attrs)
@@ -113,17 +64,18 @@ class _ForAllRuns:
     def same(self, *inputs: Variable, **changes: Any) -> Variable:
         return self.op.definition(*inputs, **{**self.op.attrs, **changes})
 
-    def aligned(self, inputs: Sequence[Variable]) -> list[Variable]:
-        """The inputs, with the runs on the axis where broadcasting finds the result's."""
+    def aligned(self, inputs: Sequence[Variable], rank: int | None = None) -> list[Variable]:
+        """The last inputs, with the runs on the first of `rank` axes, or of the result's."""
+        rank = len(self.shape) if rank is None else rank
         return [
-            reshaped(x, (RUNS, *[1] * (len(self.shape) - x.ndim), *x.shape[1:])) if varies else x
-            for x, varies in zip(inputs, self.varies, strict=True)
+            reshaped(x, (self.count, *[1] * (rank - x.ndim), *x.shape[1:])) if varies else x
+            for x, varies in zip(inputs, self.varies[-len(inputs) :], strict=True)
         ]
 
     def repeated(self, inputs: Sequence[Variable]) -> list[Variable]:
         """The inputs, each with a row per run."""
         return [
-            x if varies else ops.broadcast_to(x, shape=(RUNS, *x.shape))
+            x if varies else ops.broadcast_to(x, shape=(self.count, *x.shape))
             for x, varies in zip(inputs, self.varies, strict=True)
         ]
 
@@ -142,23 +94,27 @@ class _ForAllRuns:
 
     @_RULES.of(ops.run_position)
     def run_position(self) -> Variable:
-        return self.same() + ops.iota(shape=(RUNS,))
+        return self.same() + ops.iota(shape=(self.count,))
 
     @_RULES.of(ops.random_draws)
-    def random_draws(self, key: Variable, positions: Variable, **_: Any) -> Variable:
-        return self.same(key, positions)
+    def random_draws(self, key: Variable, position: Variable, **_: Any) -> Variable:
+        return self.same(*self.counter(key, position))
+
+    def counter(self, key: Variable, position: Variable) -> list[Variable]:
+        return self.aligned([key, position], len(self.shape) - len(self.op.attrs["shape"]))
 
     @_RULES.of(ops.keep_mask)
     def keep_mask(
         self, rate: Variable, key: Variable, position: Variable, **attrs: Any
     ) -> Variable:
+        counter = self.counter(key, position)
         if not self.varies[0]:
-            return self.same(rate, key, position)
+            return self.same(rate, *counter)
         # A mask has one rate for all its rows, so compare with the draws as it would.
         threshold = ops.floor(philox.threshold(self.aligned([rate, key, position])[0]))
-        return threshold <= ops.random_draws(key, position, **attrs).astype(FLOAT64) + 2.0**31
+        return threshold <= ops.random_draws(*counter, **attrs).astype(FLOAT64) + 2.0**31
 
-    @_RULES.of(*_ATTENTION)
+    @_RULES.of(*ATTENTION)
     def attention(self, *inputs: Variable, given: tuple[str, ...], **_: Any) -> Variable:
         """The runs are one more axis of the stack, each with its own position."""
         first, stack = len(inputs) - len(given), self.shape[:-2]
@@ -168,7 +124,7 @@ class _ForAllRuns:
         )
         if "position" in given:
             at = first + given.index("position")
-            operands[at] = ops.broadcast_to(inputs[at], shape=(RUNS,))
+            operands[at] = ops.broadcast_to(inputs[at], shape=(self.count,))
         return self.same(*operands)
 
     @_RULES.of(ops.guard)
@@ -217,7 +173,7 @@ class _ForAllRuns:
             return self.same(x, index, axis=axis + 1)
         if self.varies[0]:  # Lay the runs' tables end to end, and send each run to its own.
             length, x = x.shape[axis + 1], moved_axis(x, 0, axis)
-            x = reshaped(x, (*x.shape[:axis], RUNS * length, *x.shape[axis + 2 :]))
+            x = reshaped(x, (*x.shape[:axis], self.count * length, *x.shape[axis + 2 :]))
             index = _apart(index, length)
         return moved_axis(self.same(x, index), axis, 0)
 
@@ -229,6 +185,32 @@ class _ForAllRuns:
     def put(self, x: Variable, index: Variable, axis: int, **_: Any) -> Variable:
         places = index if self.varies[1] else reshaped(index, (1, *index.shape))
         return self.same(self.repeated([x, index])[0], places, axis=axis + 1)
+
+    @_RULES.of(ops.loop)
+    def loop(self, *inputs: Variable, body: Body, **attrs: Any) -> list[Variable]:
+        """One loop, in which every carry has a row for each run."""
+        given, own = inputs_of(inputs, attrs), inputs_of(body.inputs, attrs)
+        varies = {*own.carries, *itertools.compress(body.inputs, self.varies)}
+        varies = downstream(body.ops, varies)
+        slices = [
+            moved_axis(x, 0, 1) if row in varies else x
+            for x, row in zip(given.stacks, own.stacks, strict=True)
+        ]
+        outer = [*self.repeated(inputs)[: len(own.carries)], *slices, *given.wholes]
+        turn = Graph()
+        types = [TensorType(x.dtype, (self.count,) * (x in varies) + x.shape) for x in body.inputs]
+        new = dict(zip(body.inputs, stand_ins := turn.stand_ins(types), strict=True))
+        for op in body.ops:
+            with Building(turn, op.origin):
+                new |= added(op, new, varies, self.count)
+        with Building(turn):
+            results = [
+                new[y] if y in varies else ops.broadcast_to(new[y], shape=(self.count, *y.shape))
+                for y in body.results
+            ]
+        made = ops.loop.apply(*outer, body=Body(stand_ins, turn.ops, results), **attrs)
+        last, stacks, _ = results_of(made, attrs)
+        return [*last, *(moved_axis(y, 1, 0) for y in stacks)]
 
 
 def _apart(index: Variable, length: Dim) -> Variable:

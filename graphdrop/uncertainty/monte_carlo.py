@@ -21,7 +21,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.runtime.executor import Executor
 from graphdrop.runtime.feeds import Feeder
 from graphdrop.training.evaluation import check_arguments
-from graphdrop.transforms.vmap import RUNS, batch_runs
+from graphdrop.transforms.runs import RUNS, batch_runs
 
 # As many samples run at once as keep the largest value within this, and at least one.
 CHUNK_BYTES = 16 << 20

@@ -17,7 +17,7 @@ from graphdrop.base.memory import HOST
 from graphdrop.devices.interpreter import Interpreter
 from graphdrop.ir.program import Run
 from graphdrop.transforms.lowering import as_primitives
-from graphdrop.transforms.vmap import batch_runs
+from graphdrop.transforms.runs import batch_runs
 
 BOTH = ["attention", "attention_gradient"]
 

@@ -15,7 +15,7 @@ from graphdrop import ops
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, Pack, Step, TopK
+from graphdrop.compiler.steps import Guard, Kernel, Loop, Mask, MatMul, Opaque, Pack, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
@@ -93,24 +93,52 @@ class CpuPlan(CompiledPlan):
     def source(self, step: Step, sizes: Sizes) -> str:
         if isinstance(step, Guard):
             return ""
+        if isinstance(step, Loop):
+            return "\n\n".join(self.source(each, sizes) for each in step.steps)
         source, arguments, _, _ = self.call(step, sizes)
         return "\n\n".join(dict.fromkeys([source, *(a for a in arguments if isinstance(a, str))]))
 
     def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
-        threads, rows, arguments, shared_work = self._device.threads, [], list[int](), 0
-        for step in steps:
-            if isinstance(step, Guard):
-                rows.append([0, self.places[step.is_valid], 0, 1])
-                continue
-            call = self._ahead.pop((step, sizes), None)
-            source, values, items, work = call or self.call(step, sizes)
-            per_task = max(-(-WORK_PER_TASK // work), items // (threads * _TASKS_PER_THREAD))
-            per_task = per_task if items >= 2 * per_task else max(items, 1)
-            shared_work += items * work * (items > per_task and items * work >= _WORK_WORTH_THREADS)
-            rows.append([self._number(source), len(arguments), items, per_task])
-            arguments += map(self._number, values)
+        rows, arguments, threads = list[list[int]](), list[int](), self._device.threads
+        shared_work = sum(self._add(step, sizes, rows, arguments) for step in steps)
         helped = threads > 1 and shared_work >= 2 * _WORK_WORTH_THREADS
         return _Table(rows, arguments, addresses, threads if helped else 1).run
+
+    def _add(self, step: Step, sizes: Sizes, rows: list[list[int]], arguments: list[int]) -> int:
+        """Add the step's rows to a table, and give the work in it that is worth sharing."""
+        start = len(arguments)
+        if isinstance(step, Guard):
+            rows.append([runtime.GUARD, start, 0, 1])
+            arguments.append(self.places[step.is_valid])
+            return 0
+        if isinstance(step, Loop):
+            arguments += [0, sizes[step.length], len(step.cursors)]
+            for row, base, first, stride, alternates in step.cursors:
+                places = self.places[row], self.places[base]
+                arguments += runtime.CursorWords(
+                    *places, sizes[first], sizes[stride], 1 if alternates else -1
+                )
+            inner = list[list[int]]()
+            work = sum(self._add(each, sizes, inner, arguments) for each in step.steps)
+            rows += [[runtime.FIRST_TURN, start, len(inner), 1], *inner]
+            rows.append([runtime.NEXT_TURN, start, len(inner), 1])
+            return work * sizes[step.length]
+        call = self._ahead.pop((step, sizes), None)
+        source, values, items, work = call or self.call(step, sizes)
+        tasks = self._device.threads * _TASKS_PER_THREAD
+        per_task = max(-(-WORK_PER_TASK // work), items // tasks)
+        per_task = per_task if items >= 2 * per_task else max(items, 1)
+        rows.append([self._number(source), start, items, per_task])
+        arguments += map(self._number, values)
+        return items * work * (items > per_task and items * work >= _WORK_WORTH_THREADS)
+
+    def _work(self, step: Step, sizes: Sizes) -> int:
+        if isinstance(step, Loop):
+            return sizes[step.length] * sum(self._work(each, sizes) for each in step.steps)
+        if isinstance(step, Guard):
+            return 0
+        call = self._ahead[step, sizes] = self.call(step, sizes)
+        return call.items * call.work_per_item
 
     def _pauses(self, sizes: Sizes) -> list[int]:
         pauses, work = list[int](), 0
@@ -120,9 +148,7 @@ class CpuPlan(CompiledPlan):
                     pauses, work = [*pauses, i], 0
                 if any(buffer.kind == "state" for buffer in step.writes):
                     break
-                if not isinstance(step, Guard):
-                    call = self._ahead[step, sizes] = self.call(step, sizes)
-                    work += call.items * call.work_per_item
+                work += self._work(step, sizes)
         return pauses
 
     def _number(self, argument: Argument) -> int:
@@ -142,9 +168,8 @@ class _Table:
         runtime.prepare(threads)
         self._arguments = np.array(arguments, np.int64)
         self._steps = np.array(rows, np.int64).reshape(-1, runtime.STEP_COLUMNS)
-        calls = self._steps[:, runtime.FUNCTION] != 0
-        self._steps[calls, runtime.ARGUMENTS] *= self._arguments.itemsize
-        self._steps[calls, runtime.ARGUMENTS] += HOST.address(self._arguments)
+        self._steps[:, runtime.ARGUMENTS] *= self._arguments.itemsize
+        self._steps[:, runtime.ARGUMENTS] += HOST.address(self._arguments)
         self._scratch = runtime.this_thread.scratch
         scratch, steps = HOST.address(self._scratch), HOST.address(self._steps)
         header = runtime.Header(scratch, steps, len(rows), ctypes.addressof(addresses))

@@ -47,10 +47,11 @@ def mask_call(step: Mask, target: Target, sizes: Sizes) -> Call:
 def mask_source(target: Target, has_rate: bool) -> str:
     code = KernelFunction()
     args = _Arguments(code, UINT64 if has_rate else UINT32)
-    draws = Drawer(target, args.key.load(), args.rate.load() if has_rate else None)
-    out, items_per_run, count = args.out, args.items_per_run, len(draws.held)
+    rate, out, items_per_run = args.rate.load() if has_rate else None, args.out, args.items_per_run
     with code.loop(code.begin // items_per_run, (code.end - 1) // items_per_run + 1) as run:
         position, first = (args.positions + run).load() + args.stream, run * items_per_run
+        draws = Drawer(target, (args.key + run).load(), rate)
+        count = len(draws.held)
         items = code.begin.at_least(first), code.end.at_most(first + items_per_run)
         shift = args.first_block - first * _BLOCKS_PER_ITEM
         with code.loop(items[0] * _BLOCKS_PER_ITEM, items[1] * _BLOCKS_PER_ITEM, count) as block:

@@ -33,9 +33,24 @@ class Header(NamedTuple):
     addresses: int
 
 
-# The columns of a step. A guard has no function, and its buffer's place for `ARGUMENTS`.
+# The columns of a step.
 FUNCTION, ARGUMENTS, ITEMS, ITEMS_PER_TASK = range(4)
 STEP_COLUMNS = 4
+# What stands for the function in the other steps. A guard's one argument is its buffer's place.
+# A loop's steps, whose number is `ITEMS`, lie between a `FIRST_TURN` and a `NEXT_TURN`. Those
+# share their arguments: the turn, the number of turns and of cursors, and then each cursor's.
+GUARD, FIRST_TURN, NEXT_TURN = range(3)
+
+
+class CursorWords(NamedTuple):
+    """The address at the place `row` is that at `base`, plus `first + (turn & mask) * step`."""
+
+    row: int
+    base: int
+    first: int
+    step: int
+    mask: int
+
 
 # The words of a pool. `UNCLAIMED` holds the first task left and, above it, the end of those left.
 # The two counters have a cache line each.
@@ -133,22 +148,44 @@ def _runner_source(target: Target) -> str:
     with code.when(has_pool):
         shared.store(_ADDRESSES, addresses)
         shared.store(_IS_RUNNING, 1)
-    with code.loop(0, count) as index, code.when(passed.value):
-        step = code.pointer(steps, INT64) + index * STEP_COLUMNS
-        is_guard = (step + FUNCTION).load().equals(0)
+    index, table = Cell(code.value(0, INT64)), code.pointer(addresses, INT64)
+    with code.repeat(lambda: (index.value < count) & passed.value):
+        step = code.pointer(steps, INT64) + index.value * STEP_COLUMNS
+        function, arguments = (
+            (step + FUNCTION).load(),
+            code.pointer((step + ARGUMENTS).load(), INT64),
+        )
         items, per_task = (step + ITEMS).load(), (step + ITEMS_PER_TASK).load()
-        is_shared = has_pool & (items > per_task)
-        with code.when(is_guard):
-            flag = (code.pointer(addresses, INT64) + (step + ARGUMENTS).load()).load()
-            passed.value = code.pointer(flag, UINT8).load().differs(0)
-        with code.when(~is_guard & ~is_shared):
+        is_call, is_shared = function > NEXT_TURN, has_pool & (items > per_task)
+        index.value += 1
+        with code.when(is_call & ~is_shared):
             _call(code, step, addresses, code.value(0, INT64), items)
-        with code.when(is_shared):
+        with code.when(is_call & is_shared):
             shared.post(step, tasks=(items + per_task - 1) // per_task)
+        with code.when(function.equals(GUARD)):
+            passed.value = code.pointer((table + arguments.load()).load(), UINT8).load().differs(0)
+        with code.when(~is_call & function.differs(GUARD)):
+            is_first = function.equals(FIRST_TURN)
+            goes_on = _turn(code, arguments, table, is_first)
+            index.value += is_first.select(
+                goes_on.select(0, items + 1), goes_on.select(-(items + 1), 0)
+            )
     with code.when(has_pool):
         shared.store(_IS_RUNNING, 0)
     code.give_back((~passed.value).resized(INT64))  # Whether a guard failed.
     return str(code)
+
+
+def _turn(code: Function, arguments: Pointer, table: Pointer, is_first: Value) -> Value:
+    """Count a loop's turn and move its cursors. Gives whether there is such a turn."""
+    turn, words = is_first.select(0, arguments.load() + 1), len(CursorWords._fields)
+    arguments.store(turn)
+    with code.loop(0, (arguments + 2).load()) as cursor:
+        row, base, first, step, mask = (
+            (arguments + (cursor * words + 3 + i)).load() for i in range(words)
+        )
+        (table + row).store((table + base).load() + first + (turn & mask) * step)
+    return turn < (arguments + 1).load()
 
 
 def _helper_source(target: Target) -> str:

@@ -14,13 +14,12 @@ from typing import TypeAlias
 
 from graphdrop import ops
 from graphdrop.compiler.steps import WRITES, Instruction, Kernel, access_of
-from graphdrop.compiler.views import typical
 from graphdrop.devices.cpu.emit import Cell, Value
 from graphdrop.devices.cpu.rendering import Renderer, Variant
 from graphdrop.devices.cpu.scalars import cast
 from graphdrop.devices.cpu.segments import SEGMENT
 from graphdrop.devices.cpu.target import Target
-from graphdrop.ir.sizes import Dim, ceil_divide, product
+from graphdrop.ir.sizes import Dim, ceil_divide, product, typical
 from graphdrop.ir.types import FLOAT64
 
 # Enough sums to keep the adders busy, and few enough to leave registers for a row of taps.

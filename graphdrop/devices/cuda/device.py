@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -15,7 +15,17 @@ from graphdrop.base.memory import CACHE_LINE, HOST
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.allocation import Lifetime, allocate
 from graphdrop.compiler.plan import make_plan
-from graphdrop.compiler.steps import Guard, Kernel, Mask, MatMul, Opaque, Step, TopK
+from graphdrop.compiler.steps import (
+    Guard,
+    Kernel,
+    Loop,
+    Mask,
+    MatMul,
+    Opaque,
+    Step,
+    TopK,
+    nested_steps,
+)
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices import cache, placement
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
@@ -87,8 +97,9 @@ class GpuPlan(CompiledPlan):
         self._device, self._translated = device, functools.cache(_translated)
 
     def calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call | Gemm | Guard]:
-        """What `steps` come to at these sizes, in order."""
-        calls = (call for step in steps for call in self._translated(step)(sizes))
+        """What `steps` come to at these sizes, in order, with one turn of each loop."""
+        plain = (step for step in nested_steps(steps) if not isinstance(step, Loop))
+        calls = (call for step in plain for call in self._translated(step)(sizes))
         return [call for call in calls if not isinstance(call, Call) or call.threads]
 
     def source(self, step: Step, sizes: Sizes) -> str:
@@ -112,21 +123,35 @@ class GpuPlan(CompiledPlan):
         self._device.memory.synchronize()
 
     def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
-        device, calls = self._device, self.calls(steps, sizes)
+        by_step = {
+            s: self.calls([s], sizes) for s in nested_steps(steps) if not isinstance(s, Loop)
+        }
+        device, calls = self._device, [call for own in by_step.values() for call in own]
         device.load(call.code for call in calls if isinstance(call, Call))
         scratch = self.scratch(calls, sizes)
         places = self.places | {b: len(self.places) + i for i, b in enumerate(scratch)}
         offsets = [span.start for span in scratch.values()]
         scratch_bytes = max((span.stop for span in scratch.values()), default=0)
-        actions = [_action(call, places, device) for call in calls]
+        actions = {s: [_action(call, places, device) for call in own] for s, own in by_step.items()}
         memory = device.memory
+
+        def started(steps: Sequence[Step], table: list[int]) -> Iterator[NativeCall]:
+            for step in steps:
+                if not isinstance(step, Loop):
+                    yield from (action(table) for action in actions[step])
+                    continue
+                for turn in range(sizes[step.length]):
+                    for row, base, first, stride, alternates in step.cursors:
+                        moved = sizes[stride] * (turn % 2 if alternates else turn)
+                        table[places[row]] = table[places[base]] + sizes[first] + moved
+                    yield from started(step.steps, table)
 
         def launch(*then: NativeCall) -> bool:
             with memory.active():
                 block = memory.xp.empty((scratch_bytes,), np.uint8)
                 start = memory.address(block)
                 table = [*addresses, *(start + offset for offset in offsets)]
-                return in_one_go([*(action(table) for action in actions), *then])
+                return in_one_go([*started(steps, table), *then])
 
         return launch
 

@@ -67,9 +67,9 @@ def _mask_code(has_rate: bool, has_runs: bool) -> Code:
         first, second = philox.philox(block, position, key)
         return f"(u32((lane < 4 ? {first.name} : {second.name}) >> lane % 4 * 16) & 0xFFFF)"
 
-    key = word("key", "*seed")
     with code.block("EACH_JOB(item, threadIdx.x, blocks, BLOCK)"):
         code.line(f"const i64 run = {'item / per_run' if has_runs else 0};")
+        key = word("key", "seed[run]")
         position = word("position", "positions[run] + stream")
         block = word("block", "first_block + item - run * per_run")
         upper = piece(block)

@@ -15,7 +15,7 @@ from graphdrop.ir.primitive import Kind, primitive
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.types import BOOL, INT32, Array, DType, TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import shape_of
+from graphdrop.ops.checks import broadcast, shape_of
 
 _MASK_BLOCKS_AT_ONCE = 1 << 14
 
@@ -37,7 +37,7 @@ def keep_mask(
     rate: Variable, key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
 ) -> TensorType:
     """True, with chance 1 - `rate`, for each element from index `offset` of the stream on."""
-    return _drawn(BOOL, position, shape, offset)
+    return _drawn(BOOL, key, position, shape, offset)
 
 
 def _whole_draws(xp: Any, *counter: Array, **attrs: Any) -> Array:
@@ -53,14 +53,16 @@ def random_draws(
     key: Variable, position: Variable, *, shape: Shape, stream: int, offset: Dim
 ) -> TensorType:
     """The 32-bit draws that `keep_mask` compares with its rate, less 2**31 so as to fit int32."""
-    return _drawn(INT32, position, shape, offset)
+    return _drawn(INT32, key, position, shape, offset)
 
 
-def _drawn(dtype: DType, position: Variable, shape: Shape, offset: Dim) -> TensorType:
-    """A vector of positions gives a first axis, with a row for each."""
+def _drawn(
+    dtype: DType, key: Variable, position: Variable, shape: Shape, offset: Dim
+) -> TensorType:
+    """The axes of the keys and the positions, broadcast together, come first."""
     checked = offset if isinstance(offset, Size) else integer("offset", offset)
     require_at_least(checked, 0, "the offset is negative")
-    return TensorType(dtype, (*position.shape, *shape_of(shape)))
+    return TensorType(dtype, (*broadcast(key.shape, position.shape), *shape_of(shape)))
 
 
 def _over_blocks(
@@ -75,9 +77,14 @@ def _over_blocks(
 ) -> Array:
     """`from_blocks(block numbers, what gives their 16-bit pieces)`, over a stream's blocks."""
     count, per_block = math.prod(shape), philox.DRAWS_PER_BLOCK
-    if position.ndim:  # A row for each of several runs.
-        where = (shape, stream, offset)
-        return xp.stack([_over_blocks(xp, from_blocks, dtype, key, p, *where) for p in position])
+    if key.ndim or position.ndim:  # A row for each of several runs or turns.
+        both = np.broadcast_shapes(key.shape, position.shape)
+        key, position = xp.broadcast_to(key, both), xp.broadcast_to(position, both)
+        rows = xp.empty((*key.shape, *shape), dtype)
+        for i in range(len(rows)):
+            counter = xp.asarray(key[i]), xp.asarray(position[i])
+            rows[i] = _over_blocks(xp, from_blocks, dtype, *counter, shape, stream, offset)
+        return rows
     key = key.reshape(1).astype(np.uint64)
     position = position.reshape(1).astype(np.uint64) + (stream << philox.STEP_BITS)
 

@@ -1,0 +1,370 @@
+"""`layers.scan`, mostly against the same body unrolled."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from executors import on_every_device
+from numpy.testing import assert_allclose, assert_array_equal
+from support import reference_mask
+
+import graphdrop as gd
+from graphdrop import layers, ops, passes
+from graphdrop.compiler.steps import Loop, MatMul
+from graphdrop.ir.op import nested_ops
+from graphdrop.rewrite import rule
+
+UPSCALE = "upscale_in_train"
+
+
+def unrolled(body, init, xs, reverse=False):
+    carry, ys = init, {}
+    for t in range(xs.shape[0])[:: -1 if reverse else 1]:
+        carry, ys[t] = body(carry, xs[t])
+    return carry, layers.concat([ys[t][None] for t in sorted(ys)])
+
+
+def recurrent(scan, h, xs, w):
+    return scan(lambda h, x: (layers.tanh(x @ w + h @ w.T), h), h, xs)
+
+
+def swapping(scan, h, xs, w):
+    (a, b), ys = scan(
+        lambda c, x: ((c[1], layers.sin(c[0] * x)), c[0] + c[1]), (h, h * 2), xs, True
+    )
+    return a - b, ys
+
+
+def aliased(scan, h, xs, w):
+    def body(carry, x):
+        both = layers.tanh(carry[0] + carry[1] * x + carry[2] + carry[3][:1])
+        return (both, both, x, w[:2]), both
+
+    carry, ys = scan(body, (h, h, h, h), xs)
+    return sum(carry), ys
+
+
+def without_recurrence(scan, h, xs, w):
+    return scan(lambda h, x: (h, layers.softmax(x @ w) * h), h, xs)
+
+
+def with_invariant_results(scan, h, xs, w):
+    return scan(lambda h, x: (h * x, layers.exp(w)), h, xs)
+
+
+def counting(scan, h, xs, w):
+    def body(carry, x):
+        h, count = carry
+        return (layers.tanh(h + x * layers.gather(w, count % 3)), count + 1), h
+
+    (h, _), ys = scan(body, (h, gd.constant(0)), xs)
+    return h, ys
+
+
+def looking_up(scan, h, xs, w):
+    def body(h, x):
+        return layers.tanh(h + layers.gather(w, layers.argmax(h + x, axis=1))), h
+
+    return scan(body, h, xs)
+
+
+def nested(scan, h, xs, w):
+    def outer(h, x):
+        _, rows = scan(lambda v, row: (layers.tanh(v @ w + row[None]), v[0]), h[:1], x + h, True)
+        return rows, layers.reduce_sum(rows)
+
+    return scan(outer, h, xs)
+
+
+def bulky(scan, h, xs, w):
+    """Each turn's intermediates, and its share of a gradient, dwarf what it takes and gives."""
+    wide = layers.sin(w[0][:, None] * np.linspace(0, 9, 500))
+
+    def body(h, x):
+        seen = layers.reduce_mean(layers.tanh(x[..., None] * wide), dim=-1)
+        h = layers.tanh(h + seen)
+        return h, layers.reduce_mean(layers.cos(h[..., None] + wide), dim=-1)
+
+    return scan(body, h, xs)
+
+
+def with_inner_gradient(scan, h, xs, w):
+    def body(h, x):
+        (slope,) = gd.gradients(layers.reduce_sum(layers.tanh(h @ w - x) ** 2), h)
+        return h - 0.1 * slope, slope
+
+    return scan(body, h, xs)
+
+
+def looped(body, init, xs, reverse=False):
+    return layers.scan(body, init, xs, reverse=reverse)
+
+
+def with_two_orders(model, scan, steps):
+    with gd.program_guard(gd.Program(seed=1)) as program:
+        shapes = {"h": [2, 3], "xs": [steps, 2, 3], "w": [3, 3]}
+        inputs = [gd.data(name, shape, "float64") for name, shape in shapes.items()]
+        results = model(scan, *inputs)
+        first = gd.gradients(sum(layers.reduce_sum(layers.sin(y)) for y in results), inputs)
+        second = gd.gradients(sum(layers.reduce_sum(g * g) for g in first), inputs)
+        program.outputs = [*results, *first, *second]
+    return program
+
+
+def feed_of(steps):
+    rng = np.random.default_rng(0)
+    shapes = {"h": (2, 3), "xs": (steps, 2, 3), "w": (3, 3)}
+    return {name: rng.normal(0, 0.7, shape) for name, shape in shapes.items()}
+
+
+MODELS = [
+    *(recurrent, swapping, aliased, without_recurrence, with_invariant_results),
+    *(counting, looking_up, nested, bulky, with_inner_gradient),
+]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_values_and_two_orders_of_gradients_match_the_unrolled_body(model, exe):
+    program = with_two_orders(model, looped, "t")
+    for steps in (1, 4):
+        expected = gd.Executor(jit=False).run(
+            with_two_orders(model, unrolled, steps), feed_of(steps)
+        )
+        for actual, wanted in zip(exe.run(program, feed_of(steps)), expected, strict=True):
+            assert_allclose(actual, wanted, rtol=1e-9, atol=1e-12)
+
+
+@on_every_device
+def test_no_turns_leave_the_carry_and_give_no_gradient_to_the_rest(exe):
+    feed = feed_of(0)
+    last, ys, for_h, for_xs, for_w, *_ = exe.run(with_two_orders(recurrent, looped, "t"), feed)
+    assert_array_equal(last, feed["h"])
+    assert ys.shape == for_xs.shape == (0, 2, 3)
+    assert_allclose(for_h, np.cos(feed["h"]))
+    assert_array_equal(for_w, np.zeros((3, 3)))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_text_parses_back(model):
+    program = with_two_orders(model, looped, "t")
+    again = gd.parse(str(program))
+    assert str(again) == str(program)
+    assert not gd.testing.diff(program, again)
+
+
+def test_values_may_be_nested_or_absent_and_a_length_may_be_a_size(exe):
+    x = gd.data("x", ["n"])
+    body = lambda c, _: ({"a": c["b"][0], "b": (c["a"] + c["b"][0], None)}, [c["a"], None])  # noqa: E731
+    last, (numbers, nothing) = layers.scan(body, {"a": 0, "b": (1, None)}, length=x.shape[0] + 2)
+    found = exe.run(x.program, {"x": np.zeros(5)}, [numbers, last["a"]])
+    assert [y.tolist() for y in found] == [[0, 1, 1, 2, 3, 5, 8], 13]
+    assert nothing is last["b"][1] is None
+
+
+def dropping(rate=0.5, **options):
+    xs = gd.data("xs", ["t", "n", 40])
+
+    def body(h, x):
+        h = layers.dropout(h * 0 + x, rate, **options)
+        return h, (h, layers.dropout(x, rate, **options))
+
+    _, (inside, lifted) = layers.scan(body, xs[0], xs, reverse=True)
+    return xs, inside, lifted
+
+
+@on_every_device
+def test_each_turn_draws_with_its_own_key_forward_and_backward(program, exe):
+    xs, *dropped = dropping()
+    slopes = [gd.gradients(layers.reduce_sum(y), xs)[0] for y in dropped]
+    found = exe.run(program, {"xs": np.ones((3, 2, 40), "float32")}, [*dropped, *slopes])
+    for turn in range(3):
+        key = (0x2545F4914F6CDD1D * program.seed + 0x5851F42D4C957F2D * (turn + 1)) % 2**64
+        for stream in (0, 1):
+            expected = reference_mask((2, 40), 0.5, key, stream=stream)
+            assert_array_equal(found[stream][turn], expected)
+            assert_array_equal(found[2 + stream][turn], expected)
+
+
+def test_masks_in_nested_loops_all_differ(program, exe):
+    def outer(_, x):
+        return None, layers.scan(lambda h, row: (h * 0 + layers.dropout(row, 0.5), h), x[0], x)[1]
+
+    _, ys = layers.scan(outer, None, gd.data("xs", [4, 5, 64]))
+    (masks,) = exe.run(program, {"xs": np.ones((4, 5, 64), "float32")}, [ys])
+    assert len(np.unique(masks[:, 1:].reshape(16, 64), axis=0)) == 16
+
+
+def test_modes_and_monte_carlo_reach_inside(program, exe):
+    _, inside, lifted = dropping(0.25)
+    feed, y = {"xs": np.ones((3, 2, 40), "float32")}, inside + 2 * lifted
+    test, live = program.clone(for_test=True), program.clone(keep_dropout=True)
+    assert [p.ops[-4].is_test for p in (program, test, live)] == [False, True, False]
+    assert_allclose(exe.run(test, feed, [y])[0], 2.25)
+    samples = gd.mc_predict(exe, program, feed, y, 3).samples
+    assert_array_equal(samples, [exe.run(live, feed, [y])[0] for _ in range(3)])
+    model = gd.optimize_for_inference(program, [y])
+    assert "dropout" not in str(model)
+    assert_allclose(exe.run(model, feed)[0], 2.25)
+
+
+def layered():
+    xs = gd.data("xs", ["t", "n", 4])
+
+    def body(h, x):
+        h = layers.fc(layers.dropout(h, 0.5), 4, act="relu") + layers.fc(x, 4)
+        return h, h
+
+    last, _ = layers.scan(body, xs[0], xs, name="last")
+    return layers.mean(last * last)
+
+
+def layered_feed(steps=5):
+    return {"xs": np.random.default_rng(0).normal(size=(steps, 3, 4)).astype("float32")}
+
+
+def test_layers_in_a_body_have_one_set_of_weights_which_trains_and_is_saved(program, exe, tmp_path):
+    gd.optimizer.Adam(0.05).minimize(loss := layered())
+    assert [p.name for p in program.parameters()] == ["fc_0.w", "fc_0.b", "fc_1.w", "fc_1.b"]
+    losses = [exe.run(program, layered_feed(), [loss])[0] for _ in range(60)]
+    assert losses[-1] < losses[0] / 5
+    gd.save(program, tmp_path / "model")
+    twins = gd.load(tmp_path / "model"), copy.deepcopy(program), pickle.loads(pickle.dumps(program))
+    (expected,) = exe.run(program, layered_feed(), [loss])
+    assert [exe.run(twin, layered_feed(), [loss.name])[0] for twin in twins] == [expected] * 3
+
+
+def test_a_dropouts_scale_folds_into_the_weight_beside_it(program):
+    layered()
+    model = gd.optimize_for_inference(program, ["last"])
+    assert [op.type for op in model.ops[-1].body.ops] == ["fc", "relu", "fc", "add"]
+    assert_allclose(model.state["fc_0.w.scaled"], program.state["fc_0.w"] / 2)
+    gd.testing.assert_same_outputs(program.clone(for_test=True), model, fetch_list=["last"])
+
+
+@rule("relu")
+def use_gelu(op):
+    return layers.gelu(op.inputs[0])
+
+
+def test_a_users_rule_reaches_inside_and_the_diff_shows_where(program):
+    loss = layered()
+    after = use_gelu(program)
+    changes = gd.testing.diff(program, after)
+    assert changes.summary == "-1 relu, +1 gelu, ~1 scan"
+    marked = [line.split()[0] + line.split("= ")[1][:4] for line in changes.lines if line[0] != " "]
+    assert marked == ["-relu", "+gelu"]
+    gd.optimizer.SGD(0.1).minimize(loss)
+    with pytest.raises(ValueError, match="gradient is already built"):
+        use_gelu(program)
+
+
+def test_dropout_can_be_inserted_inside(program):
+    layered()
+    after = passes.insert_dropout(program, "relu", 0.3)
+    dropouts = [op.attrs for op in nested_ops(after.ops) if op.definition is ops.dropout]
+    assert [(a["dropout_prob"], a["stream"]) for a in dropouts] == [(0.5, 0), (0.3, 1)]
+
+
+def test_a_users_op_may_hold_a_loop_and_be_held_by_one(program, exe):
+    @gd.op
+    def noisy_layer(x):
+        return layers.dropout(layers.fc(x, 4), 0.5, dropout_implementation=UPSCALE)
+
+    @gd.op
+    def stack_of_them(xs):
+        return layers.scan(lambda h, x: (layers.tanh(noisy_layer(h) + x), None), xs[0], xs)[0]
+
+    y = stack_of_them(gd.data("xs", ["t", "n", 4]))
+    assert len(program.parameters()) == 2
+    opened = passes.inline_ops(program).clone(keep_dropout=True)
+    assert {"scan", "dropout"} < {op.type for op in nested_ops(opened.ops)}
+    runs = [exe.run(p, layered_feed(), [y]) for p in (opened, program.clone(keep_dropout=True))]
+    assert_array_equal(*runs)
+    gd.testing.assert_gradients(program, [y])
+    assert "dropout" not in str(gd.optimize_for_inference(program))
+
+
+def plan_of(program, fetches):
+    return gd.Executor().compile(program, fetches).executable.plan
+
+
+def test_only_the_recurrent_products_are_left_in_the_two_loops(program):
+    gd.optimizer.SGD(0.1).minimize(loss := layered())
+    steps = plan_of(program, [loss]).steps
+    loops = [step for step in steps if isinstance(step, Loop)]
+    assert [sum(isinstance(step, MatMul) for step in loop.steps) for loop in loops] == [1, 1]
+    # The input's product, and each weight's gradient.
+    assert sum(isinstance(step, MatMul) for step in steps) == 3
+
+
+def test_a_carry_that_is_not_stacked_takes_no_memory_per_turn(program):
+    x = gd.data("x", ["n", 8])
+    last, _ = layers.scan(lambda h, _: (layers.cos(h), h), x[0], length=x.shape[0])
+    buffers = plan_of(program, [last]).buffers
+    assert all(isinstance(b.size, int) for b in buffers if b.kind == "temporary")
+
+
+@on_every_device
+def test_a_check_that_fails_in_a_turn_names_the_value_and_changes_nothing(program, exe):
+    table = gd.parameter("table", np.ones((3, 2), "float32"))
+    body = lambda i, step: (i + step, layers.reduce_sum(layers.gather(table, i)))  # noqa: E731
+    _, ys = layers.scan(body, 0, gd.data("steps", [None], "int64"))
+    gd.optimizer.SGD(1.0).minimize(layers.reduce_sum(ys))
+    with pytest.raises(ValueError, match=r"index 7 .*out of range"):
+        exe.run(program, {"steps": [1, 6, 0]}, [ys])
+    assert_array_equal(program.state["table"], np.ones((3, 2)))
+    exe.run(program, {"steps": [1, 0, 0]}, [ys])
+    assert_array_equal(program.state["table"][:, 0], [0, -1, 1])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda h, x: h, r"must return \(carry, y\)"),
+        (lambda h, x: ((h, h), None), "a carry like init"),
+        (lambda h, x: (h[:, :2], None), "changes the type of a carry"),
+        (lambda h, x: (h.astype("float64"), None), "changes the type of a carry"),
+        (lambda h, x: (layers.batch_norm(h), None), "cannot update state"),
+    ],
+)
+def test_a_bad_body_is_refused_and_leaves_nothing_behind(program, body, message):
+    h, xs = gd.data("h", [2, 4]), gd.data("xs", [None, 2, 4])
+    before = str(program)
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        layers.scan(body, h, xs)
+    assert "test_scan.py" in str(caught.value)
+    assert (str(program), len(program.state)) == (before, 0)
+
+
+def test_sequences_must_agree_and_a_bodys_values_stay_inside(program):
+    a, b, leaked = gd.data("a", [None]), gd.data("b", [None]), []
+    _, ys = layers.scan(lambda _, x: (None, leaked.append(x[0] + x[1]) or leaked[0]), None, (a, b))
+    with pytest.raises(ValueError, match="differ in length"):
+        gd.Executor().run(program, {"a": [1, 2], "b": [1]}, [ys])
+    with pytest.raises(ValueError, match="outside the formula, the loop's body"):
+        a + leaked[0]
+    with pytest.raises(TypeError, match="or a length"):
+        layers.scan(lambda c, _: (c, None), a)
+
+
+HEAD = "input %x: f32[t]\n%y = scan(%x, length=t, slices=1) {\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEAD + "input %r: f32[]\noutput %r", "never closed"),
+        (HEAD + "input %r: f32[]\n}", "must follow the output line"),
+        (HEAD + "input %r: f32[]\noutput %x\n}", "no value"),
+        (HEAD + "input %r: f32[2]\noutput %r\n}", "takes another input"),
+        (HEAD + "parameter %w: f32[]", "before the loop"),
+        (HEAD * 10, "nest over"),
+        ("input %x: f32[]\n%y = relu(%x) {\ninput %r: f32[]\noutput %r\n}", "attributes"),
+        ("input %x: f32[3]\n%y = scan(%x, length=3, body=1)", "body in braces"),
+        ("}", "closing brace"),
+    ],
+)
+def test_bad_text_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        gd.parse(text)
