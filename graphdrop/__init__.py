@@ -46,6 +46,7 @@ from graphdrop.training import DivergedError as DivergedError
 from graphdrop.training import History as History
 from graphdrop.training import evaluate as evaluate
 from graphdrop.training import fit as fit
+from graphdrop.training import predict as predict
 from graphdrop.transforms.autodiff import gradients as gradients
 from graphdrop.uncertainty.monte_carlo import mc_predict as mc_predict
 

@@ -19,6 +19,7 @@ from graphdrop.ir.printing import format_program
 from graphdrop.runtime.executor import Executor
 from graphdrop.testing.outputs import NoEvidenceError
 from graphdrop.testing.size_search import NoFeedError
+from graphdrop.uncertainty.monte_carlo import mc_predict
 
 # Plain help starts faster than rich's, and can be piped.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -179,6 +180,10 @@ def run(
     ] = None,
     fetch: Fetch = None,
     keep_dropout: KeepDropout = False,
+    samples: Annotated[
+        int | None,
+        Option(min=1, help="Draw this many Monte Carlo samples, and give their mean and spread."),
+    ] = None,
     seed: Annotated[int | None, Option(help="Draw the masks from this seed.")] = None,
     device: Annotated[str, Option(help='"cpu" or "gpu".')] = "cpu",
     jit: Annotated[bool, Option(help="Compile the model, or run it node by node.")] = True,
@@ -200,7 +205,14 @@ def run(
         models.warn_if_no_dropout(program, model)
     program.seed = program.seed if seed is None else seed
     feed = array_files.read_feed(feeds or (), program)
-    results = dict(zip(names, Executor(device, jit).run(program, feed), strict=True))
+    executor = Executor(device, jit)
+    if samples is None:
+        results = dict(zip(names, executor.run(program, feed), strict=True))
+    else:
+        drawn = {name: mc_predict(executor, program, feed, name, samples) for name in names}
+        results = {name: each.samples for name, each in drawn.items() if output}
+        for name, each in drawn.items() if not output or output.suffix.lower() == ".npz" else ():
+            results |= {f"{name}.mean": each.mean, f"{name}.std": each.std}
     if output:
         array_files.write(output, results)
     if as_json:

@@ -69,10 +69,10 @@ class Executor:
     def build(self, lowered: Lowered) -> Executable:
         """What runs a lowered program here. It is for tools that transform the primitives."""
         if needs_other_ranks(lowered):
-            return Staged(lowered, self._build_alone, self.device.memory)
-        return self._build_alone(lowered)
+            return Staged(lowered, self.build_alone, self.device.memory)
+        return self.build_alone(lowered)
 
-    def _build_alone(self, lowered: Lowered) -> Executable:
+    def build_alone(self, lowered: Lowered) -> Executable:
         device = self.device
         return device.compile(lowered) if self._jit else Interpreter(lowered, device.memory)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import islice
 from operator import length_hint
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ import numpy as np
 
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
-from graphdrop.base.memory import HOST
+from graphdrop.base.memory import HOST, plain_tensor
 from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.ir.program import Program
@@ -26,7 +27,8 @@ from graphdrop.transforms.batch_axes import BatchAxes
 # Whole arrays, by name or in a tuple; or batches: an iterable, or a function from epoch to one.
 Data: TypeAlias = Mapping[Any, Any] | Iterable[Any] | Callable[[int], Iterable[Any]] | Reader
 
-_SHUFFLING = (1,)  # Keeps the order of the rows apart from the weights, which the seed also fixes.
+# These keep the order of the rows apart from the weights, which the seed also fixes.
+_SHUFFLING, _HOLDING_OUT = (1,), (2,)
 
 
 class Batch(NamedTuple):
@@ -40,6 +42,46 @@ class Position(NamedTuple):
 
     batches: int = 0
     rows: int = 0
+
+
+def is_whole(data: Data) -> bool:
+    """Whether `data` is arrays of all the rows, and not batches."""
+    is_tuple_of_arrays = isinstance(data, tuple) and not all(
+        isinstance(item, tuple | Mapping) for item in data
+    )
+    return isinstance(data, Mapping) or is_tuple_of_arrays or hasattr(data, "shape")
+
+
+def stream(
+    program: Program, data: Any, batch_size: int, needed: Sequence[str] = ()
+) -> Callable[[int], Iterable[Any]]:
+    """What gives an epoch's batches, for data that is not whole."""
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or callable(data)):
+        raise TypeError(
+            f"data must be arrays by name or an iterable of batches, got {type(data).__name__}"
+        )
+    if is_reader(data):
+        return lambda _: read(data, program.inputs, batch_size, program.fetches(needed))
+    return lambda epoch: data if isinstance(data, Iterable) else data(epoch)
+
+
+def as_feed(program: Program, arrays: Any, needed: Sequence[str] = ()) -> dict[str, Array]:
+    """A dict of arrays, from a mapping, a lone array, or a sequence in the order of the inputs.
+
+    The sequence may hold just those that are `needed`.
+    """
+    names = [x.name for x in program.inputs]
+    if not isinstance(arrays, Mapping):
+        arrays = arrays if isinstance(arrays, Sequence) else [arrays]
+        given = needed if needed and len(arrays) != len(names) else names
+        if len(arrays) != len(given):
+            raise ValueError(
+                f"expected an array for each of the inputs {given}, got {len(arrays)}; "
+                "whole arrays go in a dict or a tuple, and any other iterable holds batches"
+            )
+        arrays = dict(zip(given, arrays, strict=True))
+    named = by_name(arrays, program.lineage.input_names, names)
+    return {name: indexable(named[name]) for name in names if name in named}
 
 
 class Batches(ABC):
@@ -64,24 +106,19 @@ class Batches(ABC):
         shuffle: bool = False,
     ) -> Batches:
         """`data` in batches, over which the scalars `averaged` are to be averaged."""
-        is_tuple_of_arrays = isinstance(data, tuple) and not all(
-            isinstance(item, tuple | Mapping) for item in data
-        )
-        if isinstance(data, Mapping) or is_tuple_of_arrays or hasattr(data, "shape"):
+        if is_whole(data):
             return _Arrays(program, list(averaged), data, batch_size, shuffle)
-        if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or callable(data)):
-            raise TypeError(
-                f"data must be arrays by name or an iterable of batches, got {type(data).__name__}"
-            )
-        if is_reader(data):
-            return _Stream(
-                program, list(averaged), lambda _: read(data, program.inputs, batch_size)
-            )
-        return _Stream(program, list(averaged), data)
+        return _Stream(program, list(averaged), data, batch_size)
 
     @abstractmethod
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
         """What is left of an epoch. In a data-parallel program, this rank's rows of it."""
+
+    def split(self, share: float) -> tuple[Batches, Batches]:
+        """The rows to train on, and the `share` that is held out."""
+        raise ValueError(
+            "validation can be a share only of whole arrays; beside batches, give data of its own"
+        )
 
     def preview(self) -> Iterable[Batch]:
         """The first batch, if it can be had without disturbing the data's source."""
@@ -105,19 +142,6 @@ class Batches(ABC):
                         axes.setdefault(x.name, []).append(axis)
         return axes
 
-    def _by_name(self, arrays: Any) -> dict[str, Any]:
-        """A feed as a dict of arrays, from a mapping, a sequence in order, or a lone array."""
-        if not isinstance(arrays, Mapping):
-            arrays = arrays if isinstance(arrays, Sequence) else [arrays]
-            if len(arrays) != len(self._names):
-                raise ValueError(
-                    f"expected an array for each of the inputs {self._names}, got {len(arrays)}; "
-                    "whole arrays go in a dict or a tuple, and any other iterable holds batches"
-                )
-            arrays = dict(zip(self._names, arrays, strict=True))
-        named = by_name(arrays, self._program.lineage.input_names, self._names)
-        return {name: _indexable(named[name]) for name in self._names if name in named}
-
     def _rows(self, feed: Mapping[str, Array]) -> int:
         lengths = _lengths(feed, self._axes)
         if not lengths:
@@ -135,21 +159,41 @@ class _Arrays(Batches):
         shuffle: bool,
     ) -> None:
         super().__init__(program, averaged)
-        self._arrays, self._size = self._by_name(data), integer("batch_size", batch_size, least=1)
+        self._arrays, self._size = (
+            as_feed(program, data),
+            integer("batch_size", batch_size, least=1),
+        )
         self._length = self._rows(self._arrays)
-        self.count = -(-self._length // self._size)
+        self._use(range(self._length))
         sizes = [*self._found.sizes, *filter(self._has_all_rows, self._found.neighbours)]
         self._axes = {n: a for n, a in self._axes_with(sizes).items() if n in self._arrays}
-        self._is_whole = self._check_alignment(shuffle)
-        self._shuffle = shuffle and not self._is_whole
+        self._is_whole = self._check_alignment(shuffle, self._length > self._size)
+        self._shuffle, self._is_dealt = shuffle and not self._is_whole, False
+
+    def _use(self, part: range) -> None:
+        self._part, self.count = part, -(-len(part) // self._size)
+
+    def split(self, share: float) -> tuple[Batches, Batches]:
+        kept = self._length - round(share * self._length) if 0 < share < 1 else 0
+        if not 0 < kept < self._length:
+            raise ValueError(
+                f"validation={share} must be a share between 0 and 1 that leaves some of the "
+                f"{self._length} rows on each side"
+            )
+        self._is_whole, self._is_dealt = self._check_alignment(True, True), self._shuffle
+        training, held_out = copy(self), copy(self)
+        training._use(range(kept))
+        held_out._use(range(kept, self._length))
+        held_out._shuffle = False
+        return training, held_out
 
     def _has_all_rows(self, size: Dim) -> bool:
         return set(_lengths(self._arrays, self._axes_with([size]))) == {self._length}
 
-    def _check_alignment(self, shuffle: bool) -> bool:
+    def _check_alignment(self, shuffle: bool, is_cut: bool) -> bool:
         """Refuse what would part an example's values. Say whether to feed the arrays untouched."""
         found, length = self._found, self._length
-        is_cut, obstacle = length > self._size or self.job is not None, found.obstacle
+        is_cut, obstacle = is_cut or self.job is not None, found.obstacle
         if length in found.tables and length > 1:
             obstacle = f"{found.tables[length]} has a row for each of the {length} examples"
         if obstacle and (shuffle or is_cut):
@@ -166,17 +210,19 @@ class _Arrays(Batches):
         return not is_cut and all(isinstance(size, int) for size in found.sizes)
 
     def is_short(self, recent: Sequence[int]) -> bool:
-        return recent[-1] < min(self._size, self._length)
+        return recent[-1] < min(self._size, len(self._part))
 
     def preview(self) -> Iterable[Batch]:
         return islice(self.epoch(0, Position()), 1)
 
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
         order = np.arange(self._length)
+        if self._is_dealt:  # Only now, since resuming may have brought another seed.
+            self._shuffle_by(order, 0, _HOLDING_OUT)
+        order = order[self._part.start : self._part.stop]
         if self._shuffle:
-            seed = np.random.SeedSequence([number, self._program.seed], spawn_key=_SHUFFLING)
-            np.random.default_rng(seed).shuffle(order)
-        for start in range(done.rows, self._length, self._size):
+            self._shuffle_by(order, number, _SHUFFLING)
+        for start in range(done.rows, len(order), self._size):
             rows = order[start : start + self._size]
             own, feed = self.job.shard(rows) if self.job else rows, dict(self._arrays)
             for name, axes in () if self._is_whole else self._axes.items():
@@ -184,11 +230,17 @@ class _Arrays(Batches):
                     feed[name] = feed[name][(slice(None),) * axis + (own,)]
             yield Batch(feed, len(rows))
 
+    def _shuffle_by(self, order: Array, number: int, purpose: tuple[int]) -> None:
+        seed = np.random.SeedSequence([number, self._program.seed], spawn_key=purpose)
+        np.random.default_rng(seed).shuffle(order)
+
 
 class _Stream(Batches):
-    def __init__(self, program: Program, averaged: Sequence[Variable], data: Any) -> None:
+    def __init__(
+        self, program: Program, averaged: Sequence[Variable], data: Any, batch_size: int
+    ) -> None:
         super().__init__(program, averaged)
-        self._data = data
+        self._source = stream(program, data, batch_size)
         self.is_single_use = isinstance(data, Iterator)
         self.count = length_hint(data) or None  # A loader may have `__len__` and yet not know.
         if self.job and self._found.obstacle:
@@ -198,9 +250,8 @@ class _Stream(Batches):
             )
 
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
-        source = self._data if isinstance(self._data, Iterable) else self._data(number)
-        for arrays in islice(source, done.batches, None):
-            feed = self._by_name(arrays)
+        for arrays in islice(self._source(number), done.batches, None):
+            feed = as_feed(self._program, arrays)
             rows = self._rows(feed)
             if self.job:
                 for name in self._axes.keys() & feed.keys():
@@ -214,6 +265,8 @@ def _lengths(feed: Mapping[str, Array], axes: Mapping[str, Sequence[int]]) -> li
     return [array.shape[axis] for array, axis in fed if axis < array.ndim]
 
 
-def _indexable(value: Any) -> Array:
+def indexable(value: Any) -> Array:
     """`value` as an array. One on a GPU or on disk stays there."""
-    return value if hasattr(value, "__cuda_array_interface__") else HOST.as_array(value)
+    return (
+        value if hasattr(value, "__cuda_array_interface__") else HOST.as_array(plain_tensor(value))
+    )

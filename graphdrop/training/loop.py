@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, TypeAlias, cast
+
+import numpy as np
 
 from graphdrop.base.arguments import flag, integer
 from graphdrop.base.files import PathLike
@@ -31,6 +35,9 @@ from graphdrop.training.stopping import Stopping
 
 _RECENT_BATCHES = 8
 
+# (the epoch that has just ended, its means by label) -> True to stop.
+Callback: TypeAlias = Callable[[int, dict[str, float]], object]
+
 
 class DivergedError(FloatingPointError, ValueError):
     """Training reached a loss, gradient or new value of the state that is NaN or infinite."""
@@ -45,7 +52,7 @@ def fit(
     batch_size: int = 32,
     shuffle: bool = True,
     metrics: Metrics = None,
-    validation: Data | None = None,
+    validation: Data | float | None = None,
     patience: int | None = None,
     monitor: str | None = None,
     higher_is_better: bool | None = None,
@@ -53,13 +60,16 @@ def fit(
     checkpoint_every: int | None = None,
     resume: bool = False,
     progress: bool = True,
+    callback: Callback | None = None,
 ) -> History:
     """Train until `state.epoch` reaches `epochs`, from where the last `fit` left off.
 
     `data` is whole arrays, in a dict by name or a tuple, or an iterable of such batches, or a
-    function from the epoch to one. With `patience`, training stops once that many epochs have
-    not bettered `monitor` on `validation`, and the best weights are put back. `checkpoint` is
-    written after each epoch and every `checkpoint_every` steps, and read first if `resume`.
+    function from the epoch to one. `validation` is more data, or a share of these arrays. With
+    `patience`, training stops once that many epochs have not bettered `monitor` there, and the
+    best weights are put back. `checkpoint` is written after each epoch and every
+    `checkpoint_every` steps, and read first if `resume`. After each epoch, `callback(epoch,
+    means)` may return True to stop.
 
     >>> import graphdrop as gd
     >>> with gd.program_guard(gd.Program(seed=0)) as program:
@@ -80,13 +90,17 @@ def fit(
     ):
         if value is not None and other is None:
             raise ValueError(f"{option} has no effect without {needed}")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of the epoch and its means, got {callback!r}")
     fetches, stopping = measured(program, metrics), None
     if patience is not None:
         stopping = Stopping(program, fetches, patience, monitor, higher_is_better)
     batches = Batches.of(program, fetches.values(), data, batch_size, flag("shuffle", shuffle))
     held_out = None
-    if validation is not None:
-        held_out = Batches.of(program, fetches.values(), validation, batch_size)
+    if isinstance(validation, Real):
+        batches, held_out = batches.split(float(validation))
+    elif validation is not None:
+        held_out = Batches.of(program, fetches.values(), cast(Data, validation), batch_size)
     epochs = integer("epochs", epochs, least=0)
     if checkpoint_every is not None:
         integer("checkpoint_every", checkpoint_every, least=1)
@@ -100,7 +114,7 @@ def fit(
             f"state.epoch is already {program.state.epoch}",
             stacklevel=2,
         )
-    return loop.run(epochs, flag("progress", progress))
+    return loop.run(epochs, flag("progress", progress), callback)
 
 
 @dataclass
@@ -124,7 +138,7 @@ class _Loop:
         if self.job and resume:
             self.job.follow_first(self.program)
 
-    def run(self, epochs: int, show: bool) -> History:
+    def run(self, epochs: int, show: bool, callback: Callback | None) -> History:
         from tqdm.auto import tqdm  # Slow to import, and only training needs it.
 
         state, count, stopping = self.program.state, self.batches.count, self.stopping
@@ -154,8 +168,12 @@ class _Loop:
                 while state.epoch < epochs and not (stopping and stopping.is_due(progress.best)):
                     bar.set_description(f"epoch {state.epoch + 1}/{epochs}", refresh=False)
                     self._train(bar)
-                    bar.set_postfix(self._end_epoch(), refresh=False)
+                    bar.set_postfix(means := self._end_epoch(), refresh=False)
                     self._save()
+                    # Not any true value: a lambda that writes to a file returns a count.
+                    answer = callback and callback(state.epoch - 1, dict(means))
+                    if answer is True or answer is np.True_:
+                        break
             # The next `fit` may validate on other data, so it starts with no score to beat.
             best, progress.best = progress.best, None
             if best:

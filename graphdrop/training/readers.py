@@ -30,15 +30,25 @@ def is_reader(data: Any) -> TypeGuard[Reader]:
     return False
 
 
-def read(reader: Reader, inputs: Sequence[Variable], batch_size: int) -> Iterator[Any]:
-    """One epoch's batches. A list of samples is one, and lone samples go `batch_size` at a time."""
+def read(
+    reader: Reader, inputs: Sequence[Variable], batch_size: int, needed: Sequence[Variable] = ()
+) -> Iterator[Any]:
+    """One epoch's batches. A list of samples is one, and lone samples go `batch_size` at a time.
+
+    A sample may hold just the inputs that are `needed`.
+    """
+
+    def stacked(samples: Sequence[Sequence[Any]]) -> dict[str, Array]:
+        is_short = needed and all(len(sample) == len(needed) for sample in samples)
+        return _stacked(samples, needed if is_short else inputs)
+
     size = integer("batch_size", batch_size, least=1)
     for are_samples, items in groupby(reader(), lambda item: _is_sample(item, inputs)):
         if are_samples:
             while samples := list(islice(items, size)):
-                yield _stacked(samples, inputs)
+                yield stacked(samples)
         else:
-            yield from (_stacked(item, inputs) if _has_samples(item) else item for item in items)
+            yield from (stacked(item) if _has_samples(item) else item for item in items)
 
 
 def _has_samples(item: Any) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphdrop.base.arguments import checked_integer, integer
+from graphdrop.base.arguments import checked_integer, flag, integer
 from graphdrop.base.philox import STEP_BITS
 from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
@@ -18,14 +19,25 @@ from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.sizes import product, with_symbols
 from graphdrop.ir.types import FLOAT64, Array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.shards import SHARD_START
 from graphdrop.runtime.executor import Executor
 from graphdrop.runtime.feeds import Feeder
+from graphdrop.training.batches import indexable
 from graphdrop.training.evaluation import check_arguments
+from graphdrop.training.rows import Cut, Footprint, along, batch_of, parts
 from graphdrop.transforms.runs import RUNS, batch_runs
 
 # As many samples run at once as keep the largest value within this, and at least one.
 CHUNK_BYTES = 16 << 20
 _LEAST_BYTES_PER_SAMPLE = 1024  # Draws come in whole groups, however few are needed.
+_BAR: dict[str, Any] = {
+    "desc": "sampling",
+    "delay": 1,
+    "bar_format": "{l_bar}{bar}| {elapsed}<{remaining}",
+}
+
+# Some samples, after their place among all.
+_Chunk: TypeAlias = tuple[tuple[slice, ...], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +53,20 @@ class Prediction:
     @functools.cached_property
     def std(self) -> Array:
         """The root of the mean squared distance from `mean`."""
-        return self._rounded(self.samples.std(axis=0, dtype=FLOAT64))
+        return self._rounded(np.sqrt(moments(self.samples)[1]))
 
     def _rounded(self, statistic: Array) -> Array:
         return np.asarray(statistic, self.samples.dtype if self.samples.dtype.kind == "f" else None)
+
+
+def moments(samples: Array) -> tuple[Array, Array]:
+    """The mean and variance along the first axis, in float64, with no copy of all the samples."""
+    mean, step = (
+        samples.mean(axis=0, dtype=FLOAT64),
+        max(CHUNK_BYTES // (8 * samples[0].size or 1), 1),
+    )
+    blocks = (samples[first : first + step] - mean for first in range(0, len(samples), step))
+    return mean, sum(np.square(block).sum(axis=0) for block in blocks) / len(samples)
 
 
 def mc_predict(
@@ -55,11 +77,13 @@ def mc_predict(
     samples: int,
     *,
     chunk_size: int | None = None,
+    progress: bool = True,
 ) -> Prediction:
     """Sample `fetch` with every dropout live and all else in test mode. No state changes.
 
     Sample s is what `program.clone(keep_dropout=True)` gives when its `draws` is s, however
     many samples run at once. That is `chunk_size`, or by default what fits in bounded memory.
+    A large feed runs some rows at a time, with the same masks.
 
     >>> import graphdrop as gd
     >>> with gd.program_guard(gd.Program(seed=1)) as program:
@@ -76,32 +100,79 @@ def mc_predict(
     fetches = program.fetches(fetch)
     if len(fetches) != 1:
         raise ValueError(f"mc_predict samples one value, got {fetches}")
-    key = (_Sampler, executor.device, executor.jit, fetches[0].name)
-    sampler = program.plan(key, lambda: _Sampler(executor, program, fetches[0]))
+    name, show = fetches[0].name, flag("progress", progress)
+    key = (_Sampler, executor.device, executor.jit, name)
+    sampler = program.plan(key, lambda: _Sampler(executor, program, name))
     sampler.clone.seed = program.seed
-    chunks = functools.partial(sampler.chunks, feed or {}, samples, chunk_size)
     if is_data_parallel(program):  # One rank cannot start again without the others.
-        return Prediction(_joined(chunks(), samples))
-    return Prediction(program.state.between_steps(lambda: _joined(chunks(), samples)))
+        chunks = sampler.chunks(feed or {}, samples, chunk_size)
+        return Prediction(_joined(chunks, samples, show and current_job().rank == 0))
+    sample = functools.partial(
+        _sampled, executor, program, sampler, feed or {}, samples, chunk_size, show
+    )
+    return Prediction(program.state.between_steps(sample))
+
+
+def _sampled(
+    executor: Executor,
+    program: Program,
+    sampler: _Sampler,
+    feed: Mapping[Any, Any],
+    count: int,
+    chunk_size: int | None,
+    show: bool,
+) -> Array:
+    """All rows at once or, if one sample of them is too large, some at a time."""
+    name, feeds = sampler.name, sampler.feeder.arrange(feed)
+    if not all(hasattr(value, "shape") for value in feeds):
+        feeds, _ = sampler.feeder.convert(feeds)
+    feed = dict(zip(sampler.feeder.names, feeds, strict=True))
+
+    def by_rows() -> tuple[Cut, _Sampler] | tuple[None, None]:
+        cut = Cut.of(sampler.clone, [name], batch_of(program, [program.var(name)]))
+        return (cut, _Sampler(executor, cut.program, name, is_part=True)) if cut else (None, None)
+
+    cut = part = None
+    if sampler.footprint.of(feeds) > CHUNK_BYTES:
+        cut, part = program.plan((Cut, executor.device, executor.jit, name), by_rows)
+    if cut is None or part is None or not (rows := cut.rows(feed)):
+        return _joined(sampler.chunks(feed, count, chunk_size), count, show)
+    part.clone.seed, (axis,) = program.seed, cut.output_axes
+    feed = {key: indexable(value) for key, value in feed.items()}
+    size = sampler.footprint.rows_within(CHUNK_BYTES, rows, feeds)
+    chunks = (
+        ((runs, *along(axis, own)), chunk)
+        for own, some in parts(feed, cut.input_axes, rows, size)
+        for (runs,), chunk in part.chunks(some, count, chunk_size, (SHARD_START, own.start))
+    )
+    return _joined(chunks, count, show, {axis + 1: rows})
 
 
 class _Sampler:
     """The two plans behind one fetch: for what all samples share, and for a chunk of samples."""
 
-    def __init__(self, executor: Executor, program: Program, fetch: Variable) -> None:
-        self.clone = program.clone(for_test=True, keep_dropout=True)
-        lowered = executor.lower(self.clone, [self.clone.var(fetch)])
+    def __init__(
+        self, executor: Executor, program: Program, name: str, is_part: bool = False
+    ) -> None:
+        self.clone, self.name = program.clone(for_test=True, keep_dropout=True), name
+        lowered = executor.lower(self.clone, [fetch := self.clone.var(name)])
         batched = batch_runs(lowered)
         if batched is None:
             raise ValueError(_why_nothing_varies(fetch, any(op.is_random for op in lowered.ops)))
         self._memory = executor.device.memory
-        self._feeder = Feeder(self.clone, lowered, self._memory)
-        self._shared, self._varying = map(executor.build, batched)
+        self.feeder = Feeder(self.clone, lowered, self._memory)
+        self.footprint = Footprint(self.feeder.inputs, lowered.ops)
+        self._shared, self._varying = map(
+            executor.build_alone if is_part else executor.build, batched
+        )
         results = (y for op in batched.varying.ops for y in op.outputs if y.shape[:1] == (RUNS,))
         self._row_bytes = {product(y.shape[1:]) * y.dtype.itemsize for y in results}
 
-    def chunks(self, feed: Mapping[Any, Any], count: int, size: int | None) -> Iterator[Array]:
-        feeds, sizes = self._feeder.convert(self._feeder.arrange(feed))
+    def chunks(
+        self, feed: Mapping[Any, Any], count: int, size: int | None, *place: tuple[str, int]
+    ) -> Iterator[_Chunk]:
+        feeds, sizes = self.feeder.convert(self.feeder.arrange(feed))
+        sizes = with_symbols(sizes, *place) if place else sizes
         feeds = [*feeds, *self._shared(feeds, sizes, Run(self.clone, 0))]
         largest = max(_LEAST_BYTES_PER_SAMPLE, *sizes.of(self._row_bytes))
         size = size or max(CHUNK_BYTES // largest, 1)
@@ -110,18 +181,24 @@ class _Sampler:
         for first in range(0, count, size):
             with_runs = with_symbols(sizes, (str(RUNS.name), min(size, count - first)))
             (chunk,) = self._varying(feeds, with_runs, Run(self.clone, first))
-            yield self._memory.to_host(chunk)
+            yield (slice(first, first + len(chunk)),), self._memory.to_host(chunk)
 
 
-def _joined(chunks: Iterator[Array], count: int) -> Array:
-    first = next(chunks)
-    if len(first) == count:
+def _joined(
+    chunks: Iterator[_Chunk], count: int, show: bool, lengths: Mapping[int, int] | None = None
+) -> Array:
+    """All samples. `lengths` has those of the other axes that the chunks cover a part of."""
+    _, first = head = next(chunks)
+    shape = tuple({**dict(enumerate(first.shape)), 0: count, **(lengths or {})}.values())
+    if first.shape == shape:
         return first
-    samples, done = np.empty((count, *first.shape[1:]), first.dtype), len(first)
-    samples[:done] = first
-    for chunk in chunks:
-        samples[done : done + len(chunk)] = chunk
-        done += len(chunk)
+    from tqdm.auto import tqdm  # Slow to import.
+
+    samples = np.empty(shape, first.dtype)
+    with tqdm(total=samples.size, disable=None if show else True, **_BAR) as bar:
+        for place, chunk in chain([head], chunks):
+            samples[place] = chunk
+            bar.update(chunk.size)
     return samples
 
 

@@ -148,6 +148,26 @@ def test_run_draws_masks_from_a_seed(graphdrop, model):
     assert first == again != other
 
 
+@pytest.mark.parametrize("model", ["net.safetensors", "net.onnx"])
+def test_run_draws_monte_carlo_samples(graphdrop, model):
+    line = f"run {model} x.npy --fetch logits --samples 6 --seed 5"
+    assert graphdrop(f"{line} -o all.npz").code == graphdrop(f"{line} -o all.npy").code == 0
+    program = gd.onnx.load(model) if model.endswith("onnx") else gd.load(model)
+    program.seed = 5
+    live = program.clone(keep_dropout=True)
+    runs = np.array(
+        [gd.Executor(jit=False).run(live, {"x": batch()["x"]}, "logits")[0] for _ in range(6)]
+    )
+    expected = {"logits": runs, "logits.mean": runs.mean(axis=0), "logits.std": runs.std(axis=0)}
+    written = dict(np.load("all.npz"))
+    assert list(written) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(written[name], array, atol=1e-5)
+    np.testing.assert_array_equal(np.load("all.npy"), written["logits"])
+    assert "logits.std" in graphdrop(line).out
+    assert graphdrop(f"run {model} x.npy --samples 0").code == 2
+
+
 def test_run_keeps_any_name_and_any_value(graphdrop):
     gd.save(gd.parse('input %"a=b": f32[n]\n%file = log(%"a=b")\n%y/z = exp(%"a=b")'), "odd")
     np.save("v.npy", [0.0, -1])

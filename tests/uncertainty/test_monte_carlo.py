@@ -1,4 +1,5 @@
 import re
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,6 +128,39 @@ def test_memory_does_not_grow_with_the_samples(exe, program, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 << 20
+
+
+@pytest.mark.parametrize("build", GRAPHS.values(), ids=GRAPHS)
+def test_a_feed_that_is_too_large_for_one_run_gives_the_same_samples(program, build, monkeypatch):
+    monkeypatch.setattr(monte_carlo, "CHUNK_BYTES", 100)
+    y, feed = build(gd.data("x", [None, 3], "float64")), {"x": batch(11)["x"][:, :3]}
+    assert_samples_are_the_runs(gd.Executor(jit=False), program, feed, y, 3, [None])
+
+
+@on_every_device
+@pytest.mark.parametrize("is_transposed_first", [False, True])
+def test_rows_keep_their_masks_on_any_axis(exe, program, is_transposed_first, monkeypatch):
+    monkeypatch.setattr(monte_carlo, "CHUNK_BYTES", 400)
+    h = layers.concrete_dropout(layers.fc(gd.data("x", [None, 20], "float64"), 7), 0.3)
+    y = layers.dropout(h.T, 0.5) if is_transposed_first else layers.dropout(h, 0.5).T
+    assert_samples_are_the_runs(exe, program, {"x": batch(17)["x"]}, y, 3)
+
+
+def test_memory_does_not_grow_with_the_rows(exe, program, monkeypatch, capsys):
+    monkeypatch.setattr(monte_carlo, "CHUNK_BYTES", 1 << 17)
+    y = layers.fc(layers.dropout(layers.fc(gd.data("x", [None, 1]), 1024), 0.5), 1)
+    feed = {"x": np.ones((2000, 1))}  # 8 MB in the hidden layer.
+    mc_predict(exe, program, {"x": feed["x"][:100]}, y, 1)
+    monkeypatch.setitem(monte_carlo._BAR, "delay", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    tracemalloc.start()
+    mc_predict(exe, program, feed, y, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 << 20
+    assert "sampling: 100%" in capsys.readouterr().err
+    mc_predict(exe, program, {"x": feed["x"][:100]}, y, 1, progress=False)
+    assert not capsys.readouterr().err
 
 
 def test_it_follows_new_weights_and_a_new_seed(exe):
