@@ -170,7 +170,9 @@ def _upgraded(model: ModelProto, wanted: Sequence[bool], opset: int) -> ModelPro
             node.output.extend(statistics)
             node.attribute.append(helper.make_attribute("training_mode", 1))
             model.graph.output.extend(ValueInfoProto(name=name) for name in statistics if name)
-        for attribute in node.attribute:
-            if attribute.name == "nearest_mode" and opset == 10:
-                attribute.s = ROUNDING_OF_OPSET_10.encode()
+        if node.op_type == "Resize" and opset <= 10:
+            rounding = ROUNDING_OF_OPSET_10 if opset == 10 else "floor"
+            old = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+            graphs.replace_all(node.attribute, [a for a in node.attribute if a.name not in old])
+            node.attribute.extend(helper.make_attribute(*item) for item in old.items())
     return model
