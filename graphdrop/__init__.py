@@ -38,6 +38,7 @@ from graphdrop.rewrite import Skip as Skip
 from graphdrop.rewrite import rule as rule
 from graphdrop.rewrite.pipeline import Pipeline as Pipeline
 from graphdrop.runtime.executor import Executor as Executor
+from graphdrop.runtime.non_finite import find_non_finite as find_non_finite
 from graphdrop.runtime.profiling import explain as explain
 from graphdrop.runtime.profiling import profile as profile
 from graphdrop.storage import load as load

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
+from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -86,6 +86,17 @@ class Optimizer(ABC):
     """
 
     _DEFAULT_DECAY = 0.0
+    _given: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *given: Any, **named: Any) -> Self:
+        self = super().__new__(cls)
+        self._given = given, named
+        return self
+
+    def __repr__(self) -> str:
+        bound = inspect.signature(self.__init__).bind_partial(*self._given[0]).arguments  # type: ignore[misc]
+        settings = (f"{key}={value!r}" for key, value in (bound | self._given[1]).items())
+        return f"{type(self).__name__}({', '.join(settings)})"
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ import safetensors
 
 from graphdrop.base.arguments import checked_integer
 from graphdrop.base.errors import FormatError
+from graphdrop.base.file_kinds import SAFETENSORS, unreadable
 from graphdrop.base.files import PathLike, write_atomically
 from graphdrop.base.memory import HOST
 from graphdrop.ir.lifetime import Orphan
@@ -118,10 +119,7 @@ def load(path: PathLike) -> Program:
     except FormatError:
         raise
     except (safetensors.SafetensorError, ValueError) as error:
-        hint = "; for ONNX, use graphdrop.onnx.load" if _is_named_onnx(path) else ""
-        raise FormatError(
-            f"{path} is damaged, or is not a safetensors file: {error}{hint}"
-        ) from error
+        raise unreadable(path, SAFETENSORS, error) from error
     checksum = metadata.get("sha256", "")
     program = _program(metadata, tensors, path)
     extras(program.state).files[os.path.abspath(path)] = [checksum]
@@ -199,8 +197,13 @@ def _key(name: str) -> str:
 
 def _check_version(path: str, metadata: Mapping[str, str]) -> None:
     version = metadata.get("graphdrop_format")
+    if version is None and not {"program", "sha256"} & metadata.keys():
+        raise FormatError(
+            f"{path} holds tensors but no graphdrop program; build the model, and give "
+            "program.state.update the arrays from safetensors.numpy.load_file"
+        )
     if version is None:
-        raise FormatError(f"{path} holds tensors but no graphdrop program, or is damaged")
+        raise FormatError(f"{path} is damaged: it has no format version")
     if version != str(FORMAT_VERSION):
         raise FormatError(
             f"{path} has format version {version}, but this graphdrop reads version "

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from graphdrop.base.errors import FormatError, unknown_name
+from graphdrop.base.errors import unknown_name
+from graphdrop.base.file_kinds import NUMPY, unreadable
 from graphdrop.base.files import write_atomically
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array
@@ -68,9 +69,7 @@ def _read(path: Path) -> Array | dict[str, Array]:
             contents = np.load(file, allow_pickle=False)
             return contents if isinstance(contents, np.ndarray) else dict(contents)
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise FormatError(
-                f"{path} is damaged, or is not a .npy or .npz file of plain arrays"
-            ) from error
+            raise unreadable(path, NUMPY, "expected a .npy or .npz file of plain arrays") from error
 
 
 def _named(

@@ -17,7 +17,7 @@ from graphdrop.cli.optimizing import Job
 from graphdrop.inspection.diffing import diff as compare
 from graphdrop.ir.printing import format_program
 from graphdrop.runtime.executor import Executor
-from graphdrop.testing.outputs import NoEvidenceError
+from graphdrop.testing.closeness import NoEvidenceError
 from graphdrop.testing.size_search import NoFeedError
 from graphdrop.uncertainty.monte_carlo import mc_predict
 

@@ -17,8 +17,15 @@ from graphdrop.onnx import graphs, reference
 from graphdrop.onnx.importer.files import outline_of, read_model
 from graphdrop.onnx.runtime import Session, UnsupportedError
 from graphdrop.runtime.executor import Executor
+from graphdrop.testing.closeness import (
+    TOLERANCES,
+    MismatchError,
+    assert_close,
+    difference,
+    with_cause,
+)
 from graphdrop.testing.made_up import Feed, FeedMaker
-from graphdrop.testing.outputs import TOLERANCES, assert_close, tolerance_of
+from graphdrop.testing.outputs import tolerance_of
 from graphdrop.testing.size_search import NoFeedError
 from graphdrop.testing.stand_ins import is_runnable
 
@@ -51,7 +58,9 @@ class FileProof:
             run = partial(Executor(jit=False).run, original, fetch_list=self._names)
             self._ours = self._maker.accepted(run)
 
-    def check(self, draft: Path, compare_programs: Callable[[], Verdict]) -> Verdict:
+    def check(
+        self, draft: Path, compare_programs: Callable[[], Verdict], original: Callable[[], Program]
+    ) -> Verdict:
         """Raises AssertionError if it is wrong. The programs settle what ONNX Runtime cannot."""
         if self._source and _are_same(self._source, draft) and not self._random:
             proved = "The outputs match, since the nodes and weights are those of the original."
@@ -77,7 +86,11 @@ class FileProof:
             return _joined(compare_programs(), [], [f"ONNX Runtime cannot run it: {error}"])
         del session
         fixed = [name for name in self._names if name not in random]
-        largest = self._compare(fixed, feeds, expected, actual)
+        try:
+            largest = self._compare(fixed, feeds, expected, actual)
+        except MismatchError as error:
+            cause = self._first_cause(draft, feeds[error.feed], random, original)
+            raise with_cause(error, cause) from None
         where = "in ONNX Runtime" + ("" if self._source else " and graphdrop")
         error_size = f"with a largest error of {largest:.2g}"
         if len(fixed) == len(self._names):
@@ -91,6 +104,32 @@ class FileProof:
             f"ONNX Runtime draws its own numbers, so these were not compared there: {others}."
         )
         return _joined(compare_programs(), [proved], [unproved])
+
+    def _first_cause(
+        self, draft: Path, feed: Feed, random: set[str], original: Callable[[], Program]
+    ) -> str:
+        """The first value of the written file that differs from the original's of that name."""
+        model = read_model(str(draft))
+        nodes = {y: node.op_type for node in model.graph.node for y in node.output if y}
+        try:
+            if self._source:
+                source = read_model(str(self._source))
+                known = graphs.own_names(source.graph) - random
+                names = [y for y in nodes if y in known]
+                expected = _values(source, self._source, self._bypasses, names, feed)
+            else:
+                program = original()
+                names = [y for y in nodes if y in program.variables and y not in random]
+                expected = Executor(jit=False).run(program, feed, names)
+            actual = _values(model, draft, [], names, feed)
+        except ValueError:  # Not every value can be an output, and the mismatch stands anyway.
+            return ""
+        limits = self._tolerance, self._settings.rtol, self._settings.atol
+        for name, new, old in zip(names, actual, expected, strict=True):
+            if complaint := difference(flattened(new)[0], flattened(old)[0], *limits):
+                value = f"{name!r} of the written {nodes[name]} node"
+                return f"the first value that differs is {value}, which {complaint}"
+        return ""
 
     def _run_original(self, source: Path) -> tuple[list[Feed], list[list[Any]], set[str]]:
         """The feeds, their results, and the values that are random on either side."""
@@ -164,6 +203,17 @@ class FileProof:
         arrays = [{name: flattened(x)[0] for name, x in feed.items()} for feed in feeds]
         rtol, atol = self._settings.rtol, self._settings.atol
         return assert_close(labels, arrays, expected, actual, default, rtol, atol, len(labels))
+
+
+def _values(
+    model: ModelProto,
+    path: Path,
+    bypasses: Sequence[reference.Bypass],
+    names: list[str],
+    feed: Feed,
+) -> list[Any]:
+    reference.to_test_mode(model, bypasses, names)
+    return Session(model.SerializeToString(), str(path.absolute().parent)).run(feed, names)
 
 
 def _joined(verdict: Verdict, proved: list[str], unproved: list[str]) -> Verdict:

@@ -16,6 +16,7 @@ from graphdrop.cli import array_files, models, reports
 from graphdrop.cli.proof import Settings, Verdict, compare_programs
 from graphdrop.ir.program import Program
 from graphdrop.rewrite.pipeline import Pipeline, Trace
+from graphdrop.testing.closeness import MismatchError, NoEvidenceError, with_cause
 
 if TYPE_CHECKING:
     from graphdrop.cli.file_proof import FileProof
@@ -40,6 +41,28 @@ class Job:
 
     def run(self) -> Verdict:
         """Raises AssertionError, with nothing written, if the check fails."""
+        try:
+            return self._run()
+        except MismatchError as error:
+            mismatch = error.with_traceback(None)  # Its frames hold the programs.
+        raise self._blamed(mismatch)
+
+    def _blamed(self, mismatch: MismatchError) -> AssertionError:
+        """The error for the first pass after which the outputs are not the original's."""
+        loaded, trace = self._traced_anew()
+        for step in trace.steps:
+            try:
+                if step.after is not step.before:
+                    self._compare(loaded, step.after)
+            except MismatchError as error:
+                return AssertionError(f"after {step.name}, {error}")
+            except (ValueError, NoEvidenceError):  # Only ONNX Runtime could run it.
+                return mismatch
+        return with_cause(
+            mismatch, "every pass keeps the outputs, so suspect the reading or writing"
+        )
+
+    def _run(self) -> Verdict:
         if not models.is_onnx(self.output):
             loaded = self._load()
             result = self._announced(self._traced(loaded))
@@ -54,7 +77,9 @@ class Job:
             draft, proof = self._draft(stack)
             gc.collect()  # A session needs as much memory as the programs had.
             self.report["after"] = Bulk.of_file(draft)._asdict()
-            return proof.check(draft, self._compare_anew)
+            return proof.check(
+                draft, self._compare_anew, lambda: self._traced_anew()[1].steps[0].after
+            )
 
     def _draft(self, stack: ExitStack) -> tuple[Path, FileProof]:
         from graphdrop.cli.bulk import Bulk
@@ -127,12 +152,14 @@ class Job:
         original = self._original(loaded, result)
         return compare_programs(original, result, self._settings(original))
 
-    def _compare_anew(self) -> Verdict:
+    def _traced_anew(self) -> tuple[Program, Trace]:
         with warnings.catch_warnings(action="ignore"):
             trace = self._traced(loaded := self._load())
-        return self._compare(
-            loaded, (_without_dropout(trace) if self.is_dropout_only else trace).after
-        )
+        return loaded, _without_dropout(trace) if self.is_dropout_only else trace
+
+    def _compare_anew(self) -> Verdict:
+        loaded, trace = self._traced_anew()
+        return self._compare(loaded, trace.after)
 
 
 def _without_dropout(trace: Trace) -> Trace:

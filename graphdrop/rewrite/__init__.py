@@ -7,4 +7,5 @@ from graphdrop.rewrite.rules import Skipped as Skipped
 from graphdrop.rewrite.rules import analysis as analysis
 from graphdrop.rewrite.rules import is_private as is_private
 from graphdrop.rewrite.rules import program_of as program_of
+from graphdrop.rewrite.rules import rebuilt as rebuilt
 from graphdrop.rewrite.rules import rule as rule

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 from graphdrop.base.errors import unknown_name
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.formula import formula_of, leaves
-from graphdrop.ir.op import Op
+from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.registry import BUILT_IN, REGISTRY, is_built_in
 from graphdrop.ir.scope import Building
@@ -114,6 +114,14 @@ def program_of(value: Variable) -> Program:
     """The program that a rule is looking at, given any of its values."""
     assert isinstance(value.program, Program)
     return value.program
+
+
+def rebuilt(op: Op, *inputs: Variable, **attrs: Any) -> Variable:
+    """`op` again, with `inputs` for its first inputs and with `attrs` changed.
+
+    It keeps its stream, so a random op draws what it did, for each position in row-major order.
+    """
+    return op.definition(*inputs, *op.inputs[len(inputs) :], **{**op.attrs, **attrs})
 
 
 def is_private(value: Variable) -> bool:
@@ -225,6 +233,7 @@ class Rule:
             if not op.outputs or not self._sees(op):
                 draft.keep(op)
                 continue
+            streams = old.lineage.counters["#streams"]
             with Building(draft, op.origin):
                 outcome = _SEALED if op.origin.is_sealed and self._tidies else self.function(op)
             if outcome is None or isinstance(outcome, Skip):
@@ -234,6 +243,8 @@ class Rule:
                 continue
             rewrites += 1
             replacements = draft.fetches(self._checked(op, outcome))
+            if old.lineage.counters["#streams"] > streams and op in _differentiated(old):
+                self._refuse_new_masks(op, needed_ops(draft.ops, replacements), streams)
             for result, replacement in zip(op.outputs, replacements, strict=True):
                 draft.replace(result, replacement)
         if draft.state and not self.reads_weights:
@@ -244,6 +255,16 @@ class Rule:
 
     def _about(self, op: Op, complaint: str) -> str:
         return f"{self.name} {complaint}\n  on {op!r}\n  built at {op.location}"
+
+    def _refuse_new_masks(self, op: Op, replacing: Sequence[Op], first_stream: int) -> None:
+        for new in leaves(replacing):
+            is_fresh = new.attrs.get("seed") is None and new.attrs.get("stream", -1) >= first_stream
+            if new.is_random and is_fresh:
+                complaint = (
+                    f"gives {new.type} a new mask, but the gradient that is already built has the "
+                    "old one; keep it with graphdrop.rewrite.rebuilt"
+                )
+                raise ValueError(self._about(op, complaint))
 
     def _refuse_if_differentiated(self, op: Op) -> None:
         if not self.preserves_values and op in _differentiated(program_of(op.outputs[0])):

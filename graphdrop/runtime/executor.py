@@ -44,6 +44,10 @@ class Executor:
         self._request, self._jit = (device, threads), flag("jit", jit)
         self._find_device()
 
+    def __repr__(self) -> str:
+        device, threads = self._request
+        return f"Executor({device!r}, jit={self._jit}, threads={threads})"
+
     def __reduce__(self) -> tuple[Any, ...]:
         device, threads = self._request
         return Executor, (device, self._jit, threads)
@@ -167,6 +171,9 @@ class CompiledProgram:
         if named or len(values) != len(self.feeder.names):
             return self._runner.run(self._program, self._by_name(values, named))
         return self._runner.run(self._program, values, self._plain)
+
+    def __repr__(self) -> str:
+        return f"<CompiledProgram of {len(self._program.ops)} ops, fed {self.feeder.names}>"
 
     def _by_name(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         names = [variable.name for variable in self._program.inputs]

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphdrop.inspection.matching import Matching
 from graphdrop.ir.program import FetchList, Program
-from graphdrop.ir.types import FLOAT16, FLOAT32, FLOAT64, Array, type_of
+from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.runtime.executor import Executor
+from graphdrop.testing.closeness import (
+    TOLERANCES,
+    MismatchError,
+    NoEvidenceError,
+    assert_close,
+    difference,
+    with_cause,
+)
 from graphdrop.testing.graphs import checked_program
 from graphdrop.testing.made_up import FeedMaker
-
-# By the narrowest float that the computation passes through.
-TOLERANCES = {FLOAT16: 1e-2, FLOAT32: 1e-4, FLOAT64: 1e-9}
-
-
-class NoEvidenceError(AssertionError):
-    """The feeds gave results that any two programs might share."""
 
 
 class Agreement(NamedTuple):
@@ -66,88 +67,67 @@ def assert_same_outputs(
     hint = "\n  only one is a test program; compare with a clone(for_test=True) of the other"
     hint *= before.is_test != after.is_test
     default = tolerance_of(before, old)
-    largest = assert_close(labels, feeds, expected, actual, default, rtol, atol, len(new), hint)
+    try:
+        largest = assert_close(labels, feeds, expected, actual, default, rtol, atol, len(new), hint)
+    except MismatchError as error:
+        sides = _Side(before, old, reference), _Side(after, new, executor or reference)
+        raise with_cause(
+            error, _first_cause(*sides, feeds[error.feed], updated, default, rtol, atol)
+        ) from None
     if not any(np.isfinite(value).any() for results in expected for value in results):
         raise NoEvidenceError("there is nothing to compare: no output has a finite element")
     return Agreement([y.name for y in new], len(feeds), largest)
 
 
-def assert_close(
-    labels: Sequence[str],
-    feeds: Sequence[Mapping[str, Any]],
-    expected: Sequence[Sequence[Array]],
-    actual: Sequence[Sequence[Array]],
+class _Side(NamedTuple):
+    program: Program
+    fetches: Sequence[Variable]
+    executor: Executor
+
+
+def _first_cause(
+    before: _Side,
+    after: _Side,
+    feed: Mapping[str, Any],
+    updated: Sequence[str],
     default: float,
     rtol: float | None,
     atol: float | None,
-    outputs: int,
-    hint: str = "",
-) -> float:
-    """The largest error in each feed's results, of which those after the `outputs` are state."""
-    __tracebackhide__ = True
-    largest = 0.0
-    # A weight that starts at zero may get only rounding noise, so the state is sized as a whole.
-    state_size = _typical_size([array for results in expected for array in results[outputs:]])
-    for position, label in enumerate(labels):
-        wanted = [results[position] for results in expected]
-        size = _typical_size(wanted) if position < outputs else state_size
-        tolerance = _Tolerance(
-            default if rtol is None else rtol, default * size if atol is None else atol
-        )
-        for inputs, results, value in zip(feeds, actual, wanted, strict=True):
-            if complaint := tolerance.complaint(results[position], value):
-                raise AssertionError(f"{label} {complaint}{_context(inputs)}{hint}")
-            largest = max(largest, float(_errors(results[position], value).max(initial=0)))
-        is_nan = all(value.dtype.kind == "f" and np.isnan(value).all() for value in wanted)
-        if is_nan and any(value.size for value in wanted):
-            raise NoEvidenceError(f"there is nothing to compare: {label} is NaN throughout")
-    return largest
+) -> str:
+    """The first value of both programs whose difference lasts until a result, unless it is one."""
+    first, second = before.program, after.program
+    ends = [*after.fetches, *(x for op in second.ops if op.writes and updated for x in op.inputs)]
+    names, known = Matching(first, second).names, _behind(first, before.fetches)
+    is_related = first.lineage is second.lineage  # Passes keep even a temporary's name.
+    twins = {
+        y: known[name]
+        for y in _behind(second, after.fetches).values()
+        if (name := names.get(y.name) if y.is_temporary and not is_related else y.name) in known
+    }
+    expected = _replayer(first, first, before.executor, [*twins.values()], ())(feed)
+    actual = _replayer(second, first, after.executor, [*twins], ())(feed)
+    complaints = {
+        y: difference(new, old, default, rtol, atol)
+        for y, new, old in zip(twins, actual, expected, strict=True)
+    }
+    suspects = {y for y in ends if complaints.get(y, True)}
+    for op in reversed(second.ops):
+        if not suspects.isdisjoint(op.outputs):
+            suspects.update(x for x in op.inputs if complaints.get(x, True))
+    y = next((y for y in twins if y in suspects), None)
+    if y is None or (y in set(after.fetches) and len(suspects & twins.keys()) == 1):
+        return ""
+    was, now = twins[y].producer, y.producer
+    lines = [f"before: {was!r}", f"after:  {now!r}"] if was and now else []
+    heading = f"the first value that differs is {y.name!r}, which {complaints[y]}"
+    return "\n  ".join([heading, *lines, f"built at {y.location}"])
 
 
-@dataclass(frozen=True)
-class _Tolerance:
-    rtol: float
-    atol: float
-
-    def __post_init__(self) -> None:
-        if not (self.rtol >= 0 and self.atol >= 0):
-            raise ValueError(f"rtol and atol must be 0 or more, got {self.rtol} and {self.atol}")
-
-    def complaint(self, actual: Array, expected: Array) -> str | None:
-        if type_of(actual) != type_of(expected):
-            return f"is {type_of(actual)}, but was {type_of(expected)}"
-        if expected.dtype.kind == "f":
-            wide = actual.astype(FLOAT64), expected.astype(FLOAT64)
-            is_off = ~np.isclose(*wide, self.rtol, self.atol, equal_nan=True)
-            allowance = f" (rtol={self.rtol:.2g}, atol={self.atol:.2g})"
-        else:
-            is_off, allowance = np.asarray(actual != expected), ""
-        if not is_off.any():
-            return None
-        errors = np.where(is_off, _errors(actual, expected), -1)
-        worst = np.unravel_index(errors.argmax(), errors.shape)
-        return (
-            f"differs in {is_off.sum()} of {is_off.size} elements{allowance}\n"
-            f"  largest error {errors[worst]:.3g} at {list(map(int, worst))}: "
-            f"expected {expected[worst]!s}, got {actual[worst]!s}"
-        )
-
-
-def _errors(actual: Array, expected: Array) -> Array:
-    if expected.dtype == object:
-        return np.asarray(actual != expected, FLOAT64)
-    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    with np.errstate(all="ignore"):
-        return np.where(is_same, 0, np.abs(actual.astype(FLOAT64) - expected))
-
-
-def _typical_size(arrays: Sequence[Array]) -> float:
-    """Small outputs get a small allowance, and a few huge entries do not widen it."""
-    sizes = np.abs(
-        np.concatenate([[], *(array.ravel() for array in arrays if array.dtype != object)])
-    )
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(max(np.median(sizes), min(sizes.max(), 1))) if sizes.size else 0.0
+def _behind(program: Program, fetches: Sequence[Variable]) -> dict[str, Variable]:
+    """The weights and results of a run, in order."""
+    work = program.needed_ops(fetches)
+    stored = [x for x in program.needed_declarations(work, fetches) if x.is_stored]
+    return {y.name: y for y in (*stored, *(y for op in work for y in op.outputs))}
 
 
 def tolerance_of(program: Program, fetches: Sequence[Variable]) -> float:
@@ -217,8 +197,3 @@ def _replayer(
         return results + [(copy if n in copy.state else program).state[n] for n in updated]
 
     return run
-
-
-def _context(feed: Mapping[str, Any]) -> str:
-    shapes = ", ".join(f"{name}: {list(np.shape(value))}" for name, value in feed.items())
-    return f"\n  fed {shapes}" if feed else ""

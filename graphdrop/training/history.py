@@ -23,6 +23,13 @@ class History(dict[str, list[float]]):
         self.epochs = [epoch for epoch, _ in records]
         self.best_epoch = best_epoch
 
+    def __repr__(self) -> str:
+        parts = [f"{len(self.epochs)} epoch" + "s" * (len(self.epochs) != 1)]
+        for label, means in self.items():
+            parts.append(f"{label} {means[0]:.4g}" + f" to {means[-1]:.4g}" * (len(means) > 1))
+        parts += [f"best epoch {self.best_epoch}"] * (self.best_epoch is not None)
+        return f"<History: {', '.join(parts)}>"
+
     def plot(self, path: PathLike | None = None) -> Any:
         """A matplotlib Figure with a panel per metric, which is also saved if given a `path`."""
         labels = [key for key in self if key.removeprefix(VALIDATION) not in self.keys() - {key}]

@@ -18,6 +18,7 @@ from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.optimizer import losses
 from graphdrop.runtime.executor import Executor
+from graphdrop.runtime.non_finite import NonFinite
 from graphdrop.storage import save
 from graphdrop.training.batches import Batches, Data, Position
 from graphdrop.training.checkpoints import first_not_finite, open_checkpoint
@@ -41,6 +42,12 @@ Callback: TypeAlias = Callable[[int, dict[str, float]], object]
 
 class DivergedError(FloatingPointError, ValueError):
     """Training reached a loss, gradient or new value of the state that is NaN or infinite."""
+
+    # What `find_non_finite` says of that step.
+    finding: NonFinite | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DivergedError, self.args  # An op cannot be pickled without its program.
 
 
 def fit(
@@ -216,8 +223,8 @@ class _Loop:
         try:
             # A short batch's variance is too low, and would weigh as much as a full one's.
             return self.steps.take(feed, moves_statistics=not self.batches.is_short(recent))
-        except NotFiniteError as finding:
-            raise self._diverged(f"{finding} in") from None
+        except NotFiniteError as symptom:
+            raise self._diverged(f"{symptom} in", self.steps.cause(feed)) from None
         except ValueError as error:
             error.add_note(f"  in {self._place()}")
             raise
@@ -248,9 +255,12 @@ class _Loop:
         if name := first_not_finite(self.program):
             raise self._diverged(f"{name!r} is no longer finite before")
 
-    def _diverged(self, finding: str) -> DivergedError:
+    def _diverged(self, symptom: str, finding: NonFinite | None = None) -> DivergedError:
         kept = "" if self.checkpoint is None else f"; {self.checkpoint} was not overwritten"
-        return DivergedError(f"training diverged: {finding} {self._place()}{kept}")
+        cause = f"\n{finding}" if finding else ""
+        error = DivergedError(f"training diverged: {symptom} {self._place()}{kept}{cause}")
+        error.finding = finding
+        return error
 
     def _place(self) -> str:
         progress = self.progress

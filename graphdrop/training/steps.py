@@ -27,6 +27,7 @@ from graphdrop.ops.primitives.effects import guard
 from graphdrop.optimizer import UPDATES, inputs_by_role, losses
 from graphdrop.rewrite.rules import opened
 from graphdrop.runtime.executor import CompiledProgram, Executor, Runner
+from graphdrop.runtime.non_finite import NonFinite, find_non_finite
 from graphdrop.transforms.lowering import Lowered
 
 # Under these, a velocity stays below 2**81 for all of 2**40 steps, and a weight moves by less than
@@ -68,6 +69,10 @@ class Steps:
             if error.what is None or not _may_be_ours(error):
                 raise
             raise NotFiniteError(f"the {error.what} is {error.value}") from None
+
+    def cause(self, feed: Mapping[str, Any]) -> NonFinite | None:
+        """Of a step that failed. In a job, every rank's did."""
+        return find_non_finite(self._executor, self._program, feed, self._fetches)
 
     def _plan(self, is_exact: bool, moves_statistics: bool) -> CompiledProgram:
         program, variant = self._program, (is_exact, moves_statistics or not self.has_statistics)

@@ -17,7 +17,7 @@ from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.distributed.stages import Staged
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.sizes import product, with_symbols
-from graphdrop.ir.types import FLOAT64, Array
+from graphdrop.ir.types import FLOAT64, Array, type_of
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.shards import SHARD_START
 from graphdrop.runtime.executor import Executor
@@ -54,6 +54,13 @@ class Prediction:
     def std(self) -> Array:
         """The root of the mean squared distance from `mean`."""
         return self._rounded(np.sqrt(moments(self.samples)[1]))
+
+    def __repr__(self) -> str:
+        summary = f"{len(self.samples)} samples of {type_of(self.mean)}"
+        if self.samples.size:
+            summary += f", mean {self.mean.min():.3g} to {self.mean.max():.3g}"
+            summary += f", std {self.std.min():.3g} to {self.std.max():.3g}"
+        return f"<Prediction: {summary}>"
 
     def _rounded(self, statistic: Array) -> Array:
         return np.asarray(statistic, self.samples.dtype if self.samples.dtype.kind == "f" else None)

@@ -90,7 +90,7 @@ def test_optimize_writes_nothing_if_the_check_fails(graphdrop, monkeypatch, tmp_
     (tmp_path / "out.onnx").write_text("an earlier result")
     code, _, err = graphdrop("optimize net.safetensors --fetch loss -o out.onnx")
     assert (code, err.count("\n")) == (1, 1)
-    assert "out.onnx was not written: the output 'loss' differs" in err
+    assert "out.onnx was not written: after <lambda>, the output 'loss' differs" in err
     assert (tmp_path / "out.onnx").read_text() == "an earlier result"
 
 
@@ -181,7 +181,7 @@ def test_run_keeps_any_name_and_any_value(graphdrop):
     ("line", "message"),
     [
         ("show missing.onnx", "missing.onnx: No such file"),
-        ("show x.npy", "x.npy is damaged, or is not a safetensors file"),
+        ("show x.npy", "x.npy is a NumPy file, not a safetensors file"),
         ("show pickle.onnx", "pickle.onnx"),
         ("show .", "Is a directory"),
         ("show", "Missing argument"),
@@ -194,7 +194,7 @@ def test_run_keeps_any_name_and_any_value(graphdrop):
         ("run net.onnx", "the input 'x'"),
         ("run net.onnx z=x.npy", "no input named 'z'"),
         ("run net.onnx x.npy x=x.npy", "given twice"),
-        ("run net.onnx pickle.onnx", "not a .npy or .npz file"),
+        ("run net.onnx pickle.onnx", "is a Python pickle, not a NumPy file"),
         ("run net.onnx x.npy -o out.csv", "must end in .npy or .npz"),
         ("run net.onnx x.npy -o x.npy", "x.npy is also read"),
         ("run net.onnx x.npy --device tpu", "tpu"),

@@ -296,3 +296,26 @@ def test_a_model_over_2_gib_takes_little_more_memory_than_its_size(tmp_path, cou
     finally:
         for path in tmp_path.iterdir():
             path.unlink()
+
+
+@pytest.mark.parametrize("target", ["out.onnx", "out.safetensors"])
+def test_a_failure_names_the_pass_and_the_first_value(graphdrop, monkeypatch, target):
+    @gd.rule(ops.relu)
+    def spoil(op):
+        return abs(op.inputs[0])
+
+    pipeline = gd.Pipeline([gd.passes.simplify_dropout, spoil, gd.passes.merge_scales])
+    monkeypatch.setattr(inference, "SIMPLIFICATIONS", pipeline)
+    model = net(f"{DROPPED}  r = Relu(d)  y = Tanh(r)")
+    code, _, err = graphdrop(model, f"optimize in.onnx -o {target}")
+    assert (code, "after spoil, the output 'y'" in err) == (1, True)
+    assert "the first value that differs is 'r'" in err
+
+
+@pytest.mark.parametrize("source", ["in.onnx", "in.safetensors"])
+def test_a_failure_that_is_no_passes_names_the_written_node(graphdrop, spoil_the_exporter, source):
+    graphdrop(net(f"{DROPPED}  y = Tanh(d)"), "optimize in.onnx -o in.safetensors")
+    spoil_the_exporter()
+    code, _, err = graphdrop(None, f"optimize {source} -o out.onnx")
+    assert (code, "every pass keeps the outputs" in err) == (1, True)
+    assert "the first value that differs is 'h' of the written MatMul node" in err

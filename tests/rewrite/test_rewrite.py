@@ -184,3 +184,26 @@ def test_a_rule_may_declare_an_input():
     program = gd.parse("input %x: f32[4]\n%y = dropout(%x, dropout_prob=0.5)")
     (y,) = gd.Executor(jit=False).run(feed_the_rate(program), {"x": np.ones(4), "p": 0.0})
     assert y.tolist() == [1, 1, 1, 1]
+
+
+def test_a_rebuilt_dropout_keeps_its_mask_and_a_new_one_is_refused_under_a_gradient(program):
+    layers.dropout(gd.data("x", [None, 8]), 0.5)
+    h = layers.fc(program.outputs[0], 8)
+    loss = layers.mean(layers.relu(layers.dropout(h, gd.data("rate", []))))
+
+    def moved(build):
+        @gd.rule("relu", preserves_values=True)
+        def move(op):
+            dropout = op.inputs[0].producer
+            if dropout.type == "dropout":
+                return build(dropout, layers.relu(dropout.inputs[0]))
+
+        return move
+
+    fresh = moved(lambda dropout, x: layers.dropout(x, dropout.inputs[1]))
+    with pytest.raises(AssertionError, match="after move, the output"):
+        gd.testing.assert_pass(fresh, program, feed={"rate": 0.5})
+    gd.optimizer.SGD(0.1).minimize(loss)
+    gd.testing.assert_pass(moved(gd.rewrite.rebuilt), program, feed={"rate": 0.5})
+    with pytest.raises(ValueError, match="move gives dropout a new mask.*rewrite.rebuilt"):
+        fresh(program)

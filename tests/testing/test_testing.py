@@ -1,5 +1,7 @@
 """The assertions must fail when they should, and say why."""
 
+import pickle
+
 import numpy as np
 import pytest
 from support import assert_same_state, batch, classifier
@@ -263,3 +265,38 @@ def test_assert_gradients_refuses_wrong_ones(program, gradient):
 def test_assert_gradients_fails_with_nothing_to_check(body):
     with pytest.raises(AssertionError, match="nothing to check"):
         assert_gradients(of_x(body))
+
+
+def test_a_failure_names_the_first_value_whose_difference_lasts():
+    text = """
+        input %x: f32[n]
+        %lost = scale(%x, scale={})
+        %0 = abs(%lost)
+        %{} = scale(%0, scale={})
+        %2 = tanh(%{})
+        %y = add(%2, %x)
+    """
+    before, after = gd.parse(text.format(1, 1, 2, 1)), gd.parse(text.format(-1, 7, 3, 7))
+    with pytest.raises(AssertionError) as error:
+        gd.testing.assert_same_outputs(before, after)
+    assert "the first value that differs is '7'" in str(error.value)
+    assert "before: %1: f32[n] = scale(%0, scale=2" in str(error.value)
+
+
+def test_a_failure_names_the_pass_and_the_weight_or_gradient_at_fault(program):
+    loss = layers.mean(layers.tanh(layers.fc(gd.data("x", [None, 3]), 2, name="fc")))
+    other = pickle.loads(pickle.dumps(program))
+    other.state["fc.b"] = [1, 0]
+    with pytest.raises(AssertionError, match=r"first value that differs is 'fc\.b'"):
+        gd.testing.assert_same_outputs(program, other)
+    gd.optimizer.SGD(0.1).minimize(loss)
+
+    @gd.rule("transpose")
+    def spoil(op):
+        return op.inputs[0].T * 2 if op.outputs[0].name in program.variables else None
+
+    pipeline = gd.Pipeline([gd.passes.remove_identities, spoil, gd.passes.merge_scales])
+    with pytest.raises(
+        AssertionError, match=r"(?s)after spoil, the updated 'fc.w'.*= transpose\(%x"
+    ):
+        gd.testing.assert_pass(pipeline, program)

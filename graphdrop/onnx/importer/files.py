@@ -17,6 +17,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from graphdrop.base.errors import FormatError
+from graphdrop.base.file_kinds import ONNX, unreadable
 from graphdrop.base.memory import HOST
 from graphdrop.ir.types import SHORT_NAMES, Array, DType
 from graphdrop.onnx import graphs
@@ -37,9 +38,9 @@ def read_model(path: str) -> ModelProto:
     try:
         model = _parsed(path)
     except DecodeError as error:
-        raise FormatError(f"{path} is damaged, or is not an ONNX file: {error}") from error
+        raise unreadable(path, ONNX, error) from error
     if not (model.graph.output and model.opset_import):
-        raise FormatError(f"{path} is damaged, or is not an ONNX file: it has no outputs or opset")
+        raise unreadable(path, ONNX, "it has no outputs or opset")
     return model
 
 
