@@ -86,17 +86,7 @@ class Optimizer(ABC):
     """
 
     _DEFAULT_DECAY = 0.0
-    _given: tuple[tuple[Any, ...], dict[str, Any]]
-
-    def __new__(cls, *given: Any, **named: Any) -> Self:
-        self = super().__new__(cls)
-        self._given = given, named
-        return self
-
-    def __repr__(self) -> str:
-        bound = inspect.signature(self.__init__).bind_partial(*self._given[0]).arguments  # type: ignore[misc]
-        settings = (f"{key}={value!r}" for key, value in (bound | self._given[1]).items())
-        return f"{type(self).__name__}({', '.join(settings)})"
+    _attrs: dict[str, Any]  # Of its update op.
 
     def __init__(
         self,
@@ -120,7 +110,7 @@ class Optimizer(ABC):
             if limit is not None:
                 norm_limit("max_norm", limit)
         self._learning_rate, self._name = learning_rate, name
-        self._parameters = parameter_list
+        self._parameters, self._attrs = parameter_list, {}
         self._penalty = Penalty()
         if regularization is not None:
             self._penalty = checked_penalty("regularization", regularization)
@@ -129,6 +119,13 @@ class Optimizer(ABC):
         self._decays = apply_decay_param_fun or (lambda name: True)
         self._grad_clip = None if grad_clip is None else norm_limit("grad_clip", grad_clip)
         self._max_norm = max_norm
+
+    def __repr__(self) -> str:
+        options: dict[str, Any] = {"regularization": any(self._penalty) and self._penalty, "weight_decay": self._weight_decay}
+        options |= {"grad_clip": self._grad_clip, "max_norm": self._max_norm}
+        settings = {"learning_rate": self._learning_rate, **self._attrs}
+        settings |= {key: value for key, value in options.items() if value}
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in settings.items())})"
 
     def minimize(
         self,

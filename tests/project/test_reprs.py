@@ -6,9 +6,9 @@ from graphdrop import layers
 
 def test_executors_and_optimizers_show_how_they_were_made():
     assert repr(gd.Executor(threads=1)) == "Executor('cpu', jit=True, threads=1)"
-    assert repr(gd.optimizer.Adam()) == "Adam()"
+    assert repr(gd.optimizer.SGD(0.1)) == "SGD(learning_rate=0.1)"
     assert repr(gd.optimizer.Momentum(0.1, 0.9, max_norm=3)) == (
-        "Momentum(learning_rate=0.1, momentum=0.9, max_norm=3)"
+        "Momentum(learning_rate=0.1, momentum=0.9, use_nesterov=False, max_norm=3)"
     )
 
 
