@@ -6,7 +6,7 @@ import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -121,7 +121,10 @@ class Optimizer(ABC):
         self._max_norm = max_norm
 
     def __repr__(self) -> str:
-        options: dict[str, Any] = {"regularization": any(self._penalty) and self._penalty, "weight_decay": self._weight_decay}
+        options: dict[str, Any] = {
+            "regularization": any(self._penalty) and self._penalty,
+            "weight_decay": self._weight_decay,
+        }
         options |= {"grad_clip": self._grad_clip, "max_norm": self._max_norm}
         settings = {"learning_rate": self._learning_rate, **self._attrs}
         settings |= {key: value for key, value in options.items() if value}

@@ -16,11 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdrop import ops
+from graphdrop.ir.body import Body
+from graphdrop.ir.nested import BODY
 from graphdrop.ir.op import Op, Origin
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.scope import Building, target_graph
 from graphdrop.ir.types import BOOL, FLOAT64, Array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.primitives.loops import results_of
 from graphdrop.optimizer import losses
 from graphdrop.runtime.executor import Executor, Runner
 
@@ -60,6 +63,8 @@ class NonFinite:
     range: Range
     # The ranges of the op's inputs, by name.
     inputs: Mapping[str, Range] = field(default_factory=dict)
+    # For an op in a loop's body, the row that each loop around it was at, outermost first.
+    turns: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         op, value = self.op, self.value
@@ -70,6 +75,7 @@ class NonFinite:
             return f"{heading}\n  it is {self.range}\n  declared at {value.location}"
         place = f", in the gradient of %{op.origin.serves}" * (op.role == "backward")
         place += f", in the new value of {value.name!r}" * value.is_stored
+        place += "".join(f", in turn {turn} of a loop" for turn in reversed(self.turns))
         lines = [f"{op.type} makes {what}{place}", repr(op).partition("\n")[0]]
         lines += [f"%{name} is {found}" for name, found in self.inputs.items()]
         return "\n  ".join([*lines, f"built at {op.location}"])
@@ -120,10 +126,27 @@ def _probed(work: Iterable[Op], twins: dict[Variable, Variable]) -> dict[Hashabl
     graph = target_graph()
     probes: dict[Hashable, Variable] = {x: _probe(twin) for x, twin in twins.items()}
     for op in work:
-        results = graph.append(op.definition, [twins[x] for x in op.inputs], op.attrs, op.origin)
+        attrs, inner = dict(op.attrs), list[Hashable]()
+        if op.body:
+            attrs[BODY], inner = _probed_body(op, op.body)
+        results = [*graph.append(op.definition, [twins[x] for x in op.inputs], attrs, op.origin)]
+        probes.update({(op, key): results.pop(attrs["carries"]) for key in inner})
         twins.update(zip(op.outputs, results, strict=True))
         probes.update({y: _probe(twins[y]) for y in op.outputs})
     return probes
+
+
+def _probed_body(loop: Op, body: Body) -> tuple[Body, list[Hashable]]:
+    """A body whose first stacked results are probes, and their keys."""
+    probes: dict[Hashable, Variable] = {}
+
+    def turn(*inputs: Variable) -> list[Variable]:
+        twins = dict(zip(body.inputs, inputs, strict=True))
+        probes.update(_probed(body.ops, twins))
+        carries, stacks, sums = results_of([twins[y] for y in body.results], loop.attrs)
+        return [*carries, *probes.values(), *stacks, *sums]
+
+    return Body.traced(turn, [("turn_", x.type) for x in body.inputs])[0], [*probes]
 
 
 def _probe(x: Variable) -> Variable:
@@ -175,7 +198,7 @@ class _State(NamedTuple):
 
 class _Blame:
     def __init__(self) -> None:
-        self._order = count()
+        self._order, self._turns = count(), list[int]()
         # What an op such as tanh or argmax made finite again, without being meant to.
         self.swallowed: list[_State] = []
 
@@ -186,12 +209,44 @@ class _Blame:
         self, work: Iterable[Op], states: dict[Variable, _State], ranges: Mapping[Hashable, Array]
     ) -> None:
         for op in work:
-            states.update({y: self.computed(op, y, _range(ranges[y]), states) for y in op.outputs})
+            ends = self._follow_loop(op, op.body, states, ranges) if op.body else {}
+            for y in op.outputs:
+                states[y] = self.computed(op, y, _range(ranges[y]), states, ends.get(y))
+
+    def _follow_loop(
+        self, op: Op, body: Body, states: Mapping[Variable, _State], ranges: Mapping[Any, Array]
+    ) -> dict[Variable, list[_State]]:
+        """What each of its results is made of: the last turn's for a carry, or else all turns'."""
+        inner = {key[1]: ranges[key] for key in ranges if isinstance(key, tuple) and key[0] is op}
+        given, carries = [states[x] for x in op.inputs], op.attrs["carries"]
+        rows, made = range(len(next(iter(inner.values()), ()))), []
+        for row in reversed(rows) if op.attrs["reverse"] else rows:
+            found = {key: stack[row] for key, stack in inner.items()}
+            own = {
+                x: _State(_range(found[x]), s.cause)
+                for x, s in zip(body.inputs, given, strict=True)
+            }
+            self._turns.append(row)
+            self.follow(body.ops, own, found)
+            self._turns.pop()
+            made.append([own[y] for y in body.results])
+            given[:carries] = made[-1][:carries]
+        return {
+            y: [given[at]] if at < carries else [results[at] for results in made]
+            for at, y in enumerate(op.outputs)
+        }
 
     def computed(
-        self, op: Op, y: Variable, found: Range, states: Mapping[Variable, _State]
+        self,
+        op: Op,
+        y: Variable,
+        found: Range,
+        states: Mapping[Variable, _State],
+        sources: Sequence[_State] | None = None,
     ) -> _State:
-        inputs = [states[x] for x in op.inputs if not states[x].range.is_finite]
+        """The state of `y`, which is made of the op's inputs unless given other `sources`."""
+        sources = [states[x] for x in op.inputs] if sources is None else sources
+        inputs = [x for x in sources if not x.range.is_finite]
         if found.is_finite:
             if op.role == "forward" and not op.definition.selects and y.dtype != BOOL:
                 self.swallowed += [x for x in inputs if not x.range.may_be_a_mask]
@@ -204,7 +259,8 @@ class _Blame:
             return _State(found, min(suspects, key=lambda x: _innocence(x, found)).cause)
         if not found.has_nan and (inputs or _holds_an_infinity(op)):
             return _State(found)
-        return self._new(NonFinite(op, y, found, {x.name: states[x].range for x in op.inputs}))
+        ranges = {x.name: states[x].range for x in op.inputs}
+        return self._new(NonFinite(op, y, found, ranges, (*self._turns,)))
 
     def _new(self, finding: NonFinite) -> _State:
         return _State(finding.range, _Cause(next(self._order), finding))

@@ -138,9 +138,9 @@ def _checked(
     for target, value in (op.inputs for op in writes):
         if target.dtype.kind == "f" and target.name not in covered:
             checks.append(_Check(f"new value of {target.name!r}", value))
-    with Building(lowered.graph, _ORIGIN):
+    with Building(lowered.graph, _ORIGIN), lowered.graph.recording() as added:
         guarded = [*map(_guard_finite, checks)] if is_exact else [_guard_all(checks)]
-    needed = needed_ops(lowered.graph.ops, [*results, *guarded], set(writes))
+    needed = needed_ops([*lowered.ops, *added], [*results, *guarded], set(writes))
     work = [op for op in needed if not op.writes]
     return replace(lowered, ops=work + writes, results=results)
 

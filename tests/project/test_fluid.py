@@ -48,15 +48,16 @@ def test_signatures_are_fluids_but_for_what_the_guide_lists():
                 differing.add(f"{name}.{key}")
         assert all(p.default is not p.empty for p in own[len(theirs) :]), name
     # None is what Paddle's defaults of the first two come to: the program's mode, and training.
-    assert differing - {"layers.lstm"} == {
+    assert differing == {
         "layers.dropout.is_test",
         "ParamAttr.trainable",
         "layers.arange.dtype",
+        "layers.lstm",
     }
 
 
 def test_every_name_that_is_left_out_says_what_to_write():
-    trivia = {"ComplexVariable", "contrib", "install_check", "require_version", "layers.lstm"}
+    trivia = {"ComplexVariable", "contrib", "install_check", "require_version"}
     errors = {name: error_of(name) for name in {*NAMES, *FACTS["__all__"]} - trivia}
     assert [n for n, error in errors.items() if error and "leaves out Paddle's" not in error] == []
     assert error_of("CPUPlace") == "graphdrop leaves out Paddle's CPUPlace: write Executor('cpu')"

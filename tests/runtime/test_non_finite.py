@@ -101,3 +101,46 @@ def test_fit_gives_the_same_finding(program):
         gd.fit(gd.Executor(), program, [{"x": [1e25]}])
     assert error.value.finding.op is gd.find_non_finite(gd.Executor(), program, {"x": [1e25]}).op
     assert str(pickle.loads(pickle.dumps(error.value))) == str(error.value)
+
+
+@pytest.mark.parametrize(("reverse", "turn"), [(False, 1), (True, 0)])
+def test_it_looks_inside_a_loop(exe, reverse, turn):
+    def body(total, row):
+        total = layers.exp(total + layers.reduce_sum(row), name="grown")
+        return total, total * 0
+
+    found = found_in(
+        lambda x: layers.scan(body, gd.constant(0.0), x / 25 + 1, reverse=reverse),
+        exe,
+        x=[[99, 1], [2, 99]],
+    )
+    assert (found.op.type, found.value.name, found.turns) == ("exp", "grown", (turn,))
+    assert f"in turn {turn} of a loop" in str(found)
+
+
+def test_it_looks_inside_nested_loops_and_their_gradients():
+    w = gd.parameter("w", 1.0)
+
+    def over_row(total, row):
+        return layers.scan(lambda c, x: (c + layers.sqrt(x * w), ()), total, row)[0], ()
+
+    def build(x):
+        gd.optimizer.SGD(0.1).minimize(layers.scan(over_row, gd.constant(0.0), x)[0])
+
+    found = found_in(build, x=[[1, 2], [3, 4], [0, 5]])
+    assert (found.op.type, found.op.role, found.turns) == ("divide", "backward", (2, 0))
+    program = gd.default_main_program()
+    assert gd.find_non_finite(gd.Executor(), program, {"x": [[1, 2]]}) is None
+    assert gd.find_non_finite(gd.Executor(), program, {"x": np.ones((0, 2))}) is None
+    assert gd.find_non_finite(gd.Executor(), program, {"x": [[1, NAN]]}).value.name == "x"
+
+
+def test_a_loop_keeps_its_masks_while_it_is_probed(program):
+    _, kept = layers.scan(lambda c, _: (c, layers.dropout(c, 0.2)), gd.constant([1.0]), length=30)
+    test = program.clone(keep_dropout=True)
+    with gd.program_guard(program):
+        layers.scan(lambda c, x: (c, 1 / x), gd.constant(0.0), kept)
+    first_dropped = gd.Executor().run(test, {}, [kept])[0].argmin()
+    assert gd.find_non_finite(gd.Executor(), program.clone(keep_dropout=True)).turns == (
+        first_dropped,
+    )
