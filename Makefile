@@ -47,6 +47,9 @@ test-gpu:
 bench-gpu:
 	$(call on_gpu,-m benchmarks.gpu --json "$(OUT)/$@/results.json")
 
+test-arm:
+	PYTHON=$(PYTHON) tests/arm/qemu.sh build/arm -q @tests/arm/tests.txt
+
 clean:
 	rm -rf $(VENV) build dist out *.egg-info
 

@@ -5,8 +5,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 
 import graphdrop as gd
 from graphdrop import layers
@@ -49,6 +47,9 @@ def _output(arguments, folder):
 
 def onnx_runner(program, path, **options):
     """Export `program`; returns a function from a feed to ONNX Runtime's outputs."""
+    import onnx
+    import onnxruntime  # It crashes under QEMU, where other tests use this file.
+
     gd.onnx.save(program, path, **options)
     onnx.checker.check_model(str(path), full_check=True)
     settings = onnxruntime.SessionOptions()
