@@ -18,3 +18,5 @@ class Abilities(NamedTuple):
     takes_whole: Collection[OpDef] = ()
     # Whether its products and `Opaque` steps take float16 where they are to compute in float32.
     reads_float16: bool = False
+    # Whether a product can have an epilogue.
+    has_epilogues: bool = False

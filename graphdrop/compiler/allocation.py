@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphdrop.compiler.steps import Kernel, Step
+from graphdrop.compiler.steps import Kernel, MatMul, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.ir.sizes import Sizes
 
@@ -59,6 +59,8 @@ def allocate(lives: Sequence[Lifetime], sizes: Sizes) -> list[list[Buffer]]:
 
 def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
     """Whether each position reads just the element of `old` where it stores that of `new`."""
+    if isinstance(step, MatMul) and step.epilogue and old not in step.operands:
+        step = step.epilogue
     if not isinstance(step, Kernel) or (old.dtype, old.nbytes) != (new.dtype, new.nbytes):
         return False
     uses = {(s.function, s.access) for s in step.body if s.access and s.access.buffer in (old, new)}

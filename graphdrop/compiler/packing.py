@@ -8,10 +8,29 @@ from typing import TypeAlias
 
 from graphdrop.compiler.steps import MatMul, Pack, Step
 from graphdrop.compiler.views import Buffer, View
-from graphdrop.ir.sizes import Dim
+from graphdrop.ir.sizes import Dim, product, typical
 
 # How many elements the device's own form of a product's `b` takes.
 PackedSize: TypeAlias = Callable[[View], Dim]
+
+
+def with_packed_filters(steps: Sequence[Step], packed_size: PackedSize) -> list[Step]:
+    """A convolution's filters meet so many rows that they are worth packing even for one use."""
+    result: list[Step] = []
+    for step in steps:
+        is_worth = isinstance(step, MatMul) and _is_convolution(step)
+        packs, (step,) = (
+            pack_operands([step], lambda _: True, packed_size) if is_worth else ([], [step])
+        )
+        result += [*packs, step]
+    return result
+
+
+def _is_convolution(step: MatMul) -> bool:
+    """Whether the inner axis is a window's, which spans several, and `b` holds no patches."""
+    window, b = step.a.shape[len(step.a.shape) // 2 + 1 :], step.b
+    is_compact = typical(product(b.shape[2:])) <= typical(b.buffer.size)
+    return sum(size != 1 for size in window) > 1 and is_compact
 
 
 def pack_operands(

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
+from graphdrop.compiler.epilogues import with_epilogues
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout
 from graphdrop.compiler.nodes import Node, Turns, Work
 from graphdrop.compiler.ordering import hoisted, order_updates, split_setup
-from graphdrop.compiler.packing import PackedSize
+from graphdrop.compiler.packing import PackedSize, with_packed_filters
 from graphdrop.compiler.rematerialization import rematerialize
 from graphdrop.compiler.sparse_updates import with_sparse_updates
 from graphdrop.compiler.steps import Kernel, Loop, Step, nested_steps
@@ -61,6 +62,10 @@ def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
         layout.add_row_write(write)
     fused = _fused(rematerialize(layout.work), abilities.packed_size)
     setup, steps = split_setup(order_updates(fused), abilities.packed_size)
+    if abilities.packed_size:
+        steps = with_packed_filters(steps, abilities.packed_size)
+    if abilities.has_epilogues:
+        steps = with_epilogues(steps)
     return Plan(setup, steps, feeds, results, lifetimes(steps))
 
 

@@ -50,9 +50,11 @@ class PlanPrinter:
         if not isinstance(step, Kernel):
             reads, writes = (map(self._names.__getitem__, b) for b in (step.reads, step.writes))
             yield " <- ".join(filter(None, [", ".join(writes), ", ".join(reads)]))
+            if isinstance(step, MatMul) and step.epilogue:
+                yield from self.lines(step.epilogue)
             return
         for i, (function, dtype, arguments, access, value) in enumerate(step.body):
-            operands = [self._element(access)] if access else []
+            operands = [self._element(access)] if access and function != "product" else []
             operands += [f"v{argument}" for argument in arguments]
             operands += [f"by={value}"] * (function == "accumulate")
             text = repr(value) if function == "literal" else f"{function}({', '.join(operands)})"

@@ -17,7 +17,7 @@ from graphdrop.ops.primitives.ordered import cumsum
 from graphdrop.ops.primitives.scalar import add
 
 # What a kernel does besides computing. `Instruction` says what each means.
-Opcode: TypeAlias = Literal["literal", "index", "load", "store", "accumulate"]
+Opcode: TypeAlias = Literal["literal", "index", "load", "product", "store", "accumulate"]
 WRITES = ("store", "accumulate")
 
 
@@ -36,6 +36,7 @@ class Instruction(NamedTuple):
 
     `function` is an elementwise primitive, a reduction (over the serial axes), or:
     "literal", which is `value`; "index", the element number that `access` comes to; "load";
+    "product", which in an epilogue is the element of the matrix product;
     "store", which sets the element that `access` names; "accumulate", which folds into it with
     the primitive `value`. `cumsum` is a scan: the total so far along the one serial axis.
     """
@@ -183,7 +184,7 @@ class MatMul:
 
     For a device that `reads_float16`, both operands may be float16, and `out` float32.
     `out` is contiguous. In `a` and `b`, the rows span as many axes as the device allows, and so
-    do the columns. Where it allows one, the rows' or the columns' has stride 1 or size 1.
+    do the columns. Where it allows just one, the rows' or the columns' has stride 1 or size 1.
     """
 
     a: View
@@ -192,6 +193,9 @@ class MatMul:
     origins: tuple[Origin, ...]
     # What a `Pack` made of `b`. If given, it is read in place of `b`'s buffer.
     packed: Buffer | None = None
+    # If given, `out` is not written. This takes each element instead. Its last axis is the
+    # columns, and the others go through the rows of all the matrices.
+    epilogue: Kernel | None = None
 
     @property
     def depth(self) -> Dim:
@@ -199,11 +203,15 @@ class MatMul:
 
     @property
     def reads(self) -> list[Buffer]:
+        return [*self.operands, *(self.epilogue.reads if self.epilogue else ())]
+
+    @property
+    def operands(self) -> list[Buffer]:
         return [self.a.buffer, self.packed or self.b.buffer]
 
     @property
     def writes(self) -> list[Buffer]:
-        return [self.out.buffer]
+        return self.epilogue.writes if self.epilogue else [self.out.buffer]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ import functools
 from graphdrop.base.memory import CACHE_LINE
 from graphdrop.devices.cpu.calling import Integers, Record, Routine
 from graphdrop.devices.cpu.emit import UINT64, Cell, Pointer, Value
+from graphdrop.devices.cpu.epilogues import finish
 from graphdrop.devices.cpu.panels import PackArguments, strip_vectors
 from graphdrop.devices.cpu.target import Target
 from graphdrop.devices.cpu.tiles import Sums, TileArguments
@@ -47,8 +48,13 @@ class BlockArguments(Record):
     b_is_by_rows: Value
     terms_summed: Value  # How many `out` holds already.
     tile_rows: Value
-    # The addresses of the routines for a whole tile, a low one, a narrow one and the corner.
-    tiles: Integers
+    tiles: Integers  # The addresses of the `tile_routines`.
+    # If it `finishes`, the dense routine calls the epilogue. The rest places the block.
+    finishes: Value
+    epilogue: Integers
+    addresses: Integers
+    row: Value
+    column: Value
 
 
 @functools.cache
@@ -69,6 +75,9 @@ def dense_source(target: Target, dtype: DType) -> str:
         ahead = Cell(next_b.start)
         with code.loop(0, tiles) as tile:
             row = tile * height
+            # Sums that go straight to the epilogue all take the same few lines of the cache.
+            is_placed = block.resumes | block.finishes.equals(0)
+            out = block.out + is_placed.select(row * block.out_stride + first, 0)
             is_low = (row + height > block.rows).resized(INT64)
             with code.loop(0, width, strip) as column:
                 with code.when(block.packs_b):
@@ -84,13 +93,14 @@ def dense_source(target: Target, dtype: DType) -> str:
                     depth=block.depth,
                     b=panel + within,
                     b_pitch=block.b_pitch,
-                    out=block.out + (row * block.out_stride + first + column),
+                    out=out + column,
                     out_stride=block.out_stride,
                     width=width - column,
                     resumes=block.terms_summed,
                     ahead=block.b + (ahead.value + within),
                     ahead_step=share,
                 )
+            block.finish(out, row, (block.rows - row).at_most(height), first)
             ahead.value += share * block.depth
     return block.finished()
 
@@ -164,6 +174,20 @@ class _Block(BlockArguments):
     def finished(self) -> str:
         self.code.give_back(self.rows)
         return str(self.code)
+
+    def finish(self, sums: Pointer, row: Value, rows: Value, first: Value) -> None:
+        """A few rows at a time, so that the next sums are computed while memory catches up."""
+        width = (self.columns - first).at_most(self.panel)
+        with self.code.when(self.finishes.differs(0)):
+            place = {"row": self.row + row, "rows": rows, "column": self.column + first}
+            finish(
+                self.epilogue,
+                self.addresses,
+                sums=sums,
+                pitch=self.out_stride,
+                width=width,
+                **place,
+            )
 
     def pack_a_by_columns(self) -> None:
         """Read in place, each step down a transposed `a` would take another line of the cache."""

@@ -91,16 +91,15 @@ class WithScratch(Function):
         return self.emit(f"call i64 {function}(ptr {rest}, {listed})", INT64)
 
 
-class KernelFunction(WithScratch):
-    def __init__(self) -> None:
-        tables = ["ptr noalias %arguments", "ptr noalias %addresses"]
-        super().__init__([*tables, "i64 %begin", "i64 %end"], returns="void")
-        self.begin, self.end = Value(self, "%begin", INT64), Value(self, "%end", INT64)
-        self._taken = 0
+class Table:
+    """Reads a kernel's arguments in turn."""
+
+    def __init__(self, arguments: Pointer, addresses: Pointer) -> None:
+        self._arguments, self.addresses, self._taken = arguments, addresses, 0
 
     def next_array(self, length: int) -> Pointer:
         self._taken += length
-        return Pointer(self, "%arguments", INT64) + (self._taken - length)
+        return self._arguments + (self._taken - length)
 
     def next_integer(self) -> Value:
         return self.next_array(1).load()
@@ -109,12 +108,18 @@ class KernelFunction(WithScratch):
         return [self.next_integer() for _ in range(count)]
 
     def next_buffer(self, dtype: DType) -> Pointer:
-        return self.pointer(
-            (Pointer(self, "%addresses", INT64) + self.next_integer()).load(), dtype
-        )
+        return self.addresses.code.pointer((self.addresses + self.next_integer()).load(), dtype)
 
     def next_pointer(self, detail: DType | int) -> Pointer:
         return self.next_array(detail) if isinstance(detail, int) else self.next_buffer(detail)
+
+
+class KernelFunction(WithScratch, Table):
+    def __init__(self) -> None:
+        tables = ["ptr noalias %arguments", "ptr noalias %addresses"]
+        WithScratch.__init__(self, [*tables, "i64 %begin", "i64 %end"], returns="void")
+        Table.__init__(self, *(Pointer(self, name, INT64) for name in ("%arguments", "%addresses")))
+        self.begin, self.end = Value(self, "%begin", INT64), Value(self, "%end", INT64)
 
 
 class Routine(WithScratch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,12 +15,14 @@ from graphdrop import ops
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
+from graphdrop.compiler.epilogues import plain_epilogue
 from graphdrop.compiler.steps import Guard, Kernel, Loop, Mask, MatMul, Opaque, Pack, Step, TopK
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
 from graphdrop.devices.cpu.attention import backward_call, forward_call
 from graphdrop.devices.cpu.calling import WORK_PER_TASK, Argument, Call
+from graphdrop.devices.cpu.epilogues import Epilogue
 from graphdrop.devices.cpu.fused import FusedKernel
 from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
@@ -28,6 +30,7 @@ from graphdrop.devices.cpu.packed import pack_call, packed_size
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.cpu.topk import topk_call
+from graphdrop.devices.cpu.winograd import image_of, winograd_call
 from graphdrop.devices.placement import default_threads
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
@@ -66,19 +69,20 @@ _devices: dict[int, Cpu] = {}
 class CpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Cpu) -> None:
         size = functools.partial(packed_size, device.target)
-        super().__init__(lowered, device.memory, Abilities(AXES_PER_SPAN, size))
+        super().__init__(lowered, device.memory, Abilities(AXES_PER_SPAN, size, has_epilogues=True))
         self._device = device
         patterns = {kernel: kernel.pattern for kernel in self.plan.kernels}
         examples = {pattern: kernel for kernel, pattern in patterns.items()}
         shared = {pattern: FusedKernel(one, device.target) for pattern, one in examples.items()}
         self._fused = {kernel: shared[pattern] for kernel, pattern in patterns.items()}
+        self._epilogues: dict[Hashable, Epilogue] = {}
         self._code: dict[str, jit.Code] = {}
         # The calls that `_pauses` has worked out, until `_prepare` takes them.
         self._ahead: dict[tuple[Step, Sizes], Call] = {}
 
     def call(self, step: Step, sizes: Sizes) -> Call:
         if isinstance(step, MatMul):
-            return matmul_call(step, self._device.target, self._device.threads, sizes)
+            return self._product_call(step, sizes)
         if isinstance(step, Pack):
             return pack_call(step, self._device.target, sizes)
         if isinstance(step, Mask):
@@ -89,6 +93,16 @@ class CpuPlan(CompiledPlan):
             return _WHOLE[step.definition](step, self._device.target, self._device.threads, sizes)
         assert isinstance(step, Kernel)
         return self._fused[step].call(step.buffers, sizes)
+
+    def _product_call(self, step: MatMul, sizes: Sizes) -> Call:
+        target, threads, image = self._device.target, self._device.threads, image_of(step, sizes)
+        words: list[Argument] = [0]
+        if kernel := step.epilogue or (image and plain_epilogue(step)):
+            epilogue = self._epilogues.setdefault(kernel.pattern, Epilogue(kernel, target))
+            words = epilogue.words(kernel.buffers, sizes)
+        if image:
+            return winograd_call(step, image, words, target, threads, sizes)
+        return matmul_call(step, words, target, threads, sizes)
 
     def source(self, step: Step, sizes: Sizes) -> str:
         if isinstance(step, Guard):

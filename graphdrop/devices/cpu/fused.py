@@ -32,7 +32,6 @@ class FusedKernel:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target, self._lanes = kernel, target, target.lanes(FLOAT32)
         self._axis = axis = vector_axis(kernel, self._lanes)
-        self._has_series = axis is not None and has_series(kernel, axis)
         self._tiled = tiled_axes(kernel, axis)
         self._rendered: dict[Variant, tuple[str, list[Dim], Dim]] = {}
         steps = [
@@ -57,10 +56,15 @@ class FusedKernel:
             return Variant(1)
         if self._tiled:
             return Variant(self._lanes, tile=tile_of(self._kernel, self._tiled, shape))
-        length, widest = shape[self._axis], min(4 * self._lanes, _MOST_LANES)
-        is_wide = self._has_series and length >= 2 * widest and math.prod(shape) >= _WORTH_WIDENING
-        keeps_rows = self._kernel.serial == {self._axis} and length <= LONGEST_KEPT_ROW
-        return Variant(widest if is_wide else self._lanes, keeps_rows)
+        keeps_rows = self._kernel.serial == {self._axis} and shape[self._axis] <= LONGEST_KEPT_ROW
+        return Variant(widest_lanes(self._kernel, self._target, self._axis, shape), keeps_rows)
+
+
+def widest_lanes(kernel: Kernel, target: Target, axis: int, shape: Sequence[int]) -> int:
+    lanes = target.lanes(FLOAT32)
+    widest = min(4 * lanes, _MOST_LANES)
+    is_large = shape[axis] >= 2 * widest and math.prod(shape) >= _WORTH_WIDENING
+    return widest if is_large and has_series(kernel, axis) else lanes
 
 
 def _work_of(function: Primitive | Opcode) -> int:

@@ -16,16 +16,17 @@ from typing import Annotated
 from graphdrop.compiler.steps import MatMul
 from graphdrop.devices.cpu import blocks, panels
 from graphdrop.devices.cpu.blocks import BLOCK_DEPTH, BLOCK_ROWS, PANEL_VECTORS, BlockArguments
-from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
+from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction, Record
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
+from graphdrop.devices.cpu.epilogues import EpilogueWords, finish
 from graphdrop.devices.cpu.matvec import MOST_ROWS, matvec_call
 from graphdrop.devices.cpu.packed import packed_matrices
 from graphdrop.devices.cpu.panels import TABLE_SLACK, Matrices, SpanWords, order_of, pack_source
 from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
-from graphdrop.devices.cpu.tiles import Tile, tile_height, tile_source
+from graphdrop.devices.cpu.tiles import tile_height, tile_routines
 from graphdrop.ir.sizes import Sizes
-from graphdrop.ir.types import FLOAT64, INT64, DType
+from graphdrop.ir.types import BOOL, FLOAT64, INT64, DType
 
 _BLOCK_COLUMNS = 512
 # Below this many terms, skipping zeros cannot repay the time to compile it.
@@ -73,13 +74,17 @@ class _Arguments(Record):
     sparse: Value
     sparse_a_packer: Value
     most_nonzero: Value  # -1 if there is no sparse routine.
+    epilogue: EpilogueWords
 
 
-def matmul_call(step: MatMul, target: Target, threads: int, sizes: Sizes) -> Call:
+def matmul_call(
+    step: MatMul, epilogue: list[Argument], target: Target, threads: int, sizes: Sizes
+) -> Call:
     dtype, (outer, inner, rows, columns) = step.out.buffer.dtype, sizes.of(step.out.shape)
     a = Matrices.of(step.a, sizes)
     b = packed_matrices(step.b, target, sizes) if step.packed else Matrices.of(step.b, sizes)
     lanes, depth, count = target.lanes(dtype), sizes[step.depth], outer * inner
+    out = step.a.buffer if step.epilogue else step.out.buffer  # An epilogue leaves it unused.
     b_order = order_of(b.rows, b.columns, lanes)
     if (
         0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1)
@@ -99,16 +104,15 @@ def matmul_call(step: MatMul, target: Target, threads: int, sizes: Sizes) -> Cal
             b=step.b.buffer,
             b_offset=b.offset,
             b_row_stride=b.rows[-1][1],
-            out=step.out.buffer,
+            out=out,
             rows=rows,
             depth=depth,
             columns=columns,
+            epilogue=epilogue,
         )
     strip, a_order = panels.strip_vectors(target), order_of(a.rows, a.columns, lanes)
-    across = max(-(-columns // lanes), 1)
-    widths = min(across, strip), (across - 1) % strip + 1
-    height = tile_height(target, rows, widths[0])
-    tiles = [Tile(h, w) for w in widths for h in (height, rows % height or height)]
+    pitch = min(max(-(-columns // lanes), 1), strip) * lanes
+    height = tile_height(target, rows, pitch // lanes)
     # Vectors that run down the rows of `a` must not cross from one of its runs into the next.
     has_runs = a_order == "columns" and a.rows[-1][0] != rows
     unit = math.lcm(height, lanes) if has_runs else height
@@ -122,7 +126,7 @@ def matmul_call(step: MatMul, target: Target, threads: int, sizes: Sizes) -> Cal
         **a.fields("a_offset", "a_outer_stride", "a_inner_stride", "a_rows", "a_depth"),
         b=step.packed or step.b.buffer,
         **b.fields("b_offset", "b_outer_stride", "b_inner_stride", "b_depth", "b_columns"),
-        out=step.out.buffer,
+        out=out,
         inner=inner,
         rows=rows,
         columns=columns,
@@ -132,16 +136,17 @@ def matmul_call(step: MatMul, target: Target, threads: int, sizes: Sizes) -> Cal
         block_columns=width,
         offsets=panels.offsets_source(),
         b_packer=0 if step.packed else pack_source(target, dtype, b_order),
-        b_pitch=widths[0] * lanes,
+        b_pitch=pitch,
         b_length=b.columns[-2][1],
         b_is_by_rows=b_order != "columns",
         tile_rows=height,
-        tiles=[tile_source(target, dtype, tile) for tile in tiles],
+        tiles=tile_routines(target, dtype, height, rows, columns),
         dense=blocks.dense_source(target, dtype),
         dense_a_packer=pack_source(target, dtype, "rows") if is_turned else 0,
         sparse=blocks.sparse_source(target, dtype, vectors) if skips else 0,
         sparse_a_packer=pack_source(target, dtype, a_order) if skips else 0,
         most_nonzero=(_SAMPLED if rows == 1 else _MOST_NONZERO[vectors]) if skips else -1,
+        epilogue=epilogue,
     )
     items = count * down * -(-columns // width) if rows else 0
     work = (rows // down + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
@@ -183,6 +188,11 @@ def _driver_source(dtype: DType, lanes: int) -> str:
     )
     totals = Totals(code.scratch(FLOAT64, BLOCK_ROWS * _BLOCK_COLUMNS), depth, lanes)
 
+    # An epilogue finds the sums here. The spare vectors keep the rows out of each other's sets.
+    sums, has_epilogue = (
+        code.scratch(dtype, BLOCK_ROWS * (_BLOCK_COLUMNS + 64)),
+        args.epilogue.load().differs(0),
+    )
     fill = functools.partial(panels.fill, args.offsets)
     units, across = (rows + unit - 1) // unit, (columns + block_columns - 1) // block_columns
     with code.loop(code.begin, code.end) as item:
@@ -193,9 +203,11 @@ def _driver_source(dtype: DType, lanes: int) -> str:
         i, j = matrix // args.inner, matrix % args.inner
         a = args.a + args.a_offset + (i * args.a_outer_stride + j * args.a_inner_stride)
         b = args.b + args.b_offset + (i * args.b_outer_stride + j * args.b_inner_stride)
-        out = args.out + ((matrix * rows + row) * columns + column)
+        out = sums.where(has_epilogue, args.out + ((matrix * rows + row) * columns + column))
+        pitch = has_epilogue.select(((width + 15) & -16) | 16, columns)
         fill(a_rows, args.a_rows, row, height)
         fill(b_columns, args.b_columns, column, width)
+        finishes = Cell(code.value(False, BOOL))
         # At least once, so that a product over nothing is written as zeros.
         with code.loop(0, depth.at_least(1), BLOCK_DEPTH) as k:
             length = (depth - k).at_most(BLOCK_DEPTH)
@@ -205,6 +217,8 @@ def _driver_source(dtype: DType, lanes: int) -> str:
             skips = Cell(args.most_nonzero >= 0)
             with code.when(skips.value):
                 skips.value = _sample(a, (a_rows, a_depth), (height, length)) <= args.most_nonzero
+            is_final = (k + BLOCK_DEPTH >= depth) & (depth <= SEGMENT)
+            finishes.value = has_epilogue & is_final & ~skips.value
             code.invoke(
                 skips.value.select(args.sparse, args.dense),
                 BlockArguments,
@@ -219,7 +233,7 @@ def _driver_source(dtype: DType, lanes: int) -> str:
                 depth=length,
                 depth_after=after,
                 columns=width,
-                out_stride=columns,
+                out_stride=pitch,
                 a_packer=skips.value.select(args.sparse_a_packer, args.dense_a_packer),
                 b_packer=args.b_packer,
                 b_pitch=args.b_pitch,
@@ -228,8 +242,21 @@ def _driver_source(dtype: DType, lanes: int) -> str:
                 tile_rows=args.tile_rows,
                 tiles=args.tiles,
                 terms_summed=k % SEGMENT,
+                finishes=finishes.value.resized(INT64),
+                epilogue=args.epilogue,
+                addresses=code.addresses,
+                row=matrix * rows + row,
+                column=column,
             )
-            totals.collect(out, (height, width), columns, k + length)
+            totals.collect(out, (height, width), pitch, k + length)
+        with code.when(has_epilogue & ~finishes.value):
+            block_of = {
+                "row": matrix * rows + row,
+                "rows": height,
+                "column": column,
+                "width": width,
+            }
+            finish(args.epilogue, code.addresses, sums=sums, pitch=pitch, **block_of)
     return str(code)
 
 

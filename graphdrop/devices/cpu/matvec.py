@@ -7,9 +7,10 @@ from typing import Any
 
 from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
 from graphdrop.devices.cpu.emit import Pointer, Value
+from graphdrop.devices.cpu.epilogues import EpilogueWords, finish
 from graphdrop.devices.cpu.segments import SEGMENT, Totals
 from graphdrop.devices.cpu.target import Target
-from graphdrop.ir.types import FLOAT64, DType
+from graphdrop.ir.types import FLOAT64, INT64, DType
 
 MOST_ROWS = 12
 _SUMS = 4096  # How many are held at a time.
@@ -30,6 +31,7 @@ class _Arguments(Record):
     depth: Value
     columns: Value
     item_width: Value
+    epilogue: EpilogueWords
 
 
 def matvec_call(target: Target, dtype: DType, threads: int, **fields: Any) -> Call:
@@ -78,7 +80,11 @@ def _source(target: Target, dtype: DType) -> str:
             with code.loop(end & -_TERMS_AT_ONCE, end) as first:
                 add(first, 1)
             totals.collect(sums, (rows, item_width), item_width, end)
-        with code.loop(0, rows) as row:
+        has_epilogue = args.epilogue.load().differs(0)
+        with code.when(has_epilogue):
+            block = {"row": code.value(0, INT64), "rows": rows, "column": column, "width": width}
+            finish(args.epilogue, code.addresses, sums=sums, pitch=item_width, **block)
+        with code.when(~has_epilogue), code.loop(0, rows) as row:
             for at, mask in code.vectors(0, width, lanes):
                 total = (sums + (row * item_width + at)).load(lanes)
                 (out + (row * columns + column + at)).store(total, mask)

@@ -16,7 +16,7 @@ from graphdrop.compiler.steps import (
     access_of,
     total_dtype,
 )
-from graphdrop.devices.cpu.calling import KernelFunction
+from graphdrop.devices.cpu.calling import KernelFunction, Table, WithScratch
 from graphdrop.devices.cpu.emit import UINT8, UINT32, UINT64, Cell, Pointer, Value
 from graphdrop.devices.cpu.loops import (
     LONGEST_SHUFFLED_STRIDE,
@@ -54,7 +54,7 @@ class Renderer:
     def __init__(self, kernel: Kernel, target: Target, axis: int | None, variant: Variant) -> None:
         self.kernel, self.target, self.axis = kernel, target, axis
         self.lanes, self.keeps_rows = variant.lanes, variant.keeps_rows
-        self.code = KernelFunction()
+        table = self.begin()
         self.serial = sorted(kernel.serial, key=lambda each: (each == axis, each))
         sweep = product(kernel.shape[each] for each in self.serial)
         self.is_long_sweep = not isinstance(sweep, int) or sweep > _SHORT_SWEEP
@@ -69,8 +69,8 @@ class Renderer:
         dims = [*kernel.shape, kernel.limit, *self.item_counts.values()]
         dims += [dim for a in accesses for dim in (a.offset, *a.strides, a.step)]
         sizes = dict.fromkeys(dim for dim in dims if isinstance(dim, Size))
-        self.pointers = {b: self.code.next_buffer(_stored_as(b.dtype)) for b in kernel.buffers}
-        self.sizes: dict[Dim, Value] = {size: self.code.next_integer() for size in sizes}
+        self.pointers = {b: table.next_buffer(_stored_as(b.dtype)) for b in kernel.buffers}
+        self.sizes: dict[Dim, Value] = {size: table.next_integer() for size in sizes}
         # Where the code being written stands: its loops' counters, the lanes in range, and
         # the instructions' latest values. Those in `kept` outlive a loop over the vector axis.
         self.position: dict[int, Value] = {}
@@ -79,19 +79,29 @@ class Renderer:
         self.kept: dict[int, _Kept] = {}
         self.start, self.active = self.integer(0), self.integer(self.lanes)
 
+    def begin(self) -> Table:
+        """Start the function, and give what has its arguments."""
+        self.code: WithScratch = (code := KernelFunction())
+        return code
+
     def extent(self, axis: int) -> int:
         """How many positions of an independent axis one item has."""
         return self.run if axis == self.axis else 1
 
     def render(self) -> str:
-        code, axes = self.code, list(self.item_counts)
+        code = self.code
+        assert isinstance(code, KernelFunction)
         with code.loop(code.begin, code.end) as item:
-            for axis in reversed(axes[1:]):
-                count = self.integer(self.item_counts[axis])
-                self.position[axis], item = item % count, item // count
-            self.position.update(dict.fromkeys(axes[:1], item))
+            self.locate(list(self.item_counts), item)
             self.item()
         return str(code)
+
+    def locate(self, axes: Sequence[int], number: Value) -> None:
+        """Stand at the item of this `number`, among those along `axes`."""
+        for axis in reversed(axes[1:]):
+            count = self.integer(self.item_counts[axis])
+            self.position[axis], number = number % count, number // count
+        self.position.update(dict.fromkeys(axes[:1], number))
 
     def item(self) -> None:
         if self.axis is None or self.axis in self.serial:

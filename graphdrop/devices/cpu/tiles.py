@@ -9,6 +9,7 @@ from typing import NamedTuple
 from graphdrop.base.memory import CACHE_LINE
 from graphdrop.devices.cpu.calling import Integers, Record, Routine
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
+from graphdrop.devices.cpu.panels import strip_vectors
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.types import DType
 
@@ -27,9 +28,19 @@ def tile_height(target: Target, rows: int, vectors: int) -> int:
     return -(-rows // -(-rows // most)) if rows else most
 
 
+def tile_routines(target: Target, dtype: DType, height: int, rows: int, columns: int) -> list[str]:
+    """For a whole tile, the low one at the bottom, the narrow one at the right, and the corner."""
+    across, strip = max(-(-columns // target.lanes(dtype)), 1), strip_vectors(target)
+    widths, heights = (
+        (min(across, strip), (across - 1) % strip + 1),
+        (height, rows % height or height),
+    )
+    return [tile_source(target, dtype, Tile(h, w)) for w in widths for h in heights]
+
+
 class TileArguments(Record):
     a: Pointer
-    a_rows: Integers
+    a_rows: Integers  # The 8 entries after the tile's own are read too, as hints.
     a_depth: Integers
     depth: Value
     b: Pointer
@@ -55,6 +66,8 @@ def tile_source(target: Target, dtype: DType, tile: Tile) -> str:
         if turn < prefetches:
             (args.ahead + k * args.ahead_step).prefetch()
         b, offset = args.b + k * args.b_pitch, (args.a_depth + k).load()
+        if turn == 0:  # And of the rows of `a` for the next tile, each in its turn.
+            (args.a + ((args.a_rows + tile.rows + ((k >> 1) & 7)).load() + offset)).prefetch()
         line = [(b + v * lanes).load(lanes) for v in range(tile.vectors)]
         sums.add([each + offset for each in a], line)
     sums.store(full_vectors=tile.vectors - 1)

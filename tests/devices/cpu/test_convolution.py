@@ -118,6 +118,69 @@ def test_no_buffer_holds_the_patches(case):
     assert largest < 2.5 * 4 * np.prod(case[0])
 
 
+def three_by_three(channels, filters, groups=1, sizes=(None, None), padding=1):
+    return convolution((*sizes, 0, channels), filters, (3, 3), groups, 1, 1, (padding,) * 2, sizes)
+
+
+def normal_results(executor, program, shapes, groups, padding, spoil=None):
+    """Pairs of what is computed and what should be, for the result and the two gradients."""
+    x, w, g = (np.random.default_rng(0).standard_normal(s).astype("float32") for s in shapes)
+    if spoil:
+        spoil(x, w, g)
+    with np.errstate(invalid="ignore"):
+        y, for_x, for_w = by_taps(
+            *(a.astype(float) for a in (x, w, g)), groups, 1, 1, (padding,) * 2
+        )
+    x, g, y, for_x = (np.moveaxis(each, -1, 1) for each in (x, g, y, for_x))
+    return zip(executor.run(program, {"x": x, "w": w, "g": g}), (y, for_x, for_w), strict=True)
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups"), [(16, 16, 1), (150, 83, 1), (26, 40, 2)]
+)
+def test_winograd_is_within_its_bound(target, channels, filters, groups):
+    program = three_by_three(channels, filters, groups)
+    for batch, height, width in [(1, 3, 3), (3, 13, 22), (0, 8, 8), (2, 4, 131)]:
+        shapes = [(batch, height, width, channels), (filters, channels // groups, 3, 3)]
+        shapes.append((batch, height, width, filters))
+        for actual, wanted in normal_results(fenced(target), program, shapes, groups, 1):
+            assert abs(actual - wanted).max(initial=0) <= 1e-5 * abs(wanted).max(initial=0)
+    feed = {
+        "x": np.ones((1, channels, 8, 8)),
+        "w": np.ones(shapes[1]),
+        "g": np.ones((1, filters, 8, 8)),
+    }
+    assert "vector.reduce.or" in gd.explain(fenced(target), program, feed, code=True)
+
+
+@pytest.mark.parametrize("fault", [np.inf, np.nan])
+@pytest.mark.parametrize("spoiled", range(3), ids=list("xwg"))
+def test_winograd_leaves_what_is_not_finite_where_it_was(fault, spoiled):
+    def spoil(*arrays):
+        arrays[spoiled][1, 2, 1, 0] = arrays[spoiled][-1, -1, -1, -1] = fault
+
+    # Padded, a filter that is not finite would meet zeros in one gradient's formula alone.
+    shapes = [(2, 13, 9, 20), (24, 20, 3, 3), (2, 11, 7, 24)]
+    program = three_by_three(20, 24, padding=0)
+    pairs = list(normal_results(fenced(at_end=False), program, shapes, 1, 0, spoil))
+    for actual, wanted in pairs[:: 2 if spoiled == 1 else 1]:
+        np.testing.assert_allclose(actual, wanted, atol=5e-4)
+
+
+def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(program):
+    gd.layers.conv2d(gd.data("x", [None, 32, 10, 10]), 130, 3, padding=1, act="relu")
+    x, test = (
+        np.random.default_rng(0).standard_normal((9, 32, 10, 10)),
+        program.clone(for_test=True),
+    )
+    (whole,) = gd.Executor(threads=1).run(test, {"x": x})
+    for threads, part in [(2, slice(1)), (3, slice(4, 9))]:
+        np.testing.assert_array_equal(
+            gd.Executor(threads=threads).run(test, {"x": x[part]})[0], whole[part]
+        )
+
+
 def test_many_terms_cost_a_depthwise_gradient_no_accuracy():
     program = convolution((1, 1_000_000, 8), 8, (3,), 8, 1, 1, (0, 0))
     x = np.full((1, 8, 1_000_000), 0.1, "float32")

@@ -1,0 +1,346 @@
+"""A product over 3 x 3 patches by Winograd's F(4 x 4, 3 x 3), with a quarter of the products.
+
+Each 6 x 6 square of the image and each filter is transformed. The 36 elements are then as many
+separate matrix products, whose results transform back into 4 x 4 outputs (Lavin and Gray, 2016).
+All of it happens block by block in the thread's scratch memory, the filters' part too, so the
+weights are held just as for any other product.
+
+The transforms would spread an infinity or a NaN over a square. Where one comes out, the square
+is summed again term by term.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+from graphdrop.compiler.steps import MatMul
+from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction, Record
+from graphdrop.devices.cpu.emit import Cell, Pointer, Value
+from graphdrop.devices.cpu.epilogues import EpilogueWords, finish
+from graphdrop.devices.cpu.interpolation import (
+    FILTER,
+    IMAGE,
+    OUTPUT,
+    PLANES,
+    Planes,
+    any_not_finite,
+    evaluated,
+    summed,
+)
+from graphdrop.devices.cpu.packed import packed_matrices
+from graphdrop.devices.cpu.panels import Matrices, Span, length_of, strip_vectors
+from graphdrop.devices.cpu.segments import SEGMENT
+from graphdrop.devices.cpu.target import Target
+from graphdrop.devices.cpu.tiles import TileArguments, tile_height, tile_routines
+from graphdrop.ir.sizes import Sizes
+from graphdrop.ir.types import FLOAT32, INT64
+
+_FEWEST_CHANNELS = 12
+_FEWEST_SQUARES, _MOST_SQUARES = 12, 32
+# In elements of one plane: of transformed filters at a time, and of a block's squares and sums.
+_FILTERS_AT_ONCE, _BLOCK_ELEMENTS = 4096, 2048
+
+
+class Image(NamedTuple):
+    """Where 3 x 3 patches lie that are one step apart. The sizes count patches."""
+
+    batch: int
+    stride: int
+    height: int
+    row_stride: int
+    width: int
+    column_stride: int
+    channels: int
+
+    @classmethod
+    def of(cls, places: Span, window: Span) -> Image | None:
+        """None unless the spans are those of such patches, and Winograd saves enough on them."""
+        (others, _), (batch, stride), (height, down), (width, across) = places
+        channels, axes = length_of(window) // 9, [axis for axis in window if axis[0] != 1]
+        apart = [(3, down), (3, across), (channels, 1)]
+        merged = [(3, down), (3 * channels, 1)] if across == channels else apart
+        image = cls(batch, stride, height, down, width, across, channels)
+        # By one image's shape alone, so that a result does not depend on its batch.
+        is_worth = (
+            _FEWEST_CHANNELS <= channels <= SEGMENT and 0 < 6 * image.squares <= height * width
+        )
+        return image if is_worth and others == 1 and axes in (apart, merged) else None
+
+    @property
+    def squares(self) -> int:
+        return -(-self.height // 4) * -(-self.width // 4)
+
+
+class Squares(Record):
+    """An `Image` as the code sees it, cut into squares of 4 x 4 patches."""
+
+    batch: Value
+    stride: Value
+    height: Value
+    row_stride: Value
+    width: Value
+    column_stride: Value
+    channels: Value
+
+    def each(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Loops over some squares. Gives the turn, the image, and the top left patch."""
+        across, down = (self.width + 3) >> 2, (self.height + 3) >> 2
+        line = first // across
+        image, top, left = Cell(line // down), Cell(line % down * 4), Cell(first % across * 4)
+        with first.code.loop(0, count) as turn:
+            yield turn, image.value, top.value, left.value
+            left.value += 4
+            top.value += (left.value >= self.width).select(4, 0)
+            left.value = (left.value >= self.width).select(0, left.value)
+            image.value += (top.value >= self.height).select(1, 0)
+            top.value = (top.value >= self.height).select(0, top.value)
+
+    def lines(
+        self, x: Pointer, image: Value, top: Value, left: Value
+    ) -> tuple[list[Pointer], list[Value]]:
+        """The 6 rows of a square and its 6 columns. Those past the edge repeat the last."""
+        rows = [(top + i).at_most(self.height + 1) * self.row_stride for i in range(6)]
+        columns = [(left + j).at_most(self.width + 1) * self.column_stride for j in range(6)]
+        return [x + (image * self.stride + row) for row in rows], columns
+
+
+class _Arguments(Squares):
+    a: Pointer
+    a_offset: Value
+    a_stride: Value  # From one group to the next.
+    b: Pointer
+    b_stride: Value
+    b_pitch: Value
+    b_length: Value
+    columns: Value
+    squares: Value
+    block_squares: Value
+    block_columns: Value
+    channels_at_once: Value
+    tile_rows: Value
+    tiles: Annotated[Pointer, 4]
+    epilogue: EpilogueWords
+
+
+def image_of(step: MatMul, sizes: Sizes) -> Image | None:
+    """The image of a product that this method suits."""
+    outer, _, _, columns = sizes.of(step.out.shape)
+    if not step.packed or step.packed.dtype != FLOAT32 or outer != 1 or columns < _FEWEST_CHANNELS:
+        return None
+    a = Matrices.of(step.a, sizes)
+    return Image.of(a.rows, a.columns)
+
+
+def winograd_call(
+    step: MatMul, image: Image, epilogue: list[Argument], target: Target, threads: int, sizes: Sizes
+) -> Call:
+    """An item is a block of squares, for some strips of filters."""
+    assert step.packed
+    a, b = Matrices.of(step.a, sizes), packed_matrices(step.b, target, sizes)
+    _, groups, _, columns = sizes.of(step.out.shape)
+    (strips, length), (pitch, _) = b.columns[-2:]
+    lanes, squares = target.lanes(FLOAT32), image.batch * image.squares
+    # Filters that do not stay at hand are transformed again for each block, so those are large.
+    is_small = image.channels * strips * pitch <= _FILTERS_AT_ONCE
+    most = _BLOCK_ELEMENTS // (image.channels + pitch) if is_small else _MOST_SQUARES
+    most = min(max(most, _FEWEST_SQUARES), _MOST_SQUARES)
+    height = tile_height(target, squares, pitch // lanes)
+    blocks = max(-(-squares // (most // height * height)), 1)
+    # Threads with no block of their own share one by its strips.
+    parts = min(
+        strips,
+        1 if groups * blocks >= 4 * threads else threads // math.gcd(groups * blocks, threads),
+    )
+    block_squares, block_strips = (
+        -(-max(squares, 1) // (blocks * height)) * height,
+        -(-strips // parts),
+    )
+    arguments = _Arguments.pack(
+        **image._asdict(),
+        a=step.a.buffer,
+        a_offset=a.offset,
+        a_stride=a.inner_stride,
+        b=step.packed,
+        b_stride=b.inner_stride,
+        b_pitch=pitch,
+        b_length=length,
+        columns=columns,
+        squares=squares,
+        block_squares=block_squares,
+        block_columns=block_strips * pitch,
+        channels_at_once=-(-image.channels // -(-image.channels * pitch // _FILTERS_AT_ONCE)),
+        tile_rows=height,
+        tiles=tile_routines(target, FLOAT32, height, squares, columns),
+        epilogue=epilogue,
+    )
+    items = groups * -(-squares // block_squares) * -(-strips // block_strips)
+    work = PLANES * block_squares * image.channels * block_strips * pitch // lanes // 2
+    return Call(_source(target), arguments, items, work)
+
+
+@functools.cache
+def _source(target: Target) -> str:
+    return _Convolver(target).render()
+
+
+class _Convolver(_Arguments):
+    def __init__(self, target: Target) -> None:
+        self.code = code = KernelFunction()
+        super().__init__(code, FLOAT32)
+        self.lanes = lanes = target.lanes(FLOAT32)
+        strip = strip_vectors(target) * lanes
+        self.image_pitch = (self.channels + lanes - 1) & -lanes
+        self.images = Planes(code, _MOST_SQUARES * SEGMENT, self.block_squares * self.image_pitch)
+        self.filters = Planes(code, _FILTERS_AT_ONCE + strip, self.channels_at_once * self.b_pitch)
+        self.sums = Planes(code, _MOST_SQUARES * strip, self.block_squares * self.b_pitch)
+        # Four rows of the result, each with four patches for every square.
+        self.outputs = code.scratch(FLOAT32, 16 * (_MOST_SQUARES + 1) * strip)
+        self.output_stride = (4 * self.block_squares + 1) * self.b_pitch
+        self.a_rows, self.a_depth = (
+            code.scratch(INT64, _MOST_SQUARES + 8),
+            code.scratch(INT64, SEGMENT),
+        )
+
+    def render(self) -> str:
+        code, size = self.code, self.block_squares
+        with code.loop(0, size + 8) as square:
+            (self.a_rows + square).store(square * self.image_pitch)
+        with code.loop(0, self.channels_at_once) as channel:
+            (self.a_depth + channel).store(channel)
+        blocks = (self.squares + size - 1) // size
+        parts = (self.columns + self.block_columns - 1) // self.block_columns
+        at_hand = Cell(code.value(-1, INT64))  # Where the filters that were transformed last lie.
+        with code.loop(code.begin, code.end) as item:
+            group, part = item // parts // blocks, item % parts * self.block_columns
+            first = item // parts % blocks * size
+            count, x = (
+                (self.squares - first).at_most(size),
+                self.a + (self.a_offset + group * self.a_stride),
+            )
+            self.transform_squares(x, first, count)
+            for column in _steps(
+                part, (part + self.block_columns).at_most(self.columns), self.b_pitch
+            ):
+                strip = group * self.b_stride + column // self.b_pitch * self.b_length
+                width = (self.columns - column).at_most(self.b_pitch)
+                for channel in _steps(code.value(0, INT64), self.channels, self.channels_at_once):
+                    depth = (self.channels - channel).at_most(self.channels_at_once)
+                    start = strip + channel * self.b_pitch
+                    with code.when(start.differs(at_hand.value)):
+                        self.transform_filters(self.b + start, depth, width)
+                        at_hand.value = start
+                    is_last = channel + depth >= self.channels
+                    ahead = is_last.select(strip + self.b_length, start + depth * self.b_pitch)
+                    self.multiply(count, channel, depth, width, self.b + ahead)
+                self.finish_squares(x, self.b + strip, group, first, count, column, width)
+        return str(code)
+
+    def transform_squares(self, x: Pointer, first: Value, count: Value) -> None:
+        for square, *place in self.each(first, count):
+            rows, columns = self.lines(x, *place)
+            for at, mask in self.code.vectors(0, self.channels, self.lanes):
+                values = (
+                    [(row + (j + at)).load(self.lanes, mask) for j in columns] for row in rows
+                )
+                self.images.store(square * self.image_pitch + at, evaluated(IMAGE, values))
+
+    def transform_filters(self, b: Pointer, depth: Value, width: Value) -> None:
+        code, tap = self.code, self.channels * self.b_pitch
+        with code.loop(0, depth) as channel, code.loop(0, width, self.lanes) as column:
+            at = channel * self.b_pitch + column
+            values = (
+                [(b + (at + (3 * i + j) * tap)).load(self.lanes) for j in range(3)]
+                for i in range(3)
+            )
+            self.filters.store(at, evaluated(FILTER, values))
+
+    def multiply(
+        self, count: Value, channel: Value, depth: Value, width: Value, ahead: Pointer
+    ) -> None:
+        """Meanwhile the next filters are brought in from `ahead`, a quarter of a tap to a plane."""
+        code, quarter = self.code, self.b_pitch >> 2
+        is_narrow = (width + self.lanes <= self.b_pitch).resized(INT64)
+        with code.loop(0, PLANES) as plane:
+            share = (plane >> 2) * self.channels * self.b_pitch + (plane & 3) * depth * quarter
+            for row in _steps(code.value(0, INT64), count, self.tile_rows):
+                is_low = (row + self.tile_rows > count).resized(INT64)
+                code.invoke(
+                    (self.tiles + (is_low + 2 * is_narrow)).load(),
+                    TileArguments,
+                    a=self.images[plane] + channel,
+                    a_rows=self.a_rows + row,
+                    a_depth=self.a_depth,
+                    depth=depth,
+                    b=self.filters[plane],
+                    b_pitch=self.b_pitch,
+                    out=self.sums[plane] + row * self.b_pitch,
+                    out_stride=self.b_pitch,
+                    width=self.b_pitch,
+                    resumes=channel,
+                    ahead=ahead + share,
+                    ahead_step=row.equals(0).select(quarter, 0),
+                )
+
+    def finish_squares(
+        self,
+        x: Pointer,
+        b: Pointer,
+        group: Value,
+        first: Value,
+        count: Value,
+        column: Value,
+        width: Value,
+    ) -> None:
+        code, pitch, begun = self.code, self.b_pitch, Cell(self.code.value(0, INT64))
+        for square, image, top, left in self.each(first, count):
+            with code.loop(0, width, self.lanes) as at:
+                out = self.outputs + ((square - begun.value) * 4 * pitch + at)
+                results = summed(OUTPUT, self.sums.load(square * pitch + at, self.lanes))
+                for (i, j), value in zip(
+                    itertools.product(range(4), repeat=2), results, strict=True
+                ):
+                    (out + (i * self.output_stride + j * pitch)).store(value)
+                with code.when(any_not_finite(results), likely=False):
+                    self.sum_directly(out, x + image * self.stride, top, left, b + at)
+            # The epilogue takes the squares that lie side by side, a row of patches at a time.
+            with code.when((left + 4 >= self.width) | (square + 1).equals(count)):
+                start = left - 4 * (square - begun.value)
+                with code.loop(0, (self.height - top).at_most(4)) as line:
+                    finish(
+                        self.epilogue,
+                        code.addresses,
+                        sums=self.outputs + line * self.output_stride,
+                        pitch=pitch,
+                        row=((group * self.batch + image) * self.height + top + line) * self.width
+                        + start,
+                        rows=(left + 4).at_most(self.width) - start,
+                        column=column,
+                        width=width,
+                    )
+                begun.value = square + 1
+
+    def sum_directly(self, out: Pointer, x: Pointer, top: Value, left: Value, b: Pointer) -> None:
+        code, lanes = self.code, self.lanes
+        columns = [(left + j).at_most(self.width - 1) * self.column_stride for j in range(4)]
+        with code.loop(0, (self.height - top).at_most(4)) as i:
+            sums = [Cell(code.value(0, FLOAT32, lanes)) for _ in columns]
+            with code.loop(0, 9) as tap, code.loop(0, self.channels) as channel:
+                taps = (b + (tap * self.channels + channel) * self.b_pitch).load(lanes)
+                row = x + (
+                    (top + i + tap // 3) * self.row_stride + tap % 3 * self.column_stride + channel
+                )
+                for at, cell in zip(columns, sums, strict=True):
+                    cell.value = taps.intrinsic("fmuladd", (row + at).load(), cell.value)
+            for j, cell in enumerate(sums):
+                (out + (i * self.output_stride + j * self.b_pitch)).store(cell.value)
+
+
+def _steps(start: Value, stop: Value, step: Value) -> Iterator[Value]:
+    counter = Cell(start)
+    with start.code.repeat(lambda: counter.value < stop):
+        yield counter.value
+        counter.value += step
