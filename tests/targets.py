@@ -27,3 +27,11 @@ TARGETS = {target.cpu: target for target in (_HOST, *OLDER_TARGETS)} | {
     if (width, 32) != (_HOST.vector_bytes, _HOST.registers)
 }
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+# For what takes long to compile: the quick suite has it only for this processor.
+each_target_if_slow = pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(target, id=name, marks=() if target is _HOST else pytest.mark.slow)
+        for name, target in TARGETS.items()
+    ],
+)

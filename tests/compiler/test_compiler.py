@@ -109,7 +109,7 @@ def test_temporaries_share_memory(program):
 
 
 def test_a_kernel_writes_over_the_input_that_it_has_finished_with(program):
-    layers.fc(layers.fc(gd.data("x", [None, 64]), 64, act="tanh"), 5)
+    layers.fc(layers.fc(gd.data("x", [None, 64]), 64, act="softmax"), 5)
     assert [len(slot) for slot in slots_of(program)] == [2, 1]
 
 

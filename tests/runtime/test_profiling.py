@@ -14,17 +14,17 @@ def test_each_step_maps_back_to_the_line_that_built_it(program):
     x = gd.data("x", [None, 300])
     line = inspect.currentframe().f_lineno
     product = layers.matmul(x, x, transpose_y=True)
-    layers.relu(product)
+    layers.softmax(product)
     found = gd.profile(gd.Executor(), program, {"x": np.ones((200, 300))}, runs=3)
     assert [(step.step, step.ops) for step in found.steps] == [
         ("matmul [200,300] @ [300,200]", ("matmul",)),
-        ("kernel [40000]", ("relu",)),
+        ("kernel [200,200*]", ("softmax",)),
     ]
     assert found.by_line() == {
         f"{__file__}:{line + 1 + i}": step.seconds for i, step in enumerate(found.steps)
     }
     assert min(found.by_line().values()) > 0
-    assert f"relu at test_profiling.py:{line + 2}" in str(found)
+    assert f"softmax at test_profiling.py:{line + 2}" in str(found)
 
 
 def test_profiling_a_training_step_changes_nothing():

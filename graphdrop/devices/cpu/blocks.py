@@ -48,6 +48,7 @@ class BlockArguments(Record):
     b_is_by_rows: Value
     terms_summed: Value  # How many `out` holds already.
     tile_rows: Value
+    rows_at_once: Value  # A whole number of tiles.
     tiles: Integers  # The addresses of the `tile_routines`.
     # If it `finishes`, the dense routine calls the epilogue. The rest places the block.
     finishes: Value
@@ -61,8 +62,8 @@ class BlockArguments(Record):
 def dense_source(target: Target, dtype: DType) -> str:
     """Goes through a panel tile by tile. `b` is packed, and so is `a` if it has a packer."""
     block = _Block(target, dtype, PANEL_VECTORS)
-    code, strip, height = block.code, block.strip, block.tile_rows
-    tiles = (block.rows + height - 1) // height
+    code, strip, height = block.code, block.strip, block.rows_at_once
+    turns, tiles = ((block.rows + n - 1) // n for n in (height, block.tile_rows))
     block.pack_a_by_columns()
     scratch = code.scratch(dtype, _STRIP_ROWS * block.panel)
     line = CACHE_LINE // dtype.itemsize
@@ -71,25 +72,26 @@ def dense_source(target: Target, dtype: DType) -> str:
     with code.loop(0, block.columns, block.panel) as first:
         width = (block.columns - first).at_most(block.panel)
         panel, _ = block.panel_of_b(scratch, _STRIP_ROWS, 0, block.depth, first)
-        next_b = block.next_b(first, tiles * ((width + strip - 1) // strip))
+        next_b = block.next_b(first, turns * ((width + strip - 1) // strip))
         ahead = Cell(next_b.start)
-        with code.loop(0, tiles) as tile:
-            row = tile * height
+        with code.loop(0, turns) as turn:
+            row = turn * height
+            rows = (block.rows - row).at_most(height)
             # Sums that go straight to the epilogue all take the same few lines of the cache.
             is_placed = block.resumes | block.finishes.equals(0)
             out = block.out + is_placed.select(row * block.out_stride + first, 0)
-            is_low = (row + height > block.rows).resized(INT64)
             with code.loop(0, width, strip) as column:
                 with code.when(block.packs_b):
                     next_b.some()
                 is_narrow = (column + strip > width).resized(INT64)
                 within = column // strip * block.strip_stride(_STRIP_ROWS)
                 code.invoke(
-                    (block.tiles + (is_low + 2 * is_narrow)).load(),
+                    (block.tiles + is_narrow).load(),
                     TileArguments,
                     a=block.a,
                     a_rows=block.a_rows + row,
                     a_depth=block.a_depth,
+                    rows=rows,
                     depth=block.depth,
                     b=panel + within,
                     b_pitch=block.b_pitch,
@@ -100,8 +102,8 @@ def dense_source(target: Target, dtype: DType) -> str:
                     ahead=block.b + (ahead.value + within),
                     ahead_step=share,
                 )
-            block.finish(out, row, (block.rows - row).at_most(height), first)
-            ahead.value += share * block.depth
+            block.finish(out, row, rows, first)
+            ahead.value += share * block.depth * (height // block.tile_rows)
     return block.finished()
 
 

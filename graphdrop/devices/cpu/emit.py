@@ -332,8 +332,9 @@ class Function:
         """A counter for each copy of the body of a loop from 0: `times` in a turn, then singly."""
         with self.loop(0, stop & -times, times) as first:
             yield from (first + i for i in range(times))
-        with self.loop(stop & -times, stop) as counter:
-            yield counter
+        if times > 1:
+            with self.loop(stop & -times, stop) as counter:
+                yield counter
 
     def vectors(
         self, start: Value | int, stop: Value, lanes: int, whole: bool = True, part: bool = True

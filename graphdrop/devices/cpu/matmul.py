@@ -35,6 +35,8 @@ _TERMS_WORTH_SKIPPING = 1 << 18
 # vectors in a panel. With half a panel, each sum waits for the one before.
 _SAMPLED, _MOST_NONZERO = 64, {PANEL_VECTORS: 38, PANEL_VECTORS // 2: 16}
 _DEPTH_READ_IN_PLACE = 64
+# Shallower tiles go several to a call.
+_DEPTH_AT_ONCE = 64
 # Bringing in a block's operands takes as long as this many more rows and columns would.
 _PACKING_COST = 12
 
@@ -68,7 +70,8 @@ class _Arguments(Record):
     b_length: Value
     b_is_by_rows: Value
     tile_rows: Value
-    tiles: Annotated[Pointer, 4]
+    rows_at_once: Value
+    tiles: Annotated[Pointer, 2]
     dense: Value
     dense_a_packer: Value  # 0 has `a` read in place.
     sparse: Value
@@ -112,7 +115,7 @@ def matmul_call(
         )
     strip, a_order = panels.strip_vectors(target), order_of(a.rows, a.columns, lanes)
     pitch = min(max(-(-columns // lanes), 1), strip) * lanes
-    height = tile_height(target, rows, pitch // lanes)
+    height = tile_height(target, pitch // lanes)
     # Vectors that run down the rows of `a` must not cross from one of its runs into the next.
     has_runs = a_order == "columns" and a.rows[-1][0] != rows
     unit = math.lcm(height, lanes) if has_runs else height
@@ -140,7 +143,8 @@ def matmul_call(
         b_length=b.columns[-2][1],
         b_is_by_rows=b_order != "columns",
         tile_rows=height,
-        tiles=tile_routines(target, dtype, height, rows, columns),
+        tiles=tile_routines(target, dtype, columns),
+        rows_at_once=height * min(max(_DEPTH_AT_ONCE // max(depth, 1), 1), 4),
         dense=blocks.dense_source(target, dtype),
         dense_a_packer=pack_source(target, dtype, "rows") if is_turned else 0,
         sparse=blocks.sparse_source(target, dtype, vectors) if skips else 0,
@@ -240,6 +244,7 @@ def _driver_source(dtype: DType, lanes: int) -> str:
                 b_length=args.b_length,
                 b_is_by_rows=args.b_is_by_rows,
                 tile_rows=args.tile_rows,
+                rows_at_once=args.rows_at_once,
                 tiles=args.tiles,
                 terms_summed=k % SEGMENT,
                 finishes=finishes.value.resized(INT64),

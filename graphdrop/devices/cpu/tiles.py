@@ -4,44 +4,36 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from graphdrop.base.memory import CACHE_LINE
 from graphdrop.devices.cpu.calling import Integers, Record, Routine
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.panels import strip_vectors
 from graphdrop.devices.cpu.target import Target
-from graphdrop.ir.types import DType
+from graphdrop.ir.types import INT64, DType
 
 # Each row takes a general register for its address.
 _MOST_ROWS = 8
+# What is left of the rows goes in these.
+_LOW_TILES = (4, 2, 1)
 
 
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
+def tile_height(target: Target, vectors: int) -> int:
+    """As many rows as the registers hold."""
+    return min((target.registers - 2) // vectors - 1, _MOST_ROWS)
 
 
-def tile_height(target: Target, rows: int, vectors: int) -> int:
-    """As many rows as the registers hold, or fewer if that cuts `rows` more evenly."""
-    most = min((target.registers - 2) // vectors - 1, _MOST_ROWS)
-    return -(-rows // -(-rows // most)) if rows else most
-
-
-def tile_routines(target: Target, dtype: DType, height: int, rows: int, columns: int) -> list[str]:
-    """For a whole tile, the low one at the bottom, the narrow one at the right, and the corner."""
+def tile_routines(target: Target, dtype: DType, columns: int) -> list[str]:
+    """For the first strip of `columns`, and for the last, which may be narrower."""
     across, strip = max(-(-columns // target.lanes(dtype)), 1), strip_vectors(target)
-    widths, heights = (
-        (min(across, strip), (across - 1) % strip + 1),
-        (height, rows % height or height),
-    )
-    return [tile_source(target, dtype, Tile(h, w)) for w in widths for h in heights]
+    return [_source(target, dtype, n) for n in (min(across, strip), (across - 1) % strip + 1)]
 
 
 class TileArguments(Record):
     a: Pointer
-    a_rows: Integers  # The 8 entries after the tile's own are read too, as hints.
+    a_rows: Integers  # The 8 entries after the last are read too, as hints.
     a_depth: Integers
+    rows: Value
     depth: Value
     b: Pointer
     b_pitch: Value
@@ -55,45 +47,62 @@ class TileArguments(Record):
 
 
 @functools.cache
-def tile_source(target: Target, dtype: DType, tile: Tile) -> str:
+def _source(target: Target, dtype: DType, vectors: int) -> str:
     code, lanes = Routine(), target.lanes(dtype)
     args = TileArguments(code, dtype)
-    a = [args.a + (args.a_rows + i).load() for i in range(tile.rows)]
-    outs = [args.out + i * args.out_stride for i in range(tile.rows)]
-    sums = Sums(outs, args.width, tile.vectors, target, args.resumes.differs(0))
-    prefetches = min(tile.vectors * target.vector_bytes // CACHE_LINE, 2) * (tile.vectors > 1)
-    for turn, k in enumerate(code.unrolled(args.depth, 2)):
-        if turn < prefetches:
-            (args.ahead + k * args.ahead_step).prefetch()
-        b, offset = args.b + k * args.b_pitch, (args.a_depth + k).load()
-        if turn == 0:  # And of the rows of `a` for the next tile, each in its turn.
-            (args.a + ((args.a_rows + tile.rows + ((k >> 1) & 7)).load() + offset)).prefetch()
-        line = [(b + v * lanes).load(lanes) for v in range(tile.vectors)]
-        sums.add([each + offset for each in a], line)
-    sums.store(full_vectors=tile.vectors - 1)
+    row, ahead = Cell(code.value(0, INT64)), Cell(code.value(0, INT64))
+    prefetches = min(vectors * target.vector_bytes // CACHE_LINE, 2) * (vectors > 1)
+
+    def tiles(height: int, unrolled: int) -> None:
+        with code.repeat(lambda: row.value + height <= args.rows):
+            rows, hints = args.a_rows + row.value, args.ahead + ahead.value
+            a = [args.a + (rows + i).load() for i in range(height)]
+            outs = [args.out + (row.value + i) * args.out_stride for i in range(height)]
+            sums = Sums(outs, args.width, vectors, target, args.resumes.differs(0), vectors - 1)
+            for turn, k in enumerate(code.unrolled(args.depth, unrolled)):
+                b, offset = args.b + k * args.b_pitch, (args.a_depth + k).load()
+                if turn < prefetches:
+                    (hints + k * args.ahead_step).prefetch()
+                if turn == 0 and unrolled > 1:  # And of the next tile's rows, each in its turn.
+                    (args.a + ((rows + height + ((k >> 1) & 7)).load() + offset)).prefetch()
+                line = [(b + v * lanes).load(lanes) for v in range(vectors)]
+                sums.add([each + offset for each in a], line)
+            sums.store()
+            row.value += height
+            ahead.value += args.depth * args.ahead_step
+
+    tiles(tile_height(target, vectors), unrolled=2)
+    for height in _LOW_TILES:
+        tiles(height, unrolled=1)
     code.give_back(args.depth)
     return str(code)
 
 
 class Sums:
-    """A tile of the result in registers, begun at zero or, if `resumes`, where it was left."""
+    """A tile of the result in registers, begun at zero or, if `resumes`, where it was left.
+
+    The first `full_vectors` of each row are known to lie within the width.
+    """
 
     def __init__(
-        self, starts: Sequence[Pointer], width: Value, vectors: int, target: Target, resumes: Value
+        self,
+        starts: Sequence[Pointer],
+        width: Value,
+        vectors: int,
+        target: Target,
+        resumes: Value,
+        full_vectors: int = 0,
     ) -> None:
         self.code = code = width.code
         self.lanes = lanes = target.lanes(starts[0].dtype)
         self.starts, self.width, self.register = starts, width, target.vector_register
         self.across = range(0, vectors * lanes, lanes)
-        self.is_whole = width >= self.across.stop
+        self.full, self.is_whole = full_vectors * lanes, width >= self.across.stop
         zeros = code.value(0, starts[0].dtype, lanes)
         self.cells = [[Cell(zeros) for _ in self.across] for _ in starts]
-        with code.when(resumes & self.is_whole):
-            for start, at, cell in self._each():
-                cell.value = (start + at).load(lanes)
-        with code.when(resumes & ~self.is_whole, likely=False):
-            for start, at, cell in self._each():
-                cell.value = (start + at).load(lanes, code.first_lanes(width - at, lanes))
+        with code.when(resumes):
+            for place, cell, mask in self._each():
+                cell.value = place.load(lanes, mask)
 
     def add(self, factors: Sequence[Pointer], line: Sequence[Value]) -> None:
         for address, cells in zip(factors, self.cells, strict=True):
@@ -102,23 +111,25 @@ class Sums:
                 cell.value = factor.intrinsic("fmuladd", vector, cell.value)
             self.code.settle([cell.value for cell in cells], self.register)
 
-    def store(self, full_vectors: int = 0) -> None:
-        """The first `full_vectors` of each row are known to lie within the width."""
-        code, lanes = self.code, self.lanes
-        with code.when(self.is_whole):
-            for start, at, cell in self._each():
-                (start + at).store(cell.value)
-        # As few masked stores as can be: on some processors one takes twenty times as long.
-        with code.when(~self.is_whole, likely=False):
-            for start, at, cell in self._each():
-                if at < full_vectors * lanes:
-                    (start + at).store(cell.value)
-                    continue
-                with code.when(self.width >= at + lanes):
-                    (start + at).store(cell.value)
-                with code.when((self.width > at) & (self.width < at + lanes)):
-                    (start + at).store(cell.value, code.first_lanes(self.width - at, lanes))
+    def store(self) -> None:
+        for place, cell, mask in self._each():
+            place.store(cell.value, mask)
 
-    def _each(self) -> Iterator[tuple[Pointer, int, Cell]]:
-        for start, cells in zip(self.starts, self.cells, strict=True):
-            yield from ((start, at, cell) for at, cell in zip(self.across, cells, strict=True))
+    def _each(self) -> Iterator[tuple[Pointer, Cell, Value | None]]:
+        """With as few masks as can be: on some processors one takes twenty times as long."""
+        code, lanes, width = self.code, self.lanes, self.width
+
+        def column(at: int, mask: Value | None) -> Iterator[tuple[Pointer, Cell, Value | None]]:
+            for start, cells in zip(self.starts, self.cells, strict=True):
+                yield start + at, cells[at // lanes], mask
+
+        for at in range(0, self.full, lanes):
+            yield from column(at, None)
+        rest = range(self.full, self.across.stop, lanes)
+        with code.when(self.is_whole):
+            for at in rest:
+                yield from column(at, None)
+        with code.when(~self.is_whole, likely=False):
+            for at in rest:
+                with code.when(width > at):
+                    yield from column(at, code.first_lanes(width - at, lanes))

@@ -122,7 +122,7 @@ class _Arguments(Squares):
     block_columns: Value
     channels_at_once: Value
     tile_rows: Value
-    tiles: Annotated[Pointer, 4]
+    tiles: Annotated[Pointer, 2]
     epilogue: EpilogueWords
 
 
@@ -148,7 +148,7 @@ def winograd_call(
     is_small = image.channels * strips * pitch <= _FILTERS_AT_ONCE
     most = _BLOCK_ELEMENTS // (image.channels + pitch) if is_small else _MOST_SQUARES
     most = min(max(most, _FEWEST_SQUARES), _MOST_SQUARES)
-    height = tile_height(target, squares, pitch // lanes)
+    height = tile_height(target, pitch // lanes)
     blocks = max(-(-squares // (most // height * height)), 1)
     # Threads with no block of their own share one by its strips.
     parts = min(
@@ -174,7 +174,7 @@ def winograd_call(
         block_columns=block_strips * pitch,
         channels_at_once=-(-image.channels // -(-image.channels * pitch // _FILTERS_AT_ONCE)),
         tile_rows=height,
-        tiles=tile_routines(target, FLOAT32, height, squares, columns),
+        tiles=tile_routines(target, FLOAT32, columns),
         epilogue=epilogue,
     )
     items = groups * -(-squares // block_squares) * -(-strips // block_strips)
@@ -264,26 +264,27 @@ class _Convolver(_Arguments):
         """Meanwhile the next filters are brought in from `ahead`, a quarter of a tap to a plane."""
         code, quarter = self.code, self.b_pitch >> 2
         is_narrow = (width + self.lanes <= self.b_pitch).resized(INT64)
+        tiles = (count + self.tile_rows - 1) // self.tile_rows
+        step = (quarter + tiles - 1) // tiles
         with code.loop(0, PLANES) as plane:
             share = (plane >> 2) * self.channels * self.b_pitch + (plane & 3) * depth * quarter
-            for row in _steps(code.value(0, INT64), count, self.tile_rows):
-                is_low = (row + self.tile_rows > count).resized(INT64)
-                code.invoke(
-                    (self.tiles + (is_low + 2 * is_narrow)).load(),
-                    TileArguments,
-                    a=self.images[plane] + channel,
-                    a_rows=self.a_rows + row,
-                    a_depth=self.a_depth,
-                    depth=depth,
-                    b=self.filters[plane],
-                    b_pitch=self.b_pitch,
-                    out=self.sums[plane] + row * self.b_pitch,
-                    out_stride=self.b_pitch,
-                    width=self.b_pitch,
-                    resumes=channel,
-                    ahead=ahead + share,
-                    ahead_step=row.equals(0).select(quarter, 0),
-                )
+            code.invoke(
+                (self.tiles + is_narrow).load(),
+                TileArguments,
+                a=self.images[plane] + channel,
+                a_rows=self.a_rows,
+                a_depth=self.a_depth,
+                rows=count,
+                depth=depth,
+                b=self.filters[plane],
+                b_pitch=self.b_pitch,
+                out=self.sums[plane],
+                out_stride=self.b_pitch,
+                width=self.b_pitch,
+                resumes=channel,
+                ahead=ahead + share,
+                ahead_step=step,
+            )
 
     def finish_squares(
         self,

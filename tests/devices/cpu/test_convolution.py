@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 import pytest
 from fences import FencedCpu, FencedMemory
-from targets import TARGETS, each_target
+from targets import TARGETS, each_target_if_slow
 from test_matmul import whole_numbers
 
 import graphdrop as gd
@@ -87,7 +87,7 @@ def test_the_result_and_both_gradients(case):
         check(executor, program, *case)
 
 
-@each_target
+@each_target_if_slow
 def test_depthwise_at_run_time_sizes(target):
     (*_, channels), *settings = CASES["depthwise"]
     program = convolution(*CASES["depthwise"], sizes=[None, None])
@@ -135,7 +135,7 @@ def normal_results(executor, program, shapes, groups, padding, spoil=None):
     return zip(executor.run(program, {"x": x, "w": w, "g": g}), (y, for_x, for_w), strict=True)
 
 
-@each_target
+@each_target_if_slow
 @pytest.mark.parametrize(
     ("channels", "filters", "groups"), [(16, 16, 1), (150, 83, 1), (26, 40, 2)]
 )
@@ -162,7 +162,7 @@ def test_winograd_leaves_what_is_not_finite_where_it_was(fault, spoiled):
 
     # Padded, a filter that is not finite would meet zeros in one gradient's formula alone.
     shapes = [(2, 13, 9, 20), (24, 20, 3, 3), (2, 11, 7, 24)]
-    program = three_by_three(20, 24, padding=0)
+    program = three_by_three(20, 24, sizes=(13, 9), padding=0)
     pairs = list(normal_results(fenced(at_end=False), program, shapes, 1, 0, spoil))
     for actual, wanted in pairs[:: 2 if spoiled == 1 else 1]:
         np.testing.assert_allclose(actual, wanted, atol=5e-4)

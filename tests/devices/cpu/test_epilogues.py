@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import reference_mask
-from targets import each_target
+from targets import each_target_if_slow
 from test_convolution import fenced
 from test_matmul import whole_numbers
 
@@ -18,7 +18,7 @@ def kinds(run):
     return [type(step) for step in run.executable.plan.steps if isinstance(step, Kernel | MatMul)]
 
 
-@each_target
+@each_target_if_slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_bias_activation_dropout_and_residual(target, dtype, program):
     a, b = gd.data("a", ["m", "k"], dtype), gd.data("b", ["k", "n"], dtype)
