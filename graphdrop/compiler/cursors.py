@@ -38,6 +38,7 @@ class Rows:
         return View.of(base, (self.length, *row.shape))
 
     def move(self, row: Buffer, base: Buffer, stride: Dim, skipped: int = 0) -> None:
+        row.moves_in = base, stride
         step = stride // 8 if base.is_packed else stride * base.dtype.itemsize
         first = skipped + (self.length - 1 if self.reverse else 0)
         self.cursors.append(Cursor(row, base, first * step, -step if self.reverse else step))
@@ -80,5 +81,6 @@ class Carry:
         if self._keeps_all:
             self._rows.move(row, self._base, self._size, skipped)
         else:
+            row.moves_in = self._base, self._size
             step = row.nbytes * (1 - 2 * skipped)
             self._rows.cursors.append(Cursor(row, self._base, skipped * row.nbytes, step, True))

@@ -37,6 +37,8 @@ class Buffer:
     source: Any = None
     # Booleans at one bit each, the lowest bit of a byte first.
     is_packed: bool = False
+    # For a loop's row: the buffer that it moves through, and by how many elements.
+    moves_in: tuple[Buffer, Dim] | None = None
 
     @property
     def nbytes(self) -> Dim:

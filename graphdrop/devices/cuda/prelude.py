@@ -5,7 +5,7 @@ It includes no header, so compiling is quick and needs no toolkit beyond NVRTC i
 
 BLOCK_THREADS = 256
 WARP_THREADS = 32
-# The most that one load or store moves. Every buffer's address is a multiple of it.
+# The most that one load or store moves. Every address but a loop's row's is a multiple of it.
 VECTOR_BYTES = 16
 
 # Subnormals are kept and a * b + c rounds twice, so plain arithmetic gives NumPy's bits.

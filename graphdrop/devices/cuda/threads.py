@@ -137,6 +137,10 @@ class Division:
         for access in map(access_of, filter(self.is_run, kernel.body)):
             dims.update(access.strides[:axis], access.strides[axis + 1 :])
             dims.update([access.offset, access.step or 0])
+            buffer = access.buffer
+            while buffer.moves_in:
+                buffer, stride = buffer.moves_in
+                dims.add(stride)
         return dims
 
 

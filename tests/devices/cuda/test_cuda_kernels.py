@@ -55,6 +55,24 @@ def test_vectors_are_used_only_where_aligned(cupy, program, width, start, offset
     assert ("lanes_at<4>" in calls_of(drop, a)[-1].code.text) == is_aligned
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loops_rows_need_not_be_aligned(cupy, program, reverse):
+    x = gd.data("x", [3, 2, None])
+
+    def inner(carry, row):
+        return layers.concat([carry[:4] + row[:4], carry[4:]], 0), row[:4] * 2
+
+    def outer(carry, rows):
+        return layers.scan(inner, carry, rows, reverse=reverse)
+
+    last, stacked = layers.scan(outer, x[0, 0], x, reverse=reverse)
+    loop = on_gpu(program, [last, stacked])
+    for width in (8, 7, 6):
+        a = RNG(0).integers(-9, 10, (3, 2, width))
+        expected = gd.Executor(jit=False).run(program, {"x": a}, [last, stacked])
+        np.testing.assert_equal(loop(a), expected)
+
+
 def test_long_rows_are_shared_by_a_block_and_read_16_bytes_at_a_time(cupy, program):
     softmax = on_gpu(program, [layers.softmax(gd.data("x", [None, None]))])
     (call,) = calls_of(softmax, np.ones((5, 8192)))
