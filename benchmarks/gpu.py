@@ -98,6 +98,7 @@ def compiled_steps(work, targets, device="cuda"):
     """Each library's step, once it is known to do the same work and has compiled."""
     torch = importlib.import_module("torch")
     torch.backends.cudnn.allow_tf32 = False  # Else its convolutions are not in float32.
+    torch.backends.cudnn.benchmark = True
     check_same_work(work, device)
     torch.compiler.reset()  # Having seen another rate, it would not specialize to this one.
     libraries = dict.fromkeys(["graphdrop", *PEERS, *(each for group in targets for each in group)])

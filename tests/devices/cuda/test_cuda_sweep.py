@@ -16,7 +16,7 @@ from support import batch, classifier
 from sweep import TOLERANCE, assert_matches_formula, assert_matches_node_by_node, with_gradients
 
 import graphdrop as gd
-from graphdrop.compiler.steps import Kernel, MatMul
+from graphdrop.compiler.steps import Kernel, Loop, MatMul, nested_steps
 from graphdrop.devices.cuda.calling import Call, module_source
 from graphdrop.devices.cuda.device import Gpu
 from graphdrop.devices.cuda.prelude import OPTIONS
@@ -107,7 +107,7 @@ def work_of(step, sizes):
 def test_at_large_sizes_no_step_is_left_to_a_few_threads(number):
     for sample, _, program in cases_and_kernels(number)[0][1 :: len(TOLERANCE)]:
         plan = GPU.compile(program).executable
-        steps = [step for step in plan.plan.steps if not isinstance(step, MatMul)]
+        steps = [s for s in nested_steps(plan.plan.steps) if not isinstance(s, MatMul | Loop)]
         for sizes in map(Sizes, LARGE):
             for step in steps:
                 threads = [c.threads for c in plan.calls([step], sizes) if isinstance(c, Call)]
