@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.primitive import primitives
@@ -44,4 +46,18 @@ ATTRIBUTES: dict[str, dict[str, tuple[str, float]]] = {
     "Selu": {"alpha": ("alpha", 1.6732632), "gamma": ("scale", 1.050701)},
     "Softmax": {"axis": ("axis", -1)},
     "Swish": {"alpha": ("beta", 1.0)},
+}
+
+
+class Cell(NamedTuple):
+    definition: OpDef
+    # Where ONNX has each of the op's gates.
+    gates: tuple[int, ...]
+    activations: tuple[str, ...]
+
+
+CELLS = {
+    "LSTM": Cell(ops.lstm, (0, 2, 3, 1), ("sigmoid", "tanh", "tanh")),
+    "GRU": Cell(ops.gru, (1, 0, 2), ("sigmoid", "tanh")),
+    "RNN": Cell(ops.simple_rnn, (0,), ("tanh",)),
 }

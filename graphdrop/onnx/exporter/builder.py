@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ class Builder:
         self.dropout_streams = {
             op.attrs["stream"] for op in leaves(program.ops) if op.definition is dropout
         }
+        self.streams_in_loops: set[int] = set()
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self.sparse: list[SparseTensorProto] = []
@@ -71,7 +73,7 @@ class Builder:
             self._names |= graphs.all_names(model.graph)
         self._included: set[str] = set()
         # Among a file's nodes, a name would only add bytes and might be taken.
-        self._labels_nodes = source is None and not opaque
+        self._labels = count() if source is None and not opaque else None
         self._known: dict[Hashable, str] = {}
         self._widened: dict[str, str] = {}
         self._axes: dict[str | None, tuple[str, int]] = {}
@@ -193,7 +195,7 @@ class Builder:
 
     def node_with(self, kind: str, *inputs: str, outputs: int, **attributes: Any) -> list[str]:
         names = [self.fresh("") for _ in range(outputs)]  # Numbers load as temporaries again.
-        label = f"{kind}_{len(self.nodes)}" if self._labels_nodes else None
+        label = f"{kind}_{next(self._labels)}" if self._labels else None
         self.nodes.append(helper.make_node(kind, inputs, names, name=label, **attributes))
         return names
 

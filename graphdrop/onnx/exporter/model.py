@@ -11,21 +11,17 @@ import onnx
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from graphdrop.base.arguments import integer
-from graphdrop.base.errors import located
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
-from graphdrop.ir.definition import OpDef
-from graphdrop.ir.op import Op, needed_ops
+from graphdrop.ir.op import needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size, symbols_in
 from graphdrop.ir.types import FOREIGN, Array
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx import graphs
-from graphdrop.onnx.exporter import images as image_writers  # noqa: F401 (they add to WRITERS)
-from graphdrop.onnx.exporter import indexed as indexed_writers  # noqa: F401
-from graphdrop.onnx.exporter import opaque as opaque_writer  # noqa: F401
+from graphdrop.onnx.exporter import loops as loop_writer  # noqa: F401 (it adds to WRITERS)
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.primitives import CONDITIONS, WRITERS
 from graphdrop.onnx.exporter.reuse import Reuse
+from graphdrop.onnx.exporter.writing import with_a_writer, write_ops
 from graphdrop.onnx.metadata import add_metadata, input_types
 from graphdrop.onnx.source import SOURCES, Source
 from graphdrop.onnx.wire import file_size
@@ -211,15 +207,8 @@ class _Export:
     ) -> dict[Variable, str]:
         """Write `wanted` through the writers, from the values that are `given` these names."""
         builder, program = self.builder, self.program
-
-        def has_writer(definition: OpDef, inputs: Sequence[Variable], attrs: Any) -> bool:
-            applies = CONDITIONS.get(definition)
-            return bool(WRITERS.get(definition)) and (
-                applies is None or applies(builder.opset, *inputs, **attrs)
-            )
-
         results = [y for y in given if y.producer]
-        lowered = lower(program, wanted, keep=has_writer, update=False, given=results)
+        lowered = lower(program, wanted, with_a_writer(builder.opset), update=False, given=results)
         ops = needed_ops(lowered.ops, lowered.results)
         read = {*lowered.results, *(x for op in ops for x in op.inputs)}
         self.fed = {x.name for x in lowered.feeds if x in read or symbols_in(x.shape)}
@@ -227,8 +216,7 @@ class _Export:
         names |= {x: self._weight(program.var(x.name)) for x in lowered.state if x in read}
         for x in lowered.feeds:
             builder.note_sizes(x, names[x])
-        for op in ops:
-            names.update(zip(op.outputs, _written(builder, op, names), strict=True))
+        write_ops(builder, ops, names)
         return {y: names[twin] for y, twin in zip(wanted, lowered.results, strict=True)}
 
     def _give_names(self, written: Mapping[Variable, str]) -> dict[str, str]:
@@ -301,16 +289,6 @@ class _Export:
         shape = [size.name or str(size) if isinstance(size, Size) else size for size in value.shape]
         element = helper.np_dtype_to_tensor_dtype(value.dtype)
         return helper.make_tensor_value_info(value.name, element, shape)
-
-
-def _written(builder: Builder, op: Op, names: Mapping[Variable, str]) -> list[str]:
-    try:
-        if WRITERS.get(op.definition) is None:
-            raise ValueError("ONNX has nothing like it")
-        results = WRITERS[op.definition](builder, op, *(names[x] for x in op.inputs))
-    except ValueError as error:
-        raise located(ValueError(f"cannot export {op.type}: {error}"), op.location) from None
-    return [results] if isinstance(results, str) else results
 
 
 def _in_order(items: Iterable[Any], ranks: Mapping[str, int], name_of: Any) -> list[Any]:

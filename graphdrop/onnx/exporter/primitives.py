@@ -40,10 +40,12 @@ def _as_operator(kind: str) -> Writer:
     return lambda b, op, *inputs: b.node(kind, *inputs, **op.attrs)
 
 
-# A file has no state to write, and no ranks.
-WRITERS: Rules[Writer] = Rules(
-    "ONNX export", lambda each: reaches_devices(each) and not each.writes_state, _by_trait
-)
+def _reaches_files(primitive: Primitive) -> bool:
+    """A file has no state to write and no ranks, and a `scan` is written before it is a `loop`."""
+    return reaches_devices(primitive) and not primitive.writes_state and primitive is not ops.loop
+
+
+WRITERS: Rules[Writer] = Rules("ONNX export", _reaches_files, _by_trait)
 # When a formula's writer applies: (opset, *inputs, **attributes) -> bool. Otherwise it is expanded.
 CONDITIONS: dict[OpDef, Condition] = {}
 
@@ -147,13 +149,17 @@ def _slice(b: Builder, op: Op, x: str) -> str:
     shape = op.inputs[0].shape
     for axis, (first, step, length) in enumerate(spans(shape, **op.attrs)):
         if (first, step, length) == (shape[axis] - 1, -1, shape[axis]):
-            x = b.node("Slice", x, *(b.constant([bound]) for bound in (-1, -(2**63), axis, -1)))
+            x = flipped(b, x, axis)
         elif (first, step, length) != (0, 1, shape[axis]):
             start = maximum(first, 0)
             # Going backward, only an end counted from the back can lie before the front.
             end = start + length * step - (shape[axis] if step < 0 else 0)
             x = b.node("Slice", x, *(b.shape([bound]) for bound in (start, end, axis, step)))
     return x
+
+
+def flipped(b: Builder, x: str, axis: int) -> str:
+    return b.node("Slice", x, *(b.constant([bound]) for bound in (-1, -(2**63), axis, -1)))
 
 
 @writes(ops.unslice)
