@@ -15,6 +15,7 @@ from graphdrop import passes
 from graphdrop.cli import array_files, models, reports
 from graphdrop.cli.optimizing import Job
 from graphdrop.inspection.diffing import diff as compare
+from graphdrop.inspection.drawing import DEPTH
 from graphdrop.ir.printing import format_program
 from graphdrop.runtime.executor import Executor
 from graphdrop.testing.closeness import NoEvidenceError
@@ -163,9 +164,17 @@ def draw(
             help="A second model, to draw beside it with the changes marked.", metavar="AFTER"
         ),
     ] = None,
+    around: Annotated[
+        str | None, Option(help="Draw only the ops near this value.", metavar="NAME")
+    ] = None,
+    depth: Annotated[int, Option(help="How many ops before and after it.", min=1)] = DEPTH,
+    whole: Annotated[
+        bool, Option("--whole", help="Draw every op, also of repeated and unchanged blocks.")
+    ] = False,
 ) -> None:
     """Draw a model, or the difference between two."""
-    (compare(models.read(model), models.read(after)) if after else models.read(model)).draw(output)
+    shown = compare(models.read(model), models.read(after)) if after else models.read(model)
+    shown.draw(output, around, depth, whole=whole)
 
 
 @app.command()

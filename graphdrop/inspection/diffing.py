@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import html
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from graphdrop.base.files import PathLike
-from graphdrop.inspection import drawing
+from graphdrop.inspection import drawing, panels
 from graphdrop.inspection.matching import Matching
+from graphdrop.inspection.repeats import find_repeats
 from graphdrop.ir.attributes import attrs_key
 from graphdrop.ir.body import turn_of
 from graphdrop.ir.op import Op
 from graphdrop.ir.printing import INDENT, format_head, format_op, format_program
 from graphdrop.ir.program import Program
+from graphdrop.ir.variable import Variable
 
 CONTEXT_LINES = 1
+_SCREEN_LINES = 60
+# What differs between one layer's lines and the next one's.
+_NAMES = re.compile(r'%"(?:[^"\\]|\\.)*"|%[^\s:,()]+|stream=\d+|"#\d+"')
 _HIGHLIGHTS = {"-": "rgba(207, 34, 46, 0.18)", "+": "rgba(26, 127, 55, 0.18)"}
 
 
@@ -61,6 +67,7 @@ class Diff:
             if op.body and op in twins
         }
         self._kept = kept
+        self.twins: Mapping[Op, Op] = twins
         for inside in self.bodies.values():
             self.removed += inside.removed
             self.added += inside.added
@@ -100,9 +107,16 @@ class Diff:
             "the same ops, named or wired otherwise" if self else "no change"
         )
 
-    def draw(self, path: PathLike) -> None:
-        """Write a .svg, .png or .pdf of both programs, with the ops that differ marked."""
-        drawing.save(drawing.of_changes(self), path)
+    def draw(
+        self,
+        path: PathLike,
+        around: Variable | str | None = None,
+        depth: int = drawing.DEPTH,
+        *,
+        whole: bool = False,
+    ) -> None:
+        """As `Program.draw`, for both programs. Of large ones, only the changes in context."""
+        drawing.save(panels.of_changes(self), path, around, depth, whole)
 
     def html(self) -> str:
         """The text, with its removed and added lines coloured."""
@@ -116,10 +130,10 @@ class Diff:
         return any(line[0] != " " for line in self.lines)
 
     def __repr__(self) -> str:
-        return "\n".join(_excerpt(self.lines)) if self else "no change"
+        return "\n".join(_folded([*_excerpt(self.lines)])) if self else "no change"
 
     def _repr_html_(self) -> str:
-        return drawing.for_notebook(drawing.of_changes(self)) + self.html()
+        return drawing.for_notebook(panels.of_changes(self)) + self.html()
 
 
 def _settings(op: Op) -> object:
@@ -157,3 +171,13 @@ def _excerpt(lines: Sequence[str]) -> Iterator[str]:
             yield line
         elif at == 0 or at - 1 in shown:
             yield "  ..."
+
+
+def _folded(lines: list[str]) -> list[str]:
+    """If they are many, the lines with each block of changes that repeats given once."""
+    keys = [_NAMES.sub("", line) for line in lines]
+    for repeat in reversed(find_repeats(keys)) if len(lines) > _SCREEN_LINES else ():
+        block = f"{repeat.length} lines come" if repeat.length > 1 else "line comes"
+        note = f"  ... the last {block} {repeat.times} times in all, under other names"
+        lines[repeat.start + repeat.length : repeat.end] = [note]
+    return lines

@@ -1,7 +1,8 @@
 """Pictures of programs and diffs, through Graphviz.
 
 Weights and plain numbers are written in their reader's box. A long program is set in columns,
-like a newspaper, and a value that crosses to another column is named at both ends.
+like a newspaper, and a value that crosses to another column is named at both ends. One whose
+op is left out is named where it enters.
 """
 
 from __future__ import annotations
@@ -10,94 +11,61 @@ import html
 import importlib.util
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from graphdrop.base.errors import import_extra
 from graphdrop.base.files import PathLike, write_atomically
-from graphdrop.ir.body import turn_of
+from graphdrop.inspection.panels import (
+    CHANGED,
+    SMALL,
+    Look,
+    Panel,
+    condensed,
+    crossings,
+    is_written_inline,
+    longest,
+    name_of,
+    of_program,
+    settings_of,
+)
+from graphdrop.inspection.panels import around as neighbourhood
 from graphdrop.ir.op import Op
-from graphdrop.ir.printing import format_attrs, format_program, format_value, printable
+from graphdrop.ir.printing import format_program, format_value, printable
 from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
-from graphdrop.ops import fill_constant
+from graphdrop.ops import scale
 
 FORMATS = ("svg", "png", "pdf")
 MAX_OPS = 5000
 MAX_OPS_IN_A_NOTEBOOK = 1000
-_SHORTEST_COLUMN = 40
-_LONGEST_LINE = 44
+DEPTH = 3
+_LONGEST_LINE, _LONGEST_BRIEF_LINE = 44, 24
+# The brief boxes of a column, and the columns of a row, that a screen has room for.
+_COLUMN, _ROW = 20, 6
 _MOST_INCHES = 150  # Keeps a bitmap within what viewers open.
-
-
-class Look(NamedTuple):
-    fill: str
-    border: str
-    sign: str = ""  # So that no mark rests on colour alone.
-
-
-_ROLES = {
-    "forward": Look("#f6f8fa", "#8c959f"),
-    "backward": Look("#f3e8ff", "#8250df"),
-    "update": Look("#d8f5f2", "#1b7c83"),
-}
-_RANDOM = Look("#ffe7d1", "#bc4c00")
 _PORT = Look("#ddf4ff", "#0969da")
-_REMOVED = Look("#ffd8d3", "#cf222e", "\N{MINUS SIGN} ")
-_ADDED = Look("#c6f3ce", "#1a7f37", "+ ")
-_CHANGED = Look("#fff3b8", "#9a6700", "~ ")
-_FAINT = "#57606a"
+_INK, _FAINT = "#1f2328", "#57606a"
 _OTHER_OPERAND = "\N{MIDDLE DOT}"
+_MORE = "\N{HORIZONTAL ELLIPSIS}"
 
 
-@dataclass(frozen=True)
-class Panel:
-    """One program in a picture, with the ops that are not to look as their role says."""
+def draw(
+    program: Program,
+    path: PathLike,
+    around: Variable | str | None = None,
+    depth: int = DEPTH,
+    *,
+    whole: bool = False,
+) -> None:
+    """Write a picture of the graph, as .svg, .png or .pdf. It needs the extra `draw`.
 
-    title: str
-    program: Program
-    looks: Mapping[Op, Look]
-
-
-class Changes(Protocol):
-    before: Program
-    after: Program
-    removed: list[Op]
-    added: list[Op]
-    changed: list[Op]
-
-    @property
-    def bodies(self) -> Mapping[Op, Changes]: ...
-
-
-def of_program(program: Program, title: str = "") -> list[Panel]:
-    """A panel for the program, and one for the body of each loop."""
-    panels = [Panel(title, program, {op: _RANDOM for op in program.ops if op.is_random})]
-    for op in (op for op in program.ops if op.body):
-        panels += of_program(turn_of(op, program), _title(op))
-    return panels
-
-
-def of_changes(diff: Changes, title: str = "") -> list[Panel]:
-    looks = dict.fromkeys(diff.added, _ADDED) | dict.fromkeys(diff.changed, _CHANGED)
-    panels = [
-        Panel(f"{title}before", diff.before, dict.fromkeys(diff.removed, _REMOVED)),
-        Panel(f"{title}after", diff.after, looks),
-    ]
-    for op, inside in diff.bodies.items():
-        panels += of_changes(inside, f"{_title(op)}, ") if op in looks else []
-    return panels
-
-
-def _title(loop: Op) -> str:
-    return f"body of {_name(loop.outputs[0])}" if loop.outputs else "body"
-
-
-def draw(program: Program, path: PathLike) -> None:
-    """Write a picture of the graph, as .svg, .png or .pdf. It needs the extra `draw`."""
-    save(of_program(program), path)
+    `around` limits it to `depth` ops before and after that value. Otherwise a large graph's
+    repeated blocks are drawn once, unless it is wanted `whole`.
+    """
+    save(of_program(program), path, around, depth, whole)
 
 
 def _in_a_notebook(program: Program) -> str:
@@ -111,32 +79,49 @@ def _in_a_notebook(program: Program) -> str:
 Program.draw, Program._repr_html_ = draw, _in_a_notebook
 
 
-def save(panels: Sequence[Panel], path: PathLike) -> None:
+def save(
+    panels: Sequence[Panel], path: PathLike, around: Variable | str | None, depth: int, whole: bool
+) -> None:
     """Write the picture in the format that the path's suffix names."""
     format = Path(path).suffix.lower().removeprefix(".")
     if format not in FORMATS:
         raise ValueError(f"cannot draw to {path}: the name must end in .svg, .png or .pdf")
+    if around is not None:
+        panels = neighbourhood(panels, around, depth)
+    elif not whole:
+        panels = condensed(panels)
     write_atomically(path, [render(panels, format)], durable=False)
 
 
 def for_notebook(panels: Sequence[Panel]) -> str:
     """An inline SVG, or nothing if there is too much to draw or nothing to draw with."""
-    if _longest(panels) > MAX_OPS_IN_A_NOTEBOOK or not importlib.util.find_spec("pygraphviz"):
+    if not importlib.util.find_spec("pygraphviz"):
+        return ""
+    if longest(panels := condensed(panels)) > MAX_OPS_IN_A_NOTEBOOK:
         return ""
     svg = render(panels, "svg").decode()
     return f'<div style="overflow: auto; max-height: 50em">{svg[svg.index("<svg") :]}</div>'
 
 
 def render(panels: Sequence[Panel], format: str) -> bytes:
-    if (size := _longest(panels)) > MAX_OPS:
-        raise ValueError(f"cannot draw {size:,} ops, only {MAX_OPS:,}; prune the program first")
-    # A box is about a fifth as tall as a column is wide, so this makes the picture squarish.
-    columns = 1 if size <= _SHORTEST_COLUMN else max(2, round(math.sqrt(size / 6)))
+    if (size := longest(panels)) > MAX_OPS:
+        raise ValueError(f"cannot draw {size:,} ops, only {MAX_OPS:,}; draw around one value")
+    is_brief = any(panel.is_condensed for panel in panels)
+    if is_brief:
+        columns = [_by_block(panel) for panel in panels]
+    else:  # A box is about a fifth as tall as a column is wide, so this makes the picture squarish.
+        count = 1 if size <= SMALL else max(2, round(math.sqrt(size / 6)))
+        columns = [_in_columns(panel.boxes, count) for panel in panels]
+    most, total = max(map(len, columns)), sum(map(len, columns))
+    # Each panel starts a row, unless all fit into one.
+    width = total if most == 1 or (is_brief and total <= _ROW) else most
+    if is_brief and width > _ROW:
+        width = math.ceil(width / math.ceil(width / max(_ROW, math.sqrt(5 * total))))
     graph = import_extra("pygraphviz", extra="draw").AGraph(
         name="program",
         directed=True,
         strict=False,
-        packmode=f"array_tu{columns if columns > 1 else len(panels)}",
+        packmode=f"array_tu{width}",
         pack=16,
         ordering="in",  # Arrows come into a box in the order of its operands.
         ranksep=0.22,
@@ -147,8 +132,11 @@ def render(panels: Sequence[Panel], format: str) -> bytes:
     )
     graph.node_attr.update(fontname="Helvetica", fontsize=11, height=0.2, margin="0.1,0.03")
     graph.edge_attr.update(color=_FAINT, arrowsize=0.6)
-    for row, panel in enumerate(panels):
-        _Sheet(graph, panel, columns, first=row * columns).draw()
+    first = 0
+    for panel, runs in zip(panels, columns, strict=True):
+        blanks = 0 if width == total else -len(runs) % width
+        _Sheet(graph, panel, runs, first, is_brief).draw(blanks)
+        first += len(runs) + blanks
     graph.layout("dot")
     picture: bytes = graph.draw(format=format)
     return picture
@@ -157,86 +145,166 @@ def render(panels: Sequence[Panel], format: str) -> bytes:
 class _Sheet:
     """Draws one panel, as clusters that are numbered from `first`."""
 
-    def __init__(self, graph: Any, panel: Panel, columns: int, first: int) -> None:
-        self.graph, self.panel, self.first = graph, panel, first
-        program = panel.program
-        boxed = [op for op in program.ops if not _is_written_inline(op, program)]
-        self.columns = _in_columns(boxed, columns)
+    def __init__(
+        self, graph: Any, panel: Panel, columns: list[Sequence[Op]], first: int, is_brief: bool
+    ) -> None:
+        self.graph, self.panel, self.columns, self.first = graph, panel, columns, first
+        self.is_brief = is_brief
         self.home = {op: number for number, ops in enumerate(self.columns) for op in ops}
         # The node that a value's edges start from, in each column that has it.
         self.nodes: dict[tuple[int, str], str] = {}
         self.count = itertools.count()
+        # What reads each box's results, and the outputs among them, also in the folded copies.
+        self.readers: dict[Variable, set[Op]] = defaultdict(set)
+        self.outputs: dict[Variable, list[Variable]] = defaultdict(list)
+        for op in panel.boxes:
+            for x in op.inputs:
+                self.readers[self._drawn(x)].add(op)
+        for y in dict.fromkeys(panel.program.outputs):
+            self.outputs[self._drawn(y)].append(y)
 
-    def draw(self) -> None:
-        program, last = self.panel.program, len(self.columns) - 1
-        for number, ops in enumerate(self.columns):
-            heading = f"{self.panel.title} {number + 1}/{last + 1}" if last else self.panel.title
+    def draw(self, blanks: int) -> None:
+        """The columns, and then as many empty ones as fill their row."""
+        program = self.panel.program
+        for number, ops in enumerate([*self.columns, *[()] * blanks]):
+            heading, is_repeated = self._heading(number), bool(ops) and ops[0] in self.panel.repeats
             self.number = number
             self.cluster = self.graph.add_subgraph(
                 name=f"cluster{self.first + number}",
-                label=f"<{_escaped(heading.strip())}>" if heading else "",
-                color="#d0d7de" if heading else "none",
-                style="rounded",
+                label=f"<{heading}>" if heading else "",
+                color=_PORT.border if is_repeated else "#d0d7de" if heading else "none",
+                style="rounded,dashed" if is_repeated else "rounded",
                 sortv=self.first + number,
             )
             for value in program.declarations if number == 0 else ():
+                if self.panel.centre not in (None, value.name):
+                    continue
                 if program.is_output(value):
                     self._output(value, self._source(value))
-                elif value.kind == "input" and not program.readers(value):
+                elif not program.readers(value) and (value.kind == "input" or self.panel.centre):
                     self._source(value)
+            self.last: str | None = None
             for op in ops:
-                self._op(op)
+                self.last = self._op(op)
             if not len(self.cluster):  # Graphviz would leave it out, and shift the next row.
                 self._node([], shape="plain")
 
-    def _op(self, op: Op) -> None:
-        program, look = self.panel.program, self.panel.looks.get(op, _ROLES[op.role])
-        weights = [_described(x) for x in op.inputs if x.is_stored]
+    def _heading(self, number: int) -> str:
+        if number >= (count := len(self.columns)):
+            return ""
+        heading = _escaped(f"{self.panel.title} {f'{number + 1}/{count}' * (count > 1)}".strip())
+        repeats = [self.panel.repeats.get(ops[0]) if ops else None for ops in self.columns]
+        if (repeat := repeats[number]) is None:
+            return heading
+        shared = [at + 1 for at, other in enumerate(repeats) if other == repeat]
+        span = f" (columns {shared[0]} to {shared[-1]})" * (len(shared) > 1)
+        return f"{heading}{', ' * bool(heading)}<b>{repeat.times} times</b>{span}"
+
+    def _drawn(self, value: Variable) -> Variable:
+        """`value`, or its twin in the copy of a repeated block that is drawn."""
+        op = value.producer
+        if op is None or op not in self.panel.folded:
+            return value
+        return self.panel.folded[op].outputs[[y.name for y in op.outputs].index(value.name)]
+
+    def _op(self, op: Op) -> str:
+        panel, look = self.panel, self.panel.look(op)
         lines = [_line(look.sign + op.type, bold=True)]
-        lines += [_line(text, _FAINT) for text in [*self._numbers(op), *weights, *_settings(op)]]
-        lines += [_line(_described(y)) for y in op.outputs]
+        lines += [self._line(text, _FAINT) for text in self._details(op)]
+        lines += [_line(self._described(y)) for y in op.outputs]
         # Pictures get shared, so they name the file but not its folder.
         tooltip = f"{op!r}, built at {Path(op.location).name}"
-        node = self._node(lines, look, tooltip, shape="box")
+        node = self._node(lines, look, tooltip, shape="box", **self._emphasis(op.outputs))
         for x in op.inputs:
-            if x.producer in self.home or x.kind == "input":
+            if not (x.is_stored or self._is_number(x)) or (x.is_stored and x.name == panel.centre):
                 self.cluster.add_edge(self._source(x), node)
+        if not op.outputs:
+            self._stack(node)
         for y in op.outputs:
             self.nodes[self.number, y.name] = node
-            if program.is_output(y):
+            if y in self.outputs:
                 self._output(y, node)
-            readers = {self.home[reader] + 1 for reader in program.readers(y)}
-            if others := sorted(readers - {self.number + 1}):
-                label = f"{_name(y)} to {', '.join(map(str, others))}"
-                self.cluster.add_edge(node, self._node([_line(label, _PORT.border)], shape="plain"))
+            columns = sorted(
+                {self.home[reader] + 1 for reader in self.readers[y]} - {self.number + 1}
+            )
+            unseen = (
+                r for r in panel.program.readers(y) if panel.folded.get(r, r) not in self.home
+            )
+            if others := [*map(str, columns), *[_MORE] * any(unseen)]:
+                label = f"{name_of(y)} to {', '.join(others)}" if columns else _MORE
+                self.cluster.add_edge(node, self._note(label))
+        return node
+
+    def _details(self, op: Op) -> list[str]:
+        """A brief box has only what may have changed, what is updated, or a rate or scale."""
+        weights = [x for x in op.inputs if x.is_stored and x.name != self.panel.centre]
+        numbers, settings = self._numbers(op), settings_of(op)
+        if not self.is_brief or self.panel.look(op) is CHANGED:
+            return [*numbers, *map(self._described, weights), *settings]
+        if not op.outputs:
+            return [x.name for x in op.writes[:1]]
+        return [*numbers, *settings[: op.is_test is not None or op.definition is scale]]
+
+    def _described(self, value: Variable) -> str:
+        text = f"{value.name}: {value.type}"
+        is_too_long = self.is_brief and value.kind == "result" and len(text) > _LONGEST_BRIEF_LINE
+        return str(value.type) if value.is_temporary or is_too_long else text
+
+    def _line(self, text: str, colour: str = _INK) -> str:
+        if self.is_brief and len(text) > _LONGEST_BRIEF_LINE:
+            text = _MORE + text[1 - _LONGEST_BRIEF_LINE :]
+        return _line(text, colour)
+
+    def _emphasis(self, values: Sequence[Variable]) -> dict[str, str]:
+        return {"penwidth": "4"} if self.panel.centre in [y.name for y in values] else {}
+
+    def _is_number(self, value: Variable) -> bool:
+        return value.producer is not None and is_written_inline(value.producer, self.panel.program)
 
     def _numbers(self, op: Op) -> list[str]:
         """The operands as in "(1, ·)", if any is a plain number."""
         operands = [
             format_value(x.producer.attrs["value"])
-            if x.producer and x.producer not in self.home
+            if x.producer and self._is_number(x)
             else _OTHER_OPERAND
             for x in op.inputs
         ]
         return [f"({', '.join(operands)})"] if set(operands) - {_OTHER_OPERAND} else []
 
     def _source(self, value: Variable) -> str:
-        key = self.number, value.name
+        drawn = self._drawn(value)
+        key = self.number, drawn.name
         if key not in self.nodes:
-            if value.producer is None:
+            if drawn.producer is None:
                 self.nodes[key] = self._port(value.kind, value)
+            elif drawn.producer in self.home:
+                self.nodes[key] = self._note(
+                    f"{name_of(drawn)} from {self.home[drawn.producer] + 1}"
+                )
             else:
-                label = f"{_name(value)} from {self.home[value.producer] + 1}"
-                self.nodes[key] = self._node([_line(label, _PORT.border)], shape="plain")
+                self.nodes[key] = self._note(f"{_MORE} {name_of(value)}")
+                self._stack(self.nodes[key])
         return self.nodes[key]
 
-    def _output(self, value: Variable, source: str) -> None:
-        self.cluster.add_edge(source, self._port("output", value))
+    def _stack(self, node: str) -> None:
+        """Put it below the last box, or unconnected pieces would lie side by side."""
+        if self.last and self.is_brief:
+            self.cluster.add_edge(self.last, node, style="invis")
 
-    def _port(self, kind: str, value: Variable) -> str:
-        text = _described(value) if kind != "output" else _name(value)
+    def _note(self, text: str) -> str:
+        return self._node([self._line(text, _PORT.border)], shape="plain")
+
+    def _output(self, value: Variable, source: str) -> None:
+        first, *others = self.outputs[value]
+        more = f" and {len(others)} like it" if others else ""
+        self.cluster.add_edge(source, self._port("output", first, more))
+
+    def _port(self, kind: str, value: Variable, more: str = "") -> str:
+        text = self._described(value) if kind != "output" else name_of(value) + more
         tooltip = f"{kind} {value.name}: {value.type}"
-        return self._node([_line(f"{kind} {text}")], _PORT, tooltip, shape="box")
+        return self._node(
+            [_line(f"{kind} {text}")], _PORT, tooltip, shape="box", **self._emphasis([value])
+        )
 
     def _node(
         self, lines: Sequence[str], look: Look | None = None, tooltip: str = " ", **attrs: str
@@ -251,20 +319,17 @@ class _Sheet:
         return name
 
 
-def _longest(panels: Sequence[Panel]) -> int:
-    return max(len(panel.program.ops) for panel in panels)
+def _by_block(panel: Panel) -> list[Sequence[Op]]:
+    """Columns, of which each repeated block has its own."""
+    runs = [[*ops] for _, ops in itertools.groupby(panel.boxes, panel.repeats.get)]
+    return [part for ops in runs for part in _in_columns(ops, math.ceil(len(ops) / _COLUMN))] or [
+        ()
+    ]
 
 
 def _in_columns(ops: Sequence[Op], count: int) -> list[Sequence[Op]]:
     """Runs of about equal length, cut where the fewest values cross."""
-    position = {op: at for at, op in enumerate(ops)}
-    last_read = {x.producer: at for at, op in enumerate(ops) for x in op.inputs}
-    steps = [0] * (len(ops) + 1)
-    for op, end in last_read.items():
-        if op in position:
-            steps[position[op] + 1] += 1
-            steps[end + 1] -= 1
-    crossing, slack = list(itertools.accumulate(steps)), len(ops) // count // 8
+    crossing, slack = crossings(ops), len(ops) // count // 8
     cuts = [0]
     for even in (len(ops) * number // count for number in range(1, count)):
         nearby = range(even - slack, even + slack + 1)
@@ -272,30 +337,10 @@ def _in_columns(ops: Sequence[Op], count: int) -> list[Sequence[Op]]:
     return [ops[start:end] for start, end in itertools.pairwise([*cuts, len(ops)])]
 
 
-def _is_written_inline(op: Op, program: Program) -> bool:
-    if op.definition is not fill_constant or op.attrs["shape"]:
-        return False
-    (y,) = op.outputs
-    return y.is_temporary and bool(program.readers(y)) and not program.is_output(y)
-
-
-def _name(value: Variable) -> str:
-    return f"%{value.name}" if value.is_temporary else value.name
-
-
-def _settings(op: Op) -> list[str]:
-    texts = [text for text in format_attrs(op, arrays={}) if not text.startswith("stream=")]
-    return [text.removeprefix("dropout_implementation=") for text in texts]
-
-
-def _described(value: Variable) -> str:
-    return str(value.type) if value.is_temporary else f"{value.name}: {value.type}"
-
-
-def _line(text: str, colour: str = "#1f2328", bold: bool = False) -> str:
+def _line(text: str, colour: str = _INK, bold: bool = False) -> str:
     if len(text) > _LONGEST_LINE:  # The tooltip has all of it.
         third = _LONGEST_LINE // 3
-        text = f"{text[:third]}\N{HORIZONTAL ELLIPSIS}{text[-2 * third :]}"
+        text = f"{text[:third]}{_MORE}{text[-2 * third :]}"
     markup = f"<b>{_escaped(text)}</b>" if bold else _escaped(text)
     return f'<font color="{colour}" point-size="{12 if bold else 10}">{markup}</font>'
 

@@ -14,7 +14,6 @@ import numpy as np
 from graphdrop.base.arguments import checked_integer
 from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import located
-from graphdrop.base.files import PathLike
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.philox import STEP_BITS
 from graphdrop.ir import printing
@@ -180,7 +179,7 @@ class Program(Graph):
         return graph
 
     # `inspection/drawing.py` supplies these.
-    draw: ClassVar[Callable[[Program, PathLike], None]]
+    draw: ClassVar[Callable[..., None]]
     _repr_html_: ClassVar[Callable[[Program], str]]
 
     def __str__(self) -> str:

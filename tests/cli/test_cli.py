@@ -130,6 +130,8 @@ def test_diff(graphdrop):
 
 def test_draw(graphdrop, tmp_path):
     assert graphdrop("draw net.onnx -o one.svg").code == 0
+    assert graphdrop("draw net.onnx -o near.svg --around x --depth 1").code == 0
+    assert (tmp_path / "near.svg").read_text().count('class="node"') == 3
     assert graphdrop("draw net.safetensors net.onnx -o two.svg").code == 0
     assert "adam" not in (tmp_path / "one.svg").read_text()
     assert "\N{MINUS SIGN} adam" in (tmp_path / "two.svg").read_text(encoding="utf-8")

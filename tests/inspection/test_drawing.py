@@ -24,12 +24,35 @@ def texts(path):
     return [text.text for text in ElementTree.parse(path).iter(f"{SVG}text")]
 
 
-def chain(length):
+def chain(length, rates=lambda number: 0.1 + number / 1e4):
     with gd.program_guard(gd.Program()) as program:
         h = gd.data("x", [None, 4])
-        for _ in range(length // 3):
-            h = h + layers.tanh(layers.dropout(h, 0.1))
+        for number in range(length // 3):
+            h = h + layers.tanh(layers.dropout(h, rates(number)))
     return program
+
+
+def transformer(rates):
+    with gd.program_guard(gd.Program(seed=1)) as program:
+        ids = gd.data("ids", ["batch", "length"], "int64")
+        h, padding = layers.embedding(ids, [9, 4]), ids == 0
+        for number, rate in enumerate(rates):
+            seen = layers.multi_head_attention(h, None, None, 2, 0.1, key_padding_mask=padding)
+            h = layers.layer_norm(h + seen, begin_norm_axis=-1)
+            wide = layers.fc(h, 8, 2, act="gelu", name=f"wide{number}")
+            h = layers.layer_norm(
+                h + layers.dropout(layers.fc(wide, 4, 2), rate), begin_norm_axis=-1
+            )
+        layers.fc(h, 3, 2, name="logits")
+    return program
+
+
+def size_of(path):
+    return tuple(map(float, ElementTree.parse(path).getroot().get("viewBox").split()[2:]))
+
+
+def counts(path):
+    return [int(text.split()[0]) for text in texts(path) if text.endswith(" times")]
 
 
 class Page(HTMLParser):
@@ -76,7 +99,7 @@ def test_programs_without_ops_can_be_drawn(tmp_path):
 
 def test_600_ops_make_a_page_not_a_ribbon(tmp_path):
     chain(600).draw(path := tmp_path / "g.svg")
-    *_, width, height = map(float, ElementTree.parse(path).getroot().get("viewBox").split())
+    width, height = size_of(path)
     assert 0.4 < width / height < 2.5
     shown = texts(path)
     assert shown.count("tanh") == 200
@@ -115,3 +138,73 @@ def test_what_cannot_be_drawn_is_refused_and_still_displays_as_text(tmp_path, mo
         chain(3).draw(tmp_path / "g.svg")
     assert "tanh(" in Page(chain(3)._repr_html_()).text
     assert not list(tmp_path.iterdir())
+
+
+def test_twelve_layers_are_drawn_once_and_fit_a_screen(tmp_path):
+    (program := transformer([0.2] * 12)).draw(path := tmp_path / "g.svg")
+    assert (set(counts(path)), texts(path).count("gelu")) == ({12}, 1)
+    assert {"embedding", "output logits", "dropout_prob=0.2"} <= set(texts(path))
+    assert size_of(path)[0] < 1920
+    assert size_of(path)[1] < 1080
+    program.draw(path, whole=True)
+    assert (counts(path), texts(path).count("gelu")) == ([], 12)
+
+
+def test_a_layer_that_differs_is_not_folded_away(tmp_path):
+    transformer([0.2] * 3 + [0.5] + [0.2] * 4).draw(path := tmp_path / "g.svg")
+    assert "dropout_prob=0.5" in texts(path)
+    assert set(counts(path)) == {3, 4}
+
+
+def test_nor_is_one_that_is_wired_otherwise(tmp_path, program):
+    h = gd.data("x", [2])
+    for number in range(20):
+        a, b = layers.sin(h), layers.cos(h)
+        h = b - a if number == 12 else a - b
+    program.draw(path := tmp_path / "g.svg")
+    assert counts(path) == [12, 7]
+
+
+def test_a_large_diff_shows_each_change_once_with_its_context(tmp_path):
+    before = transformer([0.2] * 12).clone(for_test=True)
+    change = diff(before, passes.simplify_dropout(before))
+    change.draw(path := tmp_path / "d.svg")
+    assert set(counts(path)) == {12}
+    assert [texts(path).count(text) for text in ("\N{MINUS SIGN} dropout", "+ scale")] == [2, 1]
+    assert str(change).count("dropout(") == 2
+    assert "lines come 12 times in all" in str(change)
+    assert sum("dropout(" in line for line in change.lines) == 24
+
+
+def test_a_lone_change_is_drawn_without_the_rest(tmp_path):
+    diff(transformer([0.2] * 6), transformer([0.2] * 3 + [0.5] + [0.2] * 2)).draw(
+        path := tmp_path / "d.svg"
+    )
+    assert {"~ dropout", "dropout_prob=0.5"} <= set(texts(path))
+    assert "gelu" not in texts(path)
+    assert counts(path) == []
+
+
+def test_around_shows_a_values_neighbourhood_in_a_graph_of_any_size(tmp_path, monkeypatch):
+    program, path = transformer([0.2] * 4), tmp_path / "g.svg"
+    monkeypatch.setattr(drawing, "MAX_OPS", 10)
+
+    def boxes(*arguments):
+        program.draw(path, *arguments)
+        return sorted(text for text in texts(path) if text.isidentifier())
+
+    assert boxes("wide2", 1) == ["fc", "gelu"]
+    assert boxes(program.var("wide2"), 2) == ["dropout", "fc", "fc", "gelu"]
+    assert boxes("wide2.w", 1) == ["fc"]
+    assert "parameter wide2.w: f32[4,8]" in texts(path)
+    with pytest.raises(ValueError, match=r"no value named 'wide9'; the closest are \['wide"):
+        program.draw(path, "wide9")
+
+
+def test_around_finds_a_value_inside_a_loop(tmp_path, program):
+    layers.scan(
+        lambda c, x: (layers.tanh(c + x, name="h"), ()), gd.constant(0.0), gd.data("x", [3])
+    )
+    program.draw(path := tmp_path / "g.svg", around="h")
+    assert "tanh" in texts(path)
+    assert "scan" not in texts(path)

@@ -1,0 +1,235 @@
+"""What a picture shows: which ops of which programs, how they look, and which stand for many."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+from graphdrop.base.arguments import integer
+from graphdrop.base.errors import unknown_name
+from graphdrop.inspection.repeats import Repeat, find_repeats
+from graphdrop.ir.body import turn_of
+from graphdrop.ir.op import Op
+from graphdrop.ir.printing import format_attrs
+from graphdrop.ir.program import Program
+from graphdrop.ir.variable import Variable
+from graphdrop.ops import fill_constant
+
+# A picture of no more boxes than this is left whole.
+SMALL = 40
+
+
+class Look(NamedTuple):
+    fill: str
+    border: str
+    sign: str = ""  # So that no mark rests on colour alone.
+
+
+_ROLES = {
+    "forward": Look("#f6f8fa", "#8c959f"),
+    "backward": Look("#f3e8ff", "#8250df"),
+    "update": Look("#d8f5f2", "#1b7c83"),
+}
+_RANDOM = Look("#ffe7d1", "#bc4c00")
+_REMOVED = Look("#ffd8d3", "#cf222e", "\N{MINUS SIGN} ")
+_ADDED = Look("#c6f3ce", "#1a7f37", "+ ")
+CHANGED = Look("#fff3b8", "#9a6700", "~ ")
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One program in a picture."""
+
+    title: str
+    program: Program
+    # For the ops that are not to look as their role says.
+    looks: Mapping[Op, Look]
+    # The ops that get a box. Where there are too many, those that matter.
+    boxes: Sequence[Op]
+    essential: Set[Op] | None = None
+    # The name of the value that the picture is about.
+    centre: str | None = None
+    is_condensed: bool = False
+    # For an op of a block's first copy, the repeat; for one of a later copy, its twin there.
+    repeats: Mapping[Op, Repeat] = field(default_factory=dict)
+    folded: Mapping[Op, Op] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        title: str,
+        program: Program,
+        looks: Mapping[Op, Look],
+        essential: Set[Op] | None = None,
+    ) -> Panel:
+        boxes = [op for op in program.ops if not is_written_inline(op, program)]
+        return cls(title, program, looks, boxes, essential)
+
+    def look(self, op: Op) -> Look:
+        return self.looks.get(op, _ROLES[op.role])
+
+
+class Changes(Protocol):
+    before: Program
+    after: Program
+    removed: list[Op]
+    added: list[Op]
+    changed: list[Op]
+    twins: Mapping[Op, Op]
+
+    @property
+    def bodies(self) -> Mapping[Op, Changes]: ...
+
+
+def of_program(program: Program, title: str = "") -> list[Panel]:
+    """A panel for the program, and one for the body of each loop."""
+    panels = [Panel.of(title, program, {op: _RANDOM for op in program.ops if op.is_random})]
+    for op in (op for op in program.ops if op.body):
+        panels += of_program(turn_of(op, program), _title(op))
+    return panels
+
+
+def of_changes(diff: Changes, title: str = "") -> list[Panel]:
+    """Both programs. What is essential is each change and the ops next to it, on both sides."""
+    looks = dict.fromkeys(diff.added, _ADDED) | dict.fromkeys(diff.changed, CHANGED)
+    old = _near(diff.before, diff.removed, 1)
+    new = _near(diff.after, diff.added, 1).union(diff.changed)
+    new.update(op for op, twin in diff.twins.items() if twin in old)
+    old.update(twin for op, twin in diff.twins.items() if op in new)
+    is_marked = bool(old or new)
+    panels = [
+        Panel.of(
+            f"{title}before",
+            diff.before,
+            dict.fromkeys(diff.removed, _REMOVED),
+            old if is_marked else None,
+        ),
+        Panel.of(f"{title}after", diff.after, looks, new if is_marked else None),
+    ]
+    for op, inside in diff.bodies.items():
+        panels += of_changes(inside, f"{_title(op)}, ") if op in looks else []
+    return panels
+
+
+def _title(loop: Op) -> str:
+    return f"body of {name_of(loop.outputs[0])}" if loop.outputs else "body"
+
+
+def around(panels: Sequence[Panel], value: Variable | str, depth: int) -> list[Panel]:
+    """The ops up to `depth` before and after a value, in each panel that has it."""
+    name, found = value.name if isinstance(value, Variable) else value, []
+    integer("depth", depth, least=1)
+    for panel in panels:
+        if (x := panel.program.variables.get(name)) is not None:
+            near = _before([x], depth) | _after(panel.program, [x], depth)
+            boxes = [op for op in panel.boxes if op in near]
+            found.append(replace(panel, boxes=boxes, centre=name))
+    if not found:
+        raise unknown_name("value", name, {n: None for p in panels for n in p.program.variables})
+    return found
+
+
+def _near(program: Program, ops: Sequence[Op], depth: int) -> set[Op]:
+    inputs, outputs = [x for op in ops for x in op.inputs], [y for op in ops for y in op.outputs]
+    return {*ops, *_before(inputs, depth), *_after(program, outputs, depth)}
+
+
+def _before(values: Iterable[Variable], depth: int) -> set[Op]:
+    found = set[Op]()
+    for _ in range(depth):
+        if not (ops := {x.producer for x in values if x.producer} - found):
+            break
+        found |= ops
+        values = [x for op in ops for x in op.inputs]
+    return found
+
+
+def _after(program: Program, values: Iterable[Variable], depth: int) -> set[Op]:
+    found = set[Op]()
+    for _ in range(depth):
+        if not (ops := {op for y in values for op in program.readers(y)} - found):
+            break
+        found |= ops
+        values = [y for op in ops for y in op.outputs]
+    return found
+
+
+def condensed(panels: Sequence[Panel]) -> Sequence[Panel]:
+    """If they are large, only their essential ops, and once each block that always has some."""
+    return panels if longest(panels) <= SMALL else [_condensed(panel) for panel in panels]
+
+
+def longest(panels: Sequence[Panel]) -> int:
+    return max(len(panel.boxes) for panel in panels)
+
+
+def _condensed(panel: Panel) -> Panel:
+    ops = panel.boxes
+    essential = set(ops) if panel.essential is None else panel.essential
+    position, crossing = {op: at for at, op in enumerate(ops)}, crossings(ops)
+
+    def key(op: Op) -> Hashable:
+        """All that its box shows, but for names."""
+        operands = (
+            settings_of(x.producer)
+            if x.producer and is_written_inline(x.producer, panel.program)
+            else x.type
+            for x in op.inputs
+        )
+        return op.definition, panel.look(op), settings_of(op), op.body and op.body.key, *operands
+
+    def wiring(start: int, length: int) -> list[int]:
+        """Where in the block each operand comes from, or -1 for outside it."""
+        sources = (x.producer for op in ops[start : start + length] for x in op.inputs)
+        return [max(position.get(op, -1) - start, -1) if op else -1 for op in sources]
+
+    def fitted(repeat: Repeat, slack: int) -> Repeat:
+        first, length, _ = repeat
+        start = min(range(first, first + slack + 1), key=lambda at: crossing[at + length])
+        model = wiring(start, length)
+        blocks = range(start, start + length * repeat.times, length)
+        alike = itertools.takewhile(lambda at: wiring(at, length) == model, blocks)
+        return Repeat(start, length, len(list(alike)))
+
+    repeats, folded = dict[Op, Repeat](), dict[Op, Op]()
+    for repeat in find_repeats([*map(key, ops)], fitted):
+        starts = range(repeat.start, repeat.end, repeat.length)
+        block, *_ = copies = [ops[start : start + repeat.length] for start in starts]
+        if any(map(essential.isdisjoint, copies)):
+            continue
+        repeats.update(dict.fromkeys(block, repeat))
+        folded.update(zip(ops[repeat.start + repeat.length : repeat.end], itertools.cycle(block)))
+    boxes = [op for op in ops if op in repeats or (op in essential and op not in folded)]
+    return replace(
+        panel, boxes=boxes, is_condensed=len(boxes) < len(ops), repeats=repeats, folded=folded
+    )
+
+
+def crossings(ops: Sequence[Op]) -> list[int]:
+    """For a cut before each op, and one at the end, how many ops' results would cross it."""
+    position = {op: at for at, op in enumerate(ops)}
+    last_read = {x.producer: at for at, op in enumerate(ops) for x in op.inputs}
+    steps = [0] * (len(ops) + 1)
+    for op, end in last_read.items():
+        if op in position:
+            steps[position[op] + 1] += 1
+            steps[end + 1] -= 1
+    return list(itertools.accumulate(steps))
+
+
+def is_written_inline(op: Op, program: Program) -> bool:
+    if op.definition is not fill_constant or op.attrs["shape"]:
+        return False
+    (y,) = op.outputs
+    return y.is_temporary and bool(program.readers(y)) and not program.is_output(y)
+
+
+def name_of(value: Variable) -> str:
+    return f"%{value.name}" if value.is_temporary else value.name
+
+
+def settings_of(op: Op) -> tuple[str, ...]:
+    texts = [text for text in format_attrs(op, arrays={}) if not text.startswith("stream=")]
+    return tuple(text.removeprefix("dropout_implementation=") for text in texts)
