@@ -26,6 +26,7 @@ BATCHES = 4
 # The samples' own sizes are all awkward ones, at which no kernel can use vectors.
 WHOLE_VECTORS = {"n": 8, "m": 16}
 LARGE = [{"n": 1, "m": 1 << 19}, {"n": 1 << 19, "m": 3}, {"n": 700, "m": 701}]
+LONG = [{"n": 1, "m": 3001}, {"n": 3000, "m": 2}]
 # A step's work goes to enough threads to keep a GPU busy, or else none has more turns than this.
 BUSY_THREADS, MOST_TURNS = 1 << 15, 256
 UNUSED_VARIABLES_ARE_FINE = "--diag-suppress=177"
@@ -113,6 +114,26 @@ def test_at_large_sizes_no_step_is_left_to_a_few_threads(number):
                 threads = [c.threads for c in plan.calls([step], sizes) if isinstance(c, Call)]
                 enough = min(work_of(step, sizes) // MOST_TURNS, BUSY_THREADS)
                 assert max(threads, default=0) >= enough, (sample.id, sizes.symbols, step)
+
+
+@pytest.mark.slow
+@each_batch
+def test_long_axes_give_right_values_in_few_counted_turns(emulated, number):
+    cases = []
+    for sample in map(copy.copy, all_samples()[number::BATCHES]):
+        if sample.sizes is SIZES and sample.op != "assuming":  # That one bounds its sizes.
+            sample.sizes = LONG
+        cases.append((sample, with_gradients(sample, "float64")))
+    DEVICE.load(set().union(*(kernels_of(program, s.feeds("float64")) for s, program in cases)))
+    for sample, program in cases:
+        emulated.machine.most_turns = 0
+        try:
+            assert_matches_node_by_node(GPU, program, sample.feeds("float64"))
+            # The loops over a vector's lanes count too.
+            assert emulated.machine.most_turns <= 8 * MOST_TURNS
+        except Exception as error:
+            error.add_note(f"in the sample {sample.id}")
+            raise
 
 
 @each_batch
