@@ -134,8 +134,8 @@ class Optimizer(ABC):
         self,
         loss: Variable,
         parameter_list: Parameters = None,
-        no_grad_set: Parameters = None,
         *,
+        no_grad_set: Parameters = None,
         startup_program: None = None,
     ) -> tuple[list[Op], list[tuple[Variable, Variable]]]:
         """Make each run of the program a training step that lowers `loss`.

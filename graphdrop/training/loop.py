@@ -83,7 +83,7 @@ def fit(
     ...     error = gd.data("x", [None]) - gd.parameter("centre", 0.0)
     ...     _ = gd.optimizer.SGD(0.25).minimize(gd.layers.mean(error * error))
     >>> fit(gd.Executor(), program, {"x": [3, 5]}, epochs=3)
-    {'loss': [17.0, 5.0, 2.0]}
+    <History: 3 epochs, loss 17 to 2>
     """
     check_arguments(executor, program)
     if program.is_test or not losses(program):
