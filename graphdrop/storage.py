@@ -5,11 +5,11 @@ from __future__ import annotations
 import copyreg
 import hashlib
 import json
-import mmap
 import os
-from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,6 +20,8 @@ from graphdrop.base.errors import FormatError
 from graphdrop.base.file_kinds import SAFETENSORS, unreadable
 from graphdrop.base.files import PathLike, write_atomically
 from graphdrop.base.memory import HOST
+from graphdrop.base.files import read_into
+from graphdrop.devices.memo import remembered
 from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import check_writable, format_program
@@ -37,6 +39,10 @@ _ESCAPE = "#state:"
 _NOTE = "#note:"
 _DTYPES = {dtype: name.upper() for dtype, name in SHORT_NAMES.items()} | {np.dtype(np.uint8): "U8"}
 _BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
+_BYTES_WORTH_A_THREAD = 1 << 22
+
+# Reads the tensor with this key from the file, and gives it.
+_Fill: TypeAlias = Callable[[str], Array]
 
 
 @dataclass
@@ -76,7 +82,7 @@ def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
     tensors: dict[str, Array] = {}
     state, text = program.state, format_program(program, tensors)
     names = [variable.name for variable in program.declarations if variable.is_stored]
-    tensors.update(zip(map(_key, names), state.resident(names, HOST), strict=True))
+    tensors.update({_key(name): state.borrowed(name, HOST) for name in names})
     if not program.is_test:
         tensors.update({_NOTE + name: array for name, array in extras(state).notes.items()})
     counters = {**state.counters._asdict(), "draws": program.draws}
@@ -115,7 +121,7 @@ def load(path: PathLike) -> Program:
     """The program that `save` wrote. Nothing in the file is ever executed as Python."""
     path = os.fspath(path)
     try:
-        metadata, tensors = _mapped(path)
+        metadata, tensors = _read(path)
     except FormatError:
         raise
     except (safetensors.SafetensorError, ValueError) as error:
@@ -126,30 +132,40 @@ def load(path: PathLike) -> Program:
     return program
 
 
-def _mapped(path: str) -> tuple[dict[str, str], dict[str, Array]]:
-    """The metadata, and views of the tensors in the file. The library's reader would copy them."""
+def _read(path: str) -> tuple[dict[str, str], dict[str, Array]]:
+    """The metadata, and the tensors, checked. The library's reader would not align them."""
     with open(path, "rb") as raw, safetensors.safe_open(path, "numpy") as file:
         if not os.path.samestat(os.fstat(raw.fileno()), os.stat(path)):  # A save has replaced it.
-            return _mapped(path)
+            return _read(path)
         metadata, tensors = dict(file.metadata() or {}), {}
         _check_version(path, metadata)
-        data = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
-        offset = 8 + int.from_bytes(data[:8], "little")
+        offsets, offset = {}, 8 + int.from_bytes(raw.read(8), "little")
         for key in file.offset_keys():  # The library has checked that they leave no gaps.
             part = file.get_slice(key)
             if (dtype := _BY_CODE.get(part.get_dtype())) is None:
                 raise ValueError(f"graphdrop stores no tensor as {part.get_dtype()}")
-            tensors[key] = np.ndarray(part.get_shape(), dtype, data, offset)
+            tensors[key], offsets[key] = HOST.empty(part.get_shape(), dtype), offset
             offset += tensors[key].nbytes
+        _verify(metadata, tensors, path, lambda key: read_into(tensors[key], raw, offsets[key]))
     return metadata, tensors
 
 
-def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -> Program:
-    if metadata.pop("sha256", None) != _checksum(metadata, tensors):
+def _verify(
+    metadata: Mapping[str, str], tensors: Mapping[str, Array], source: str, fill: _Fill | None
+) -> None:
+    others = {key: value for key, value in metadata.items() if key != "sha256"}
+    if metadata.get("sha256") != _checksum(others, tensors, fill):
         raise FormatError(f"{source} is damaged or was altered: its checksum does not match")
+
+
+def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -> Program:
     state = {key.removeprefix(_ESCAPE): tensors[key] for key in sorted(tensors, key=len)}
     built_ins = metadata.get("built_in", "").split()
-    program = read_program(metadata.get("program", ""), source, state, tensors, built_ins)
+    program = remembered(
+        ["program", metadata["sha256"], source],
+        lambda: read_program(metadata.get("program", ""), source, state, tensors, built_ins),
+        outside=[tensors[key] for key in sorted(tensors)],
+    )
     notes = (key for key in tensors if key.startswith(_NOTE))
     extras(program.state).notes = {key.removeprefix(_NOTE): tensors[key].copy() for key in notes}
     try:
@@ -168,7 +184,8 @@ def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -
 
 def _unpickled(metadata: dict[str, str], tensors: dict[str, Array]) -> Program:
     _check_version("a copied program", metadata)
-    return _program(dict(metadata), tensors, "a copied program")
+    _verify(metadata, tensors, "a copied program", None)
+    return _program(metadata, tensors, "a copied program")
 
 
 def _reduce_program(program: Program) -> tuple[Any, ...]:
@@ -211,9 +228,15 @@ def _check_version(path: str, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Array]) -> str:
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Array], fill: _Fill | None = None) -> str:
+    """Given what will `fill` the tensors, another thread hashes each while the next is read."""
     types = {key: str(type_of(array)) for key, array in tensors.items()}
     digest = hashlib.sha256(json.dumps([metadata, types], sort_keys=True).encode())
-    for key in sorted(tensors):
-        digest.update(_bytes_of(tensors[key]))
+    if fill and sum(array.nbytes for array in tensors.values()) >= _BYTES_WORTH_A_THREAD:
+        with ThreadPoolExecutor(1) as hasher:
+            for key in sorted(tensors):
+                hasher.submit(digest.update, _bytes_of(fill(key)))
+    else:
+        for key in sorted(tensors):
+            digest.update(_bytes_of(fill(key) if fill else tensors[key]))
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Writing a file so that it is always the old one or the new one, whole."""
+"""Reading arrays, and writing a file so that it is always the old one or the new one, whole."""
 
 from __future__ import annotations
 
@@ -9,10 +9,18 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Part: TypeAlias = bytes | memoryview
+
+
+def read_into(array: Any, file: BinaryIO, offset: int) -> Any:
+    """`array`, which is contiguous, filled with the file's bytes from `offset` on."""
+    file.seek(offset)
+    if file.readinto(array.reshape(-1).view("uint8")) != array.nbytes:  # type: ignore[attr-defined]
+        raise ValueError("it ends too soon")
+    return array
 
 
 def write_atomically(path: PathLike, parts: Iterable[Part], durable: bool = True) -> None:

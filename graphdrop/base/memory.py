@@ -15,6 +15,7 @@ import numpy as np
 from graphdrop.base.recycling import Recycler
 
 CACHE_LINE = 64
+BYTE = np.dtype(np.uint8)
 _HUGE_PAGE = 1 << 21
 _HEADER_BYTES = object.__basicsize__
 _read_address = ctypes.c_int64.from_address

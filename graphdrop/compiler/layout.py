@@ -138,7 +138,7 @@ class Layout:
 
     @RULES.of(Kind.HOST)
     def _host(self, op: Op, **_: Any) -> View:
-        return View.of(Buffer("host", op.outputs[0].dtype, 1, op), ())
+        return View.of(Buffer("host", op.outputs[0].dtype, 1, (op.definition, op.attrs)), ())
 
     @RULES.of(ops.fill_constant)
     def _fill_constant(self, op: Op, shape: Shape, dtype: str, value: Any) -> View:

@@ -33,7 +33,8 @@ class Buffer:
     kind: Storage
     dtype: DType
     size: Dim
-    # A constant's array, a literal's number, a host scalar's op, or a feed's or state's name.
+    # A constant's array, a literal's number, a host scalar's definition and attributes, or a
+    # feed's or state's name.
     source: Any = None
     # Booleans at one bit each, the lowest bit of a byte first.
     is_packed: bool = False

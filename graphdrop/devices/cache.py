@@ -1,8 +1,9 @@
-"""Machine code on disk. A cache that is damaged, full, read-only or shared costs only time."""
+"""Code and plans on disk. A cache that is damaged, full, read-only or shared costs only time."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -24,11 +25,14 @@ _allowance: dict[Path, int] = {}
 
 def directory() -> Path:
     """GRAPHDROP_CACHE_DIR, or else the user's cache folder."""
-    if chosen := os.environ.get("GRAPHDROP_CACHE_DIR"):
-        return Path(chosen)
+    return Path(os.environ.get("GRAPHDROP_CACHE_DIR") or _users_folder())
+
+
+@functools.cache
+def _users_folder() -> str:
     import platformdirs  # A bare checkout on a GPU machine does without it.
 
-    return Path(platformdirs.user_cache_dir("graphdrop"))
+    return platformdirs.user_cache_dir("graphdrop")
 
 
 def key_of(*parts: str) -> str:
@@ -38,22 +42,25 @@ def key_of(*parts: str) -> str:
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What an earlier `build` gave under `key`, or else what this one does."""
-    path = directory() / f"{key}.kernel"
-    if (code := _read(path, key)) is None:
-        code = build()
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _make_room(path.parent, len(code))
-            files.replace(path, [_checksum(key, code), code], mode=0o600, durable=False)
+    if (code := read(key)) is None:
+        write(key, code := build())
     return code
 
 
-def _read(path: Path, key: str) -> bytes | None:
+def write(key: str, code: bytes) -> None:
+    path = _path(key)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_room(path.parent, len(code))
+        files.replace(path, [_checksum(key, code), code], mode=0o600, durable=False)
+
+
+def read(key: str) -> bytes | None:
     """Loading code runs it, so nobody else may have written it; and damaged code crashes."""
     flags = os.O_NOFOLLOW | os.O_NONBLOCK  # In case a link or a pipe has taken its place.
     with (
         contextlib.suppress(OSError),
-        open(path, "rb", opener=lambda name, usual: os.open(name, usual | flags)) as file,
+        open(_path(key), "rb", opener=lambda name, usual: os.open(name, usual | flags)) as file,
     ):
         status = os.fstat(file.fileno())
         is_private = status.st_uid == os.getuid() and not status.st_mode & 0o022
@@ -62,6 +69,10 @@ def _read(path: Path, key: str) -> bytes | None:
             if checksum == _checksum(key, code):
                 return code
     return None
+
+
+def _path(key: str) -> Path:
+    return directory() / f"{key}.kernel"
 
 
 def _checksum(key: str, code: bytes) -> bytes:

@@ -18,12 +18,13 @@ from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import OutOfRangeError
 from graphdrop.base.memory import CACHE_LINE, Memory
 from graphdrop.compiler.abilities import Abilities
-from graphdrop.compiler.allocation import allocate, lifetimes
 from graphdrop.compiler.ordering import recipes
-from graphdrop.compiler.plan import make_plan
-from graphdrop.compiler.steps import Step
+from graphdrop.compiler.plan import Plan, make_plan
+from graphdrop.compiler.steps import Pack, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.interpreter import Interpreter
+from graphdrop.devices.memo import constants_of, remembered
+from graphdrop.devices.weights import Unpacker, Weights
 from graphdrop.ir.op import needed_ops, nested_ops
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Sizes
@@ -47,7 +48,7 @@ class _Binding:
     """A plan with its sizes filled in. It holds no large array, so keeping it costs little."""
 
     addresses: Addresses
-    setup: Launch
+    setup: dict[Step, Launch]
     # The steps: first any parts after which a signal's handler may run, and then the rest.
     parts: list[Launch]
     launch: Launch
@@ -74,18 +75,31 @@ class _PerThread(threading.local):
 class CompiledPlan(ABC):
     """A lowered program as native code. A device supplies `_prepare`."""
 
-    def __init__(self, lowered: Lowered, memory: Memory, abilities: Abilities) -> None:
-        self.plan = make_plan(lowered, abilities)
+    def __init__(
+        self, lowered: Lowered, memory: Memory, abilities: Abilities, device_key: str = ""
+    ) -> None:
+        """Given a `device_key`, which must tell its `abilities`, the plan is kept on disk."""
+        self._key = (lowered.key, device_key) if lowered.key and device_key else ()
+
+        def planned() -> tuple[Plan, dict[Buffer, bytes]]:
+            plan = make_plan(lowered, abilities)
+            return plan, recipes(plan.setup)
+
+        self.plan, digests = (
+            remembered(["plan", *self._key], planned, constants_of(lowered.ops))
+            if self._key
+            else planned()
+        )
         self.places = {buffer: place for place, buffer in enumerate(self.plan.buffers)}
         self._lowered, self.declined = lowered, lowered.declined
         self._memory = memory
-        self._state, self._hosts, self._derived, constants = (
+        self._hosts, constants = (
             [buffer for buffer in self.places if buffer.kind == kind]
-            for kind in ("state", "host", "derived", "constant")
+            for kind in ("host", "constant")
         )
         self._written = {op.inputs[0].name for op in lowered.ops if op.writes}
         self._constants = {buffer: _resident(buffer.source, memory) for buffer in constants}
-        self._recipes = recipes(self.plan.setup)
+        self._weights = Weights(self.plan, digests, memory, self._written)
         self._thread, self._recycler, self._round = _PerThread(), memory.recycler, -1
         weakref.finalize(self, self._recycler.release).atexit = False
 
@@ -100,6 +114,10 @@ class CompiledPlan(ABC):
     def _pauses(self, sizes: Sizes) -> list[int]:
         """The steps before which a long run stops to let Ctrl-C in. No write comes before any."""
         return []
+
+    def _unpacker(self, step: Pack) -> Unpacker | None:
+        """What gives back the array that `step` packs, if it packs all of one."""
+        return None
 
     def _wait(self) -> None:  # noqa: B027 (a device that runs ahead of the host overrides it)
         """Return once all that was launched has finished."""
@@ -200,7 +218,7 @@ class CompiledPlan(ABC):
         )
         return _Binding(
             addresses=addresses,
-            setup=self._prepare(self.plan.setup, sizes, addresses),
+            setup={step: self._prepare([step], sizes, addresses) for step in self.plan.setup},
             parts=parts,
             launch=launch,
             results=[
@@ -223,23 +241,13 @@ class CompiledPlan(ABC):
         binding.arena = arena
 
     def _point_at(self, state: State, binding: _Binding, sizes: Sizes) -> Pin:
-        memory = self._memory
+        def set_up(step: Step, arrays: Mapping[Buffer, Array]) -> None:
+            self._point(binding, arrays)
+            binding.setup[step]()
+            self._wait()  # The arrays may be freed next, or read by another thread.
+
         with state.lock:
-            arrays = state.resident([b.source for b in self._state], memory, self._written)
-            weights, shared = dict(zip(self._state, arrays, strict=True)), state.derived()
-            keys = {buffer: (memory, self._recipes[buffer]) for buffer in self._derived}
-            if not all(key in shared for key in keys.values()):
-                fresh = {b: memory.empty((sizes[b.size],), b.dtype) for b in keys}
-                for slot in allocate(lifetimes(self.plan.setup), sizes):
-                    size = max(sizes[buffer.nbytes] for buffer in slot)
-                    fresh |= dict.fromkeys(slot, memory.empty((size,), np.dtype("uint8")))
-                self._point(binding, weights | fresh)
-                binding.setup()
-                self._wait()  # Another thread may be the first to read the results.
-                for buffer, key in keys.items():
-                    shared.setdefault(key, fresh[buffer])
-            weights |= {buffer: shared[key] for buffer, key in keys.items()}
-            self._point(binding, weights)
+            self._point(binding, self._weights.arrays(state, sizes, set_up, self._unpacker))
             binding.version = state.version
             return state.pin
 
@@ -264,5 +272,6 @@ def _resident(constant: Array, memory: Memory) -> Array:
 
 
 def _host_function(buffer: Buffer) -> Callable[[Run], Any]:
-    function, attrs = buffer.source.definition.host, buffer.source.attrs
+    definition, attrs = buffer.source
+    function: Callable[..., Any] = definition.host
     return (lambda run: function(run, **attrs)) if attrs else function

@@ -92,7 +92,10 @@ def read_program(
     constants: Mapping[str, Array] | None = None,
     built_ins: Container[str] | None = None,
 ) -> Program:
-    """`parse`, with given values for the state and for the constants the text refers to."""
+    """`parse`, with given values for the state and for the constants the text refers to.
+
+    The program takes over the state's arrays.
+    """
     if len(text) > MAX_TEXT_LENGTH:
         raise FormatError(f"{source} is over {MAX_TEXT_LENGTH} characters long")
     reader = _Reader(state, constants or {}, built_ins)
@@ -197,7 +200,7 @@ class _Reader:
         value = self.invent(type, kind) if self.state is None else _stored(self.state, name)
         if type_of(value) != type:
             raise ValueError(f"the stored array is {type_of(value)}")
-        self.program.store(name, value, kind, location)
+        self.program.store(name, value, kind, location, is_fixed=True)
 
     def invent(self, type: TensorType, kind: Kind) -> Array:
         shape = cast(tuple[int, ...], type.shape)

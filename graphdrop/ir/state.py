@@ -54,6 +54,15 @@ class _Entry(NamedTuple):
     copies: dict[Memory, Array]  # One per memory that holds the current value.
     # Another state may have the same arrays, so whoever is to write them copies them first.
     is_shared: bool = False
+    # If there is no copy, what makes one on the host from a plan's packed form of it.
+    unpack: Callable[[], Array] | None = None
+
+    def on_host(self) -> Array:
+        if not self.copies:
+            assert self.unpack
+            return self.unpack()
+        memory, array = next(iter(self.copies.items()))
+        return memory.to_host(array)
 
 
 class Pin(NamedTuple):
@@ -112,8 +121,7 @@ class State(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         with self.lock:
-            memory, array = next(iter(self._entry(name).copies.items()))
-            copy = np.array(memory.to_host(array))
+            copy = np.array(self._entry(name).on_host())
         copy.flags.writeable = False
         return copy
 
@@ -228,7 +236,9 @@ class State(Mapping[str, Array]):
         """Take over `arrays`, which must be contiguous, of the right types and unshared."""
         with self.lock:
             entries = {
-                name: self._entries[name]._replace(copies={memory: array}, is_shared=False)
+                name: self._entries[name]._replace(
+                    copies={memory: array}, is_shared=False, unpack=None
+                )
                 for name, array in arrays.items()
             }
             self.version += 1
@@ -245,6 +255,9 @@ class State(Mapping[str, Array]):
         with self.lock:
             for name in names:
                 entry = self._entries[name]
+                if not entry.copies:
+                    entry = entry._replace(copies={HOST: entry.on_host()}, unpack=None)
+                    self._entries[name] = entry
                 if memory not in entry.copies:
                     entry.copies[memory] = memory.copy_in(self[name])
                     self.version += 1
@@ -256,10 +269,32 @@ class State(Mapping[str, Array]):
             self.pin.resident.update({id(array): array for array in arrays})
             return arrays
 
+    def type_of(self, name: str) -> TensorType:
+        return self._entry(name).type
+
+    def borrowed(self, name: str, memory: Memory) -> Array:
+        """`resident`, for one who is done with the array before it lets go of the lock."""
+        entry = self._entries[name]
+        if memory is HOST and set(entry.copies) <= {HOST}:
+            return entry.on_host()
+        return self.resident([name], memory)[0]
+
+    def give_up(self, name: str, unpack: Callable[[], Array]) -> None:
+        """Hold a value only in the form that `unpack` reads, unless a plan uses the array."""
+        entry = self._entries[name]
+        if set(entry.copies) <= {HOST} and id(entry.copies.get(HOST)) not in self.pin.resident:
+            self._entries[name] = entry._replace(copies={}, unpack=unpack)
+
+    def contents(self) -> list[tuple[str, Array, str]]:
+        """What `create` would take to make each entry again. They may be the live arrays."""
+        return [(name, entry.on_host(), entry.location) for name, entry in self._entries.items()]
+
     @property
     def nbytes(self) -> int:
-        entries = list(self._entries.values())
-        return sum(array.nbytes for entry in entries for array in list(entry.copies.values()))
+        copies = (list(entry.copies.values()) for entry in list(self._entries.values()))
+        return sum(
+            array.nbytes for each in (*copies, list(self.pin.derived.values())) for array in each
+        )
 
     def derived(self) -> dict[Hashable, Array]:
         """The pin's, emptied if the arrays have changed since. Hold the lock."""

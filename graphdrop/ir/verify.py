@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from graphdrop.base.errors import located
-from graphdrop.base.memory import HOST
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
-from graphdrop.ir.types import type_of
 from graphdrop.ir.variable import Variable
 
 
@@ -21,9 +19,8 @@ def verify(program: Program) -> None:
         if variable.is_stored:
             if variable.name not in program.state:
                 raise VerifyError(f"{variable!r} is missing from the state")
-            (array,) = program.state.resident([variable.name], HOST)
-            if type_of(array) != variable.type:
-                raise VerifyError(f"{variable!r} is stored as {type_of(array)}")
+            if (stored := program.state.type_of(variable.name)) != variable.type:
+                raise VerifyError(f"{variable!r} is stored as {stored}")
     for op in program.ops:
         try:
             _check(op, program, defined)

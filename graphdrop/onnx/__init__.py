@@ -17,12 +17,9 @@ def load(path: PathLike) -> Program:
     Its weights are parameters, and its inputs, outputs and other values keep their names.
     A node that graphdrop cannot run is an opaque op.
     """
-    import_extra("onnx", extra="onnx")
-    from graphdrop.onnx.importer.files import read_model
-    from graphdrop.onnx.importer.model import to_program
+    from graphdrop.onnx.loading import load_file
 
-    path = os.fspath(path)
-    return to_program(read_model(path), source=path, folder=os.path.dirname(os.path.abspath(path)))
+    return load_file(os.fspath(path))
 
 
 def save(program: Program, path: PathLike, opset: int | None = None) -> None:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
-
-from onnx import ModelProto
 
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.graph import Lineage
 from graphdrop.ir.types import Array, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.passes.remove_identities import passed_on
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 class Recipe(NamedTuple):
@@ -43,7 +45,7 @@ class Recipe(NamedTuple):
 @dataclass(frozen=True)
 class Source:
     # The file. Its large tensors have no data: that is in the program's state, or else in `arrays`.
-    model: ModelProto
+    serialized: bytes
     # Its size with that data.
     nbytes: int
     arrays: Mapping[str, Array]
@@ -57,6 +59,13 @@ class Source:
     known: Mapping[str, Array]
     # The values whose nodes must keep their form.
     sealed: Set[str]
+
+    @cached_property
+    def model(self) -> ModelProto:
+        from onnx import ModelProto
+
+        model: ModelProto = ModelProto.FromString(self.serialized)
+        return model
 
 
 # A program's clones, and the results of passes, share its lineage.

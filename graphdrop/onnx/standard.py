@@ -61,3 +61,8 @@ CELLS = {
     "GRU": Cell(ops.gru, (1, 0, 2), ("sigmoid", "tanh")),
     "RNN": Cell(ops.simple_rnn, (0,), ("tanh",)),
 }
+
+
+def varint(number: int) -> bytes:
+    """A number as protobuf writes it."""
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)

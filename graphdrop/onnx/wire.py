@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from graphdrop.ir.types import Array
 from graphdrop.onnx import graphs
-from graphdrop.onnx.standard import MAX_FILE_BYTES
+from graphdrop.onnx.standard import MAX_FILE_BYTES, varint
 
 # An array stays one until it is written, since a transposed one must then be copied.
 Piece: TypeAlias = bytes | Array
@@ -49,9 +49,5 @@ def _with_field(message: Any, name: str, values: Iterable[Sequence[Piece]]) -> l
     after = type(message)(**{f.name: value for f, value in fields if f.number > number})
     parts: list[Piece] = [before.SerializeToString()]
     for value in values:
-        parts += [_varint(number << 3 | 2) + _varint(sum(map(size_of, value))), *value]
+        parts += [varint(number << 3 | 2) + varint(sum(map(size_of, value))), *value]
     return [*parts, after.SerializeToString()]
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from graphdrop.base.arguments import flag, integer
@@ -11,11 +11,13 @@ from graphdrop.devices import placement
 from graphdrop.devices.device import Device, Executable, find_device
 from graphdrop.devices.interpreter import Interpreter
 from graphdrop.distributed.stages import Staged, needs_other_ranks
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.scope import default_main_program
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.runtime.feeds import Feeder
+from graphdrop.runtime.recall import remembered_lowering
 from graphdrop.transforms.lowering import Lowered, lower
 
 _FEED_TYPES = (dict, Mapping, type(None))  # The first is by far the quickest to test for.
@@ -68,7 +70,11 @@ class Executor:
 
     def lower(self, program: Program, fetches: Sequence[Variable]) -> Lowered:
         """A run's primitives, and the ops that the device takes whole."""
-        return lower(program, fetches, whole=self.device.takes_whole if self._jit else ())
+        return lower(program, fetches, whole=self._whole)
+
+    @property
+    def _whole(self) -> Collection[OpDef]:
+        return self.device.takes_whole if self._jit else ()
 
     def build(self, lowered: Lowered) -> Executable:
         """What runs a lowered program here. It is for tools that transform the primitives."""
@@ -112,7 +118,8 @@ class Executor:
         runner: Runner | None = program.plans.get(key)
         if runner is None:
             fetches = program.outputs if fetches is None else fetches
-            runner = Runner(program, self.lower(program, fetches), self, return_numpy)
+            lowered = remembered_lowering(program, fetches, self._whole)
+            runner = Runner(program, lowered, self, return_numpy)
             program.plans.add(key, runner)
         return runner
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphdrop import ops
@@ -43,6 +43,8 @@ class Lowered:
     graph: Graph
     # The patterns that could not be taken whole, each with the reason.
     declined: Sequence[str] = ()
+    # If not "", it names this work in the disk cache. A copy with any change has none.
+    key: str = field(default="", init=False)
 
 
 def lower(

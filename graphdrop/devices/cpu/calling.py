@@ -26,7 +26,7 @@ Integers: TypeAlias = Annotated[Pointer, INT64]
 
 
 class Call(NamedTuple):
-    """A kernel with its sizes filled in."""
+    """A kernel with its sizes filled in. Other processes may use it, so it holds no address."""
 
     source: str
     arguments: Sequence[Argument]

@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,6 +17,18 @@ from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.epilogues import plain_epilogue
 from graphdrop.compiler.steps import Guard, Kernel, Loop, Mask, MatMul, Opaque, Pack, Step, TopK
+from graphdrop.compiler.steps import (
+    Guard,
+    Kernel,
+    Loop,
+    Mask,
+    MatMul,
+    Opaque,
+    Pack,
+    Step,
+    TopK,
+    nested_steps,
+)
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
@@ -26,12 +38,14 @@ from graphdrop.devices.cpu.epilogues import Epilogue
 from graphdrop.devices.cpu.fused import FusedKernel
 from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
-from graphdrop.devices.cpu.packed import pack_call, packed_size
+from graphdrop.devices.cpu.packed import pack_call, packed_size, unpacker
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.cpu.topk import topk_call
 from graphdrop.devices.cpu.winograd import image_of, winograd_call
+from graphdrop.devices.memo import remembered
 from graphdrop.devices.placement import default_threads
+from graphdrop.devices.weights import Unpacker
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
 from graphdrop.transforms.lowering import Lowered
@@ -69,15 +83,13 @@ _devices: dict[int, Cpu] = {}
 class CpuPlan(CompiledPlan):
     def __init__(self, lowered: Lowered, device: Cpu) -> None:
         size = functools.partial(packed_size, device.target)
-        super().__init__(lowered, device.memory, Abilities(AXES_PER_SPAN, size, has_epilogues=True))
+        abilities = Abilities(AXES_PER_SPAN, size, has_epilogues=True)
+        super().__init__(lowered, device.memory, abilities, repr(device.target))
         self._device = device
-        patterns = {kernel: kernel.pattern for kernel in self.plan.kernels}
-        examples = {pattern: kernel for kernel, pattern in patterns.items()}
-        shared = {pattern: FusedKernel(one, device.target) for pattern, one in examples.items()}
-        self._fused = {kernel: shared[pattern] for kernel, pattern in patterns.items()}
+        self._fused: dict[Hashable, FusedKernel] = {}
         self._epilogues: dict[Hashable, Epilogue] = {}
         self._code: dict[str, jit.Code] = {}
-        # The calls that `_pauses` has worked out, until `_prepare` takes them.
+        # The calls that were worked out ahead, until `_prepare` takes them.
         self._ahead: dict[tuple[Step, Sizes], Call] = {}
 
     def call(self, step: Step, sizes: Sizes) -> Call:
@@ -92,7 +104,9 @@ class CpuPlan(CompiledPlan):
         if isinstance(step, Opaque):
             return _WHOLE[step.definition](step, self._device.target, self._device.threads, sizes)
         assert isinstance(step, Kernel)
-        return self._fused[step].call(step.buffers, sizes)
+        if (pattern := step.pattern) not in self._fused:
+            self._fused[pattern] = FusedKernel(step, self._device.target)
+        return self._fused[pattern].call(step.buffers, sizes)
 
     def _product_call(self, step: MatMul, sizes: Sizes) -> Call:
         target, threads, image = self._device.target, self._device.threads, image_of(step, sizes)
@@ -111,6 +125,19 @@ class CpuPlan(CompiledPlan):
             return "\n\n".join(self.source(each, sizes) for each in step.steps)
         source, arguments, _, _ = self.call(step, sizes)
         return "\n\n".join(dict.fromkeys([source, *(a for a in arguments if isinstance(a, str))]))
+
+    def _bind(self, sizes: Sizes) -> Any:
+        """The first run's calls are kept on disk. Other sizes share most of their source."""
+        if self._key and not self._code:
+            every = nested_steps(self.plan.setup + self.plan.steps)
+            steps = [step for step in every if not isinstance(step, Guard | Loop)]
+            key = ["calls", *self._key, repr((self._device.threads, sorted(sizes.symbols.items())))]
+            calls = remembered(key, lambda: [self.call(s, sizes) for s in steps], [*self.places])
+            self._ahead.update(zip(((step, sizes) for step in steps), calls, strict=True))
+        return super()._bind(sizes)
+
+    def _unpacker(self, step: Pack) -> Unpacker | None:
+        return unpacker(step, self._device.target)
 
     def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
         rows, arguments, threads = list[list[int]](), list[int](), self._device.threads
@@ -151,7 +178,7 @@ class CpuPlan(CompiledPlan):
             return sizes[step.length] * sum(self._work(each, sizes) for each in step.steps)
         if isinstance(step, Guard):
             return 0
-        call = self._ahead[step, sizes] = self.call(step, sizes)
+        call = self._ahead[step, sizes] = self._ahead.get((step, sizes)) or self.call(step, sizes)
         return call.items * call.work_per_item
 
     def _pauses(self, sizes: Sizes) -> list[int]:

@@ -7,8 +7,12 @@ spare row, which begins with 1 if all of the strip is finite, and else with 0.
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
+import numpy as np
+
+from graphdrop.base.memory import HOST
 from graphdrop.compiler.steps import Pack
 from graphdrop.compiler.views import View
 from graphdrop.devices.cpu import panels
@@ -16,8 +20,10 @@ from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
 from graphdrop.devices.cpu.emit import Pointer, Value
 from graphdrop.devices.cpu.panels import Matrices, PackArguments, SpanWords
 from graphdrop.devices.cpu.target import Target
+from graphdrop.devices.weights import Unpacker
 from graphdrop.ir.sizes import Dim, Sizes, ceil_divide, minimum, product
-from graphdrop.ir.types import INT64, DType
+from graphdrop.ir.sizes import typical
+from graphdrop.ir.types import INT64, Array, DType
 
 _ROWS_AT_ONCE = 256
 
@@ -54,6 +60,27 @@ def packed_matrices(b: View, target: Target, sizes: Sizes) -> Matrices:
     depth, matrix = panels.length_of(Matrices.of(b, sizes).rows), across * length
     rows, columns = panels.span((depth, pitch)), panels.span((across, length), (pitch, 1))
     return Matrices(0, inner * matrix * (outer > 1), matrix * (inner > 1), rows, columns)
+
+
+def unpacker(step: Pack, target: Target) -> Unpacker | None:
+    """The inverse of a step that packs each element of a buffer once."""
+    b, sizes, dtype = step.b, Sizes({}), step.out.dtype
+    axes = sorted(b.axes, key=lambda axis: -typical(axis[1]))
+    if b.offset != 0 or b.with_axes(axes).runs != [(b.buffer.size, 1)]:
+        return None
+    outer, inner, across, pitch, length = sizes.of(Strips.of(b, target))
+    shape, strides = sizes.of(b.shape), [stride * dtype.itemsize for stride in sizes.of(b.strides)]
+    middle = len(shape) // 2 + 1
+    depth, width = math.prod(shape[2:middle]), math.prod(shape[middle:])
+
+    def unpack(packed: Array, original: tuple[int, ...]) -> Array:
+        strips = packed.view(dtype).reshape(outer * inner, across, length // pitch, pitch)
+        rows = strips[:, :, :depth].swapaxes(1, 2).reshape(outer * inner, depth, across * pitch)
+        array = HOST.empty(original, dtype)
+        np.ndarray(shape, dtype, array, 0, strides)[...] = rows[..., :width].reshape(shape)
+        return array
+
+    return unpack
 
 
 class _Arguments(Record):

@@ -7,7 +7,7 @@ the declared shapes, which files often have wrong or not at all.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
@@ -23,7 +23,9 @@ MAX_NODES = 1_000_000
 MAX_FUNCTION_DEPTH = 100
 
 
-def checked(model: ModelProto, folder: str) -> tuple[ModelProto, dict[str, Array]]:
+def checked(
+    model: ModelProto, folder: str, held: Mapping[str, Array]
+) -> tuple[ModelProto, dict[str, Array]]:
     """A copy without the data of large tensors, and the values of the initializers that have a
     dtype of ours. `model` is used up."""
     opset, newest = graphs.opset_of(model), onnx.defs.onnx_opset_version()
@@ -35,7 +37,12 @@ def checked(model: ModelProto, folder: str) -> tuple[ModelProto, dict[str, Array
     if len({tensor.name for tensor in graph.initializer}) < len(graph.initializer):
         raise ValueError("two of its initializers have the same name")
     ours = [tensor for tensor in graph.initializer if tensor.data_type in DTYPES]
-    arrays = dict(zip((tensor.name for tensor in ours), read_tensors(ours, folder), strict=True))
+    unread = [tensor for tensor in ours if tensor.name not in held]
+    read = {
+        **held,
+        **dict(zip((t.name for t in unread), read_tensors(unread, folder), strict=True)),
+    }
+    arrays = {tensor.name: read[tensor.name] for tensor in ours}
     for tensor in ours:
         if tensor.external_data or _is_large_float(tensor):
             tensor.CopyFrom(

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -21,8 +20,9 @@ from graphdrop.base.file_kinds import ONNX, unreadable
 from graphdrop.base.memory import HOST
 from graphdrop.ir.types import SHORT_NAMES, Array, DType
 from graphdrop.onnx import graphs
-from graphdrop.onnx.standard import MAX_FILE_BYTES
+from graphdrop.onnx.splitting import contents
 
+MAX_AXES = 32
 MAX_WEIGHT_ELEMENTS = 1 << 32
 # What a model may take beyond its size on disk, by using the same data for several tensors.
 MAX_REPEATED_BYTES = 1 << 28
@@ -33,10 +33,15 @@ DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dt
 
 def read_model(path: str) -> ModelProto:
     """The model, with its external data still unread."""
-    if os.path.getsize(path) > MAX_FILE_BYTES:
-        raise FormatError(f"{path} is over 2 GiB, which no ONNX file can be")
+    with contents(path) as (_, data):
+        return parsed(data, path)
+
+
+def parsed(data: Any, path: str) -> ModelProto:
+    model = ModelProto()
     try:
-        model = _parsed(path)
+        with memoryview(data) as view:
+            model.ParseFromString(view)
     except DecodeError as error:
         raise unreadable(path, ONNX, error) from error
     if not (model.graph.output and model.opset_import):
@@ -44,14 +49,20 @@ def read_model(path: str) -> ModelProto:
     return model
 
 
-def _parsed(path: str) -> ModelProto:
-    model = ModelProto()
-    with open(path, "rb") as file:
-        if not os.path.getsize(path):  # An empty file, or a pipe, cannot be mapped.
-            model.ParseFromString(file.read())
-        else:
-            model.ParseFromString(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-    return model
+def held_values(model: ModelProto, held: Mapping[int, Array]) -> dict[str, Array]:
+    """By name, the values in the bytes that `split` held apart. What is no weight goes back."""
+    values = {}
+    for position, data in held.items():
+        tensor = model.graph.initializer[position]
+        dtype, is_outside = DTYPES.get(tensor.data_type), uses_external_data(tensor)
+        fits = dtype and min(tensor.dims, default=0) >= 0 and len(tensor.dims) <= MAX_AXES
+        fits = dtype and fits and math.prod(tensor.dims) * dtype.itemsize == data.nbytes
+        is_plain = not tensor.HasField("segment") and is_outside == bool(tensor.external_data)
+        if dtype and fits and is_plain and (is_outside or dtype.kind == "f"):
+            values[tensor.name] = data.view(dtype).reshape(tensor.dims)
+        elif not tensor.external_data:
+            tensor.raw_data = data.tobytes()
+    return values
 
 
 class Outline(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from graphdrop.onnx import graphs
 from graphdrop.onnx.importer.attention_masks import mask_values
 from graphdrop.onnx.importer.checking import checked
 from graphdrop.onnx.importer.evaluation import MAX_ELEMENTS, NotKnownError
-from graphdrop.onnx.importer.files import DTYPES, type_name
+from graphdrop.onnx.importer.files import DTYPES, MAX_AXES, type_name
 from graphdrop.onnx.importer.nodes import NodeReader, Operand, value_of
 from graphdrop.onnx.importer.opaque import Opaques
 from graphdrop.onnx.importer.operators.node import InvalidNodeError
@@ -32,7 +32,6 @@ from graphdrop.onnx.metadata import metadata_of, note_input_types
 from graphdrop.onnx.source import SOURCES, Recipe, Source
 from graphdrop.onnx.wire import file_size
 
-MAX_AXES = 32
 # What exporters call a size that they know nothing about, and so is not the same everywhere.
 _UNNAMED = ("", "?", "None", "-1")
 _NARROW_INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
@@ -40,13 +39,19 @@ _NARROW_INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, Tens
 _FAILURES = (ValueError, TypeError, ArithmeticError, LookupError)
 
 
-def to_program(model: ModelProto, source: str, folder: str = "", strict: bool = False) -> Program:
+def to_program(
+    model: ModelProto,
+    source: str,
+    folder: str = "",
+    strict: bool = False,
+    held: Mapping[str, Array] = {},
+) -> Program:
     """The program that `model` describes, which uses it up. Errors name `source`.
 
-    If `strict`, a node that cannot be read is an error.
+    If `strict`, a node that cannot be read is an error. Some initializers may be `held` apart.
     """
     with _blaming(source):
-        importer = _Importer(*checked(model, folder), source, strict)
+        importer = _Importer(*checked(model, folder, held), source, strict)
     for node in importer.graph.node:
         is_sealed = importer.seals(node)
         with importer.building(f"the {node.op_type} node {graphs.label(node)!r}", is_sealed):
@@ -217,7 +222,7 @@ class _Importer:
         for node in weights:
             node.ClearField("attribute")
         return Source(
-            graphs.copied(self.model) if weights else self.model,
+            self.model.SerializeToString(),
             nbytes,
             {name: array for name, array in bare.items() if name not in program.state},
             {name: Recipe.of(value) for name, value in program.variables.items()},

@@ -1,0 +1,38 @@
+"""Names a run by all that its lowering depends on, so that another process need not repeat it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from graphdrop.devices import cache
+from graphdrop.devices.memo import constants_of, remembered
+from graphdrop.ir.attributes import has_text_form
+from graphdrop.ir.definition import OpDef
+from graphdrop.ir.op import nested_ops
+from graphdrop.ir.printing import format_declaration, format_op
+from graphdrop.ir.program import Program
+from graphdrop.ir.registry import is_built_in
+from graphdrop.ir.variable import Variable
+from graphdrop.transforms.lowering import Lowered, lower
+
+# A shorter program is planned about as soon as its plan is found.
+_FEWEST_OPS = 8
+
+
+def remembered_lowering(
+    program: Program, fetches: Sequence[Variable], whole: Collection[OpDef]
+) -> Lowered:
+    """`lower`, with a `key` unless the text form leaves something out, as a user's formula."""
+    ops = list(nested_ops(program.ops))
+    is_told = (is_built_in(op.definition) and (op.body or has_text_form(op.attrs)) for op in ops)
+    if len(ops) < _FEWEST_OPS or not all(is_told):
+        return lower(program, fetches, whole=whole)
+    key = cache.key_of(
+        repr((program.is_test, [x.name for x in fetches], whole)),
+        *(f"{format_declaration(x)} {x.location!r}" for x in program.declarations),
+        *(f"{format_op(op, arrays={})} {op.origin}" for op in ops),
+    )
+    outside = [*ops, *constants_of(program.ops)]
+    lowered = remembered(["lowered", key], lambda: lower(program, fetches, whole=whole), outside)
+    object.__setattr__(lowered, "key", key)
+    return lowered
