@@ -6,8 +6,8 @@ import copyreg
 import hashlib
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -18,9 +18,8 @@ import safetensors
 from graphdrop.base.arguments import checked_integer
 from graphdrop.base.errors import FormatError
 from graphdrop.base.file_kinds import SAFETENSORS, unreadable
-from graphdrop.base.files import PathLike, write_atomically
+from graphdrop.base.files import PathLike, read_into, write_atomically
 from graphdrop.base.memory import HOST
-from graphdrop.base.files import read_into
 from graphdrop.devices.memo import remembered
 from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.parsing import read_program
@@ -228,7 +227,9 @@ def _check_version(path: str, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Array], fill: _Fill | None = None) -> str:
+def _checksum(
+    metadata: Mapping[str, str], tensors: Mapping[str, Array], fill: _Fill | None = None
+) -> str:
     """Given what will `fill` the tensors, another thread hashes each while the next is read."""
     types = {key: str(type_of(array)) for key, array in tensors.items()}
     digest = hashlib.sha256(json.dumps([metadata, types], sort_keys=True).encode())

@@ -8,7 +8,6 @@ import os
 import zlib
 from typing import NamedTuple
 
-
 from graphdrop.base.errors import import_extra
 from graphdrop.devices.memo import remembered, version_of
 from graphdrop.ir.program import Program

@@ -21,8 +21,7 @@ from graphdrop.devices.cpu.emit import Pointer, Value
 from graphdrop.devices.cpu.panels import Matrices, PackArguments, SpanWords
 from graphdrop.devices.cpu.target import Target
 from graphdrop.devices.weights import Unpacker
-from graphdrop.ir.sizes import Dim, Sizes, ceil_divide, minimum, product
-from graphdrop.ir.sizes import typical
+from graphdrop.ir.sizes import Dim, Sizes, ceil_divide, minimum, product, typical
 from graphdrop.ir.types import INT64, Array, DType
 
 _ROWS_AT_ONCE = 256

@@ -15,7 +15,6 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from graphdrop.base.errors import FormatError
 from graphdrop.base.file_kinds import ONNX, unreadable
 from graphdrop.base.memory import HOST
 from graphdrop.ir.types import SHORT_NAMES, Array, DType
