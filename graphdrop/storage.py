@@ -38,7 +38,7 @@ _ESCAPE = "#state:"
 _NOTE = "#note:"
 _DTYPES = {dtype: name.upper() for dtype, name in SHORT_NAMES.items()} | {np.dtype(np.uint8): "U8"}
 _BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
-_BYTES_WORTH_A_THREAD = 1 << 22
+_BYTES_WORTH_A_THREAD, _OPS_WORTH_REMEMBERING = 1 << 22, 16
 
 # Reads the tensor with this key from the file, and gives it.
 _Fill: TypeAlias = Callable[[str], Array]
@@ -164,6 +164,7 @@ def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -
         ["program", metadata["sha256"], source],
         lambda: read_program(metadata.get("program", ""), source, state, tensors, built_ins),
         outside=[tensors[key] for key in sorted(tensors)],
+        is_kept=lambda program: len(program.ops) >= _OPS_WORTH_REMEMBERING,
     )
     notes = (key for key in tensors if key.startswith(_NOTE))
     extras(program.state).notes = {key.removeprefix(_NOTE): tensors[key].copy() for key in notes}

@@ -23,7 +23,7 @@ from graphdrop.compiler.plan import Plan, make_plan
 from graphdrop.compiler.steps import Pack, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.interpreter import Interpreter
-from graphdrop.devices.memo import constants_of, remembered
+from graphdrop.devices.memo import constants_of, remembered, token
 from graphdrop.devices.weights import Unpacker, Weights
 from graphdrop.ir.op import needed_ops, nested_ops
 from graphdrop.ir.program import Run
@@ -79,16 +79,15 @@ class CompiledPlan(ABC):
         self, lowered: Lowered, memory: Memory, abilities: Abilities, device_key: str = ""
     ) -> None:
         """Given a `device_key`, which must tell its `abilities`, the plan is kept on disk."""
-        self._key = (lowered.key, device_key) if lowered.key and device_key else ()
+        is_kept = bool(lowered.key and device_key)
 
-        def planned() -> tuple[Plan, dict[Buffer, bytes]]:
+        def planned() -> tuple[Plan, dict[Buffer, bytes], str]:
             plan = make_plan(lowered, abilities)
-            return plan, recipes(plan.setup)
+            return plan, recipes(plan.setup), token() if is_kept else ""
 
-        self.plan, digests = (
-            remembered(["plan", *self._key], planned, constants_of(lowered.ops))
-            if self._key
-            else planned()
+        key = ["plan", lowered.key, device_key]
+        self.plan, digests, self._key = (
+            remembered(key, planned, constants_of(lowered.ops)) if is_kept else planned()
         )
         self.places = {buffer: place for place, buffer in enumerate(self.plan.buffers)}
         self._lowered, self.declined = lowered, lowered.declined

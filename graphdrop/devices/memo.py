@@ -12,6 +12,7 @@ import importlib
 import io
 import os
 import pickle
+import secrets
 import sys
 import time
 import weakref
@@ -36,8 +37,6 @@ from graphdrop.transforms.lowering import Expansion
 
 T = TypeVar("T")
 
-# What took less of the processor's time is not worth a file.
-LEAST_SECONDS = 0.01
 _MOST_BYTES = 32 << 20
 _IMPORTED_AT = time.time_ns()
 
@@ -46,12 +45,11 @@ def remembered(
     key: Sequence[str],
     build: Callable[[], T],
     outside: Sequence[object] = (),
-    is_complete: Callable[[T], bool] = lambda value: True,
+    is_kept: Callable[[T], bool] = lambda value: True,
 ) -> T:
     """What an earlier `build` gave under `key`, which must tell all that it depends on.
 
     The objects `outside`, and other views of the arrays among them, are stored as their positions.
-    A result is kept only if `is_complete` finds that the key did tell all.
     """
     if not (release := _release()):
         return build()
@@ -59,15 +57,18 @@ def remembered(
     if (stored := cache.read(name)) is not None:
         found: T = _Unpickler(zlib.decompress(stored), outside).load()
         return found
-    start = time.thread_time()
-    value = build()
-    if time.thread_time() - start >= LEAST_SECONDS and is_complete(value):
+    if is_kept(value := build()):
         try:
             _Pickler(file := _BoundedFile(), outside).dump(value)
         except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
             return value  # It holds a function or an op of the user's, or is too large.
         cache.write(name, zlib.compress(file.getbuffer(), 1))
     return value
+
+
+def token() -> str:
+    """Stored in an entry, it is the key of others that refer to that one's parts by position."""
+    return secrets.token_hex(16)
 
 
 def constants_of(ops: Sequence[Op]) -> list[Array]:

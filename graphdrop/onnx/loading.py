@@ -32,7 +32,7 @@ def load_file(path: str) -> Program:
         [*key, version_of(package.origin)],  # type: ignore[union-attr, arg-type]
         lambda: _imported(parts, path),
         outside=list(parts.held.values()),
-        is_complete=lambda imported: imported.is_whole,
+        is_kept=lambda imported: imported.is_whole,
     )
     if program.seed:  # It is 0 for a file with seeds of its own.
         program.seed = Program().seed

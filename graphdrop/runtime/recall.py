@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from graphdrop.devices import cache
-from graphdrop.devices.memo import constants_of, remembered
+from graphdrop.devices.memo import constants_of, remembered, token
 from graphdrop.ir.attributes import has_text_form
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import nested_ops
@@ -16,7 +16,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.transforms.lowering import Lowered, lower
 
 # A shorter program is planned about as soon as its plan is found.
-_FEWEST_OPS = 8
+_FEWEST_OPS, _FEWEST_PRIMITIVES = 8, 100
 
 
 def remembered_lowering(
@@ -32,7 +32,12 @@ def remembered_lowering(
         *(f"{format_declaration(x)} {x.location!r}" for x in program.declarations),
         *(f"{format_op(op, arrays={})} {op.origin}" for op in ops),
     )
+
+    def keyed() -> Lowered:
+        lowered = lower(program, fetches, whole=whole)
+        if len(lowered.ops) >= _FEWEST_PRIMITIVES:
+            object.__setattr__(lowered, "key", token())
+        return lowered
+
     outside = [*ops, *constants_of(program.ops)]
-    lowered = remembered(["lowered", key], lambda: lower(program, fetches, whole=whole), outside)
-    object.__setattr__(lowered, "key", key)
-    return lowered
+    return remembered(["lowered", key], keyed, outside, is_kept=lambda lowered: bool(lowered.key))

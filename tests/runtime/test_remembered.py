@@ -19,9 +19,9 @@ FEED = {"ids": np.arange(12).reshape(3, 4)}
 
 
 @pytest.fixture(autouse=True)
-def keeps_everything(monkeypatch, tmp_path_factory):
-    monkeypatch.setattr(memo, "LEAST_SECONDS", 0)
-    monkeypatch.setattr(memo, "_release", lambda: tmp_path_factory.getbasetemp().name)
+def keeps_small_plans(monkeypatch):
+    monkeypatch.setattr(recall, "_FEWEST_PRIMITIVES", 0)
+    monkeypatch.setattr(memo, "_release", lambda: "one that no edit ends")
 
 
 @pytest.fixture

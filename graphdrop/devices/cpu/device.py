@@ -16,7 +16,6 @@ from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.epilogues import plain_epilogue
-from graphdrop.compiler.steps import Guard, Kernel, Loop, Mask, MatMul, Opaque, Pack, Step, TopK
 from graphdrop.compiler.steps import (
     Guard,
     Kernel,
@@ -131,7 +130,7 @@ class CpuPlan(CompiledPlan):
         if self._key and not self._code:
             every = nested_steps(self.plan.setup + self.plan.steps)
             steps = [step for step in every if not isinstance(step, Guard | Loop)]
-            key = ["calls", *self._key, repr((self._device.threads, sorted(sizes.symbols.items())))]
+            key = ["calls", self._key, repr((self._device.threads, sorted(sizes.symbols.items())))]
             calls = remembered(key, lambda: [self.call(s, sizes) for s in steps], [*self.places])
             self._ahead.update(zip(((step, sizes) for step in steps), calls, strict=True))
         return super()._bind(sizes)
