@@ -12,11 +12,14 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphdrop.base.interruptions import NativeCall, in_one_go
 from graphdrop.base.memory import HOST
+from graphdrop.compiler.steps import Cursor
+from graphdrop.compiler.views import Buffer
+from graphdrop.ir.sizes import Dim, Sizes
 from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.calling import SCRATCH_BYTES
 from graphdrop.devices.cpu.emit import UINT8, Cell, Function, Pointer, Value
@@ -38,19 +41,11 @@ FUNCTION, ARGUMENTS, ITEMS, ITEMS_PER_TASK = range(4)
 STEP_COLUMNS = 4
 # What stands for the function in the other steps. A guard's one argument is its buffer's place.
 # A loop's steps, whose number is `ITEMS`, lie between a `FIRST_TURN` and a `NEXT_TURN`. Those
-# share their arguments: the turn, the number of turns and of cursors, and then each cursor's.
+# share their arguments, which are the `loop_words`.
 GUARD, FIRST_TURN, NEXT_TURN = range(3)
 
 
-class CursorWords(NamedTuple):
-    """The address at the place `row` is that at `base`, plus `first + (turn & mask) * step`."""
-
-    row: int
-    base: int
-    first: int
-    step: int
-    mask: int
-
+_CURSOR_WORDS = 5
 
 # The words of a pool. `UNCLAIMED` holds the first task left and, above it, the end of those left.
 # The two counters have a cache line each.
@@ -166,7 +161,7 @@ def _runner_source(target: Target) -> str:
             passed.value = code.pointer((table + arguments.load()).load(), UINT8).load().differs(0)
         with code.when(~is_call & function.differs(GUARD)):
             is_first = function.equals(FIRST_TURN)
-            goes_on = _turn(code, arguments, table, is_first)
+            goes_on = next_turn(code, arguments, table, is_first)
             index.value += is_first.select(
                 goes_on.select(0, items + 1), goes_on.select(-(items + 1), 0)
             )
@@ -176,16 +171,30 @@ def _runner_source(target: Target) -> str:
     return str(code)
 
 
-def _turn(code: Function, arguments: Pointer, table: Pointer, is_first: Value) -> Value:
+def loop_words(
+    length: Dim, cursors: Sequence[Cursor], places: Mapping[Buffer, int], sizes: Sizes
+) -> list[int]:
+    """A loop's arguments: the turn, the numbers of turns and of cursors, and then each cursor."""
+    words = [0, sizes[length], len(cursors)]
+    for row, base, first, step, alternates in cursors:
+        words += [places[row], places[base], sizes[first], sizes[step], 1 if alternates else -1]
+    return words
+
+
+def loop_word_count(words: Pointer) -> Value:
+    count: Value = (words + 2).load() * _CURSOR_WORDS + 3
+    return count
+
+
+def next_turn(code: Function, words: Pointer, table: Pointer, is_first: Value) -> Value:
     """Count a loop's turn and move its cursors. Gives whether there is such a turn."""
-    turn, words = is_first.select(0, arguments.load() + 1), len(CursorWords._fields)
-    arguments.store(turn)
-    with code.loop(0, (arguments + 2).load()) as cursor:
-        row, base, first, step, mask = (
-            (arguments + (cursor * words + 3 + i)).load() for i in range(words)
-        )
+    turn = is_first.select(0, words.load() + 1)
+    words.store(turn)
+    with code.loop(3, loop_word_count(words), _CURSOR_WORDS) as at:
+        row, base, first, step, mask = ((words + (at + i)).load() for i in range(_CURSOR_WORDS))
         (table + row).store((table + base).load() + first + (turn & mask) * step)
-    return turn < (arguments + 1).load()
+    goes_on: Value = turn < (words + 1).load()
+    return goes_on
 
 
 def _helper_source(target: Target) -> str:
