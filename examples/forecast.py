@@ -70,7 +70,7 @@ def main():
         errors = []
         for seed in range(options.seeds):
             program = build(seed, rates)
-            gd.fit(exe, program, train, epochs=options.epochs, batch_size=32, verbose=False)
+            gd.fit(exe, program, train, epochs=options.epochs, batch_size=32, progress=False)
             model = exe.compile(gd.optimize_for_inference(program, ["forecast"]))
             errors.append([error(*model(data["past"]), data) for data in (train, test)])
         (_, tested), spread = np.transpose(errors), np.std(errors, axis=0)[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -96,10 +96,7 @@ def lower(
     results = [values[fetch] for fetch in fetches]
     # A gradient that repeats a forward op does not repeat its write.
     assigns = [op for op in graph.ops if op.writes and update and op.role != "backward"]
-    needed = pruned(graph.ops, results, set(assigns))
-    for op in (op for op in needed if op.definition is ops.loop):
-        for y in op.outputs:
-            y.producer = op
+    needed = graph.prune(results, set(assigns))
     work = [op for op in needed if op.definition is not ops.assign] + assigns
     read = {*results, *(x for op in work for x in op.inputs)}
     declared = [
@@ -185,6 +182,13 @@ class Expansion(Graph):
                 results = definition.expand(inputs, attrs)
             self.built[key] = results
         return self.built[key]
+
+    def prune(self, wanted: Sequence[Variable], roots: Container[Op]) -> list[Op]:
+        """Keep only the ops behind these, with each loop cut down to what is needed of it."""
+        needed, self._ops = pruned(self._ops, wanted, roots), []
+        for op in needed:
+            self.enter_op(op)
+        return needed
 
     def _for_a_turn(self) -> tuple[Expansion, Variable]:
         """A graph for a loop's body, and the input that is the seed there."""

@@ -88,8 +88,24 @@ def composed(dtype):
     return labelled(4)
 
 
+def recurrent(dtype):
+    """All five dropouts, and a loop of one's own with masks and weights inside."""
+    x = gd.data("x", [None, None, 3], dtype)
+    rates = {"dropout_prob": 0.1, "input_dropout": 0.2, "recurrent_dropout": 0.3}
+    rates |= {"weight_dropout": 0.2, "zoneout": 0.1}
+    lengths = layers.argmax(x[..., 0], axis=1)
+    y, (hidden, _) = layers.lstm(x, 4, num_layers=2, sequence_length=lengths, **rates)
+
+    def turn(h, row):
+        h = layers.fc(layers.dropout(h, 0.2), 4) + layers.gaussian_dropout(row, 0.3)
+        return layers.tanh(h), None
+
+    classified(layers.scan(turn, hidden[-1], layers.transpose(y, [1, 0, 2]))[0], SGD(0.1))
+    return labelled(5, 3)
+
+
 MODELS = {
-    model.__name__: model for model in (cnn, noisy, transformer, extremes, penalized, composed)
+    model.__name__: model for model in (cnn, noisy, transformer, extremes, penalized, composed, recurrent)
 }
 
 
