@@ -94,13 +94,13 @@ def recurrent(dtype):
     rates = {"dropout_prob": 0.1, "input_dropout": 0.2, "recurrent_dropout": 0.3}
     rates |= {"weight_dropout": 0.2, "zoneout": 0.1}
     lengths = layers.argmax(x[..., 0], axis=1)
-    y, (hidden, _) = layers.lstm(x, 4, num_layers=2, sequence_length=lengths, **rates)
+    y, (hidden, cell) = layers.lstm(x, 4, num_layers=2, sequence_length=lengths, **rates)
 
     def turn(h, row):
         h = layers.fc(layers.dropout(h, 0.2), 4) + layers.gaussian_dropout(row, 0.3)
         return layers.tanh(h), None
 
-    classified(layers.scan(turn, hidden[-1], layers.transpose(y, [1, 0, 2]))[0], SGD(0.1))
+    classified(layers.scan(turn, hidden[-1] + cell[0], layers.transpose(y, [1, 0, 2]))[0], SGD(0.1))
     return labelled(5, 3)
 
 
