@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from benchmarks import floors
 from benchmarks.measure import LATE_STEP, in_new_process, measured
+from benchmarks.models import Lstm
 from benchmarks.report import HEADER, Row, draw_chart, duration, megabytes
 from benchmarks.workloads import HEADLINE, WIDE, WORKLOADS
 from graphdrop.devices.cpu.target import host_target
@@ -23,6 +24,8 @@ def peers_of(name):
     if work.kind in ("inference", "monte_carlo", "imported", "opening"):
         return ["ONNX Runtime"]
     if work.kind in ("fitting", "saving", "loading") or work.variant != "plain":
+        return ["PyTorch"]
+    if isinstance(work.model, Lstm):  # Its fused layer is faster than any peer's loop.
         return ["PyTorch"]
     if name in WIDE:  # JAX would compile again for each length.
         return ["PyTorch"] if work.inputs > 4 else ["PyTorch", "JAX"]

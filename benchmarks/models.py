@@ -84,6 +84,33 @@ class Cnn:
         return 26 * 26 * 9 * 32, (24 * 24 * 288 * 64 + 9216 * 128 * (1 - rate / 2)) / 2
 
 
+@dataclass(frozen=True)
+class Lstm:
+    """Two layers, and a classifier of the last step. Each library uses its own LSTM layer."""
+
+    steps: int
+    features: int
+    width: int
+
+    def shapes(self):
+        gates, inputs = 4 * self.width, (self.features, self.width)
+        matrices = {f"ih_l{i}": (n, gates) for i, n in enumerate(inputs)}
+        matrices |= {f"hh_l{i}": (self.width, gates) for i in range(2)}
+        return _layers({**matrices, "out": (self.width, 10)})
+
+    def batch(self, rng, size, turn):
+        x = rng.standard_normal((size, self.steps, self.features), "float32")
+        return x, rng.integers(0, 10, size)
+
+    def logits(self, f, w, x, rate):
+        layer = {name: arrays for name, arrays in w.items() if name != "out"}
+        return f.linear(f.last_of_lstm(x, layer, rate), *w["out"])
+
+    def terms(self, rate):
+        per_input = self.steps * 4 * self.width
+        return per_input * self.features, per_input * 3 * self.width
+
+
 def _layers(weights):
     """Each weight's shape, with its bias's."""
     return {name: [s, s[:1] if len(s) == 4 else s[-1:]] for name, s in weights.items()}

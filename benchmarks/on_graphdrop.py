@@ -33,6 +33,15 @@ def layer_norm(x, scale, bias):
     return ops.layer_norm(x, scale, bias, begin_norm_axis=-1)
 
 
+def last_of_lstm(x, weights, rate):
+    """The layer makes its own weights, which then take the values of those given."""
+    state, size = x.program.state, weights["hh_l0"][0].shape[0]
+    _, (hidden, _) = layers.lstm(x, size, num_layers=2, recurrent_dropout=rate, name="lstm")
+    for name, (w, b) in weights.items():
+        state[f"lstm.weight_{name}"], state[f"lstm.bias_{name}"] = state[w.name].T, state[b.name]
+    return hidden[-1]
+
+
 def images(x):
     return x
 

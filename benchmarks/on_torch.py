@@ -27,6 +27,13 @@ def layer_norm(x, scale, bias):
     return functional.layer_norm(x, scale.shape, scale, bias)
 
 
+def last_of_lstm(x, weights, rate):
+    """What `nn.LSTM` calls. It has no recurrent dropout."""
+    flat = [weights[f"{side}_l{i}"][j] for i in (0, 1) for j in (0, 1) for side in ("ih", "hh")]
+    zeros = x.new_zeros(2, len(x), flat[1].shape[1])
+    return torch.lstm(x, (zeros, zeros), flat, True, 2, 0.0, True, False, True)[1][-1]
+
+
 def images(x):
     return x
 

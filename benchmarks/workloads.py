@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchmarks.models import Cnn, Mlp, Transformer
+from benchmarks.models import Cnn, Lstm, Mlp, Transformer
 
 LEARNING_RATE = 1e-3
 FIT_BATCH = 32
@@ -23,7 +23,7 @@ class Workload:
     rate: float = 0.0
     # The shape of the arrays or, for a model, of the batch.
     shape: tuple[int, ...] = ()
-    model: Mlp | Transformer | Cnn | str | None = None
+    model: Mlp | Transformer | Cnn | Lstm | str | None = None
     dtype: str = "float32"
     # For the kind "dropout": which member of the family, and how its input is laid out.
     variant: str = "plain"
@@ -78,6 +78,12 @@ def _dropout(title, target, shape, **options):
 
 SMALL, LARGE = Mlp((64, 128, 128, 10)), Mlp((784, 1024, 1024, 1024, 10))
 ODD = Mlp((333, 1000, 333, 7))
+# With recurrent dropout, beside `nn.LSTM`, which has none.
+LSTMS = [
+    ("small", 3, 32, Lstm(50, 8, 64)),
+    ("medium", 1.6, 20, Lstm(35, 200, 200)),
+    ("large", 1.4, 20, Lstm(70, 400, 650)),
+]
 
 HEADLINE = {
     "dropout-small": _dropout("dropout of 2¹⁶,", 10, (1 << 16,)),
@@ -89,6 +95,18 @@ HEADLINE = {
     "mlp-large": _training("large MLP, batch 100", 2, 0.5, 100, LARGE),
     "transformer": _training("transformer, 16 x 128 tokens", 2.5, 0.1, 16, Transformer()),
     "cnn": _training("CNN, batch 64", 2, 0.5, 64, Cnn()),
+    **{
+        f"lstm-{name}": _training(
+            f"two LSTM layers of {model.width}, {batch} x {model.steps}", target, 0.25, batch, model
+        )
+        for name, target, batch, model in LSTMS
+    },
+    **{
+        f"infer-lstm-{name}": _inference(
+            f"two LSTM layers of {model.width}, {model.steps} steps", 1.3, 1, model
+        )
+        for name, _, _, model in LSTMS
+    },
     "monte-carlo": Workload(
         "Monte Carlo, 100 samples of one row, large MLP", "monte_carlo", 2.5, 0.5, (100,), LARGE
     ),

@@ -74,7 +74,9 @@ def main():
             model = exe.compile(gd.optimize_for_inference(program, ["forecast"]))
             errors.append([error(*model(data["past"]), data) for data in (train, test)])
         (_, tested), spread = np.transpose(errors), np.std(errors, axis=0)[1]
-        print(f"{title:16} test {tested.mean():.3f} ± {spread:.3f}, training {np.mean(errors, 0)[0]:.3f}")
+        print(
+            f"{title:16} test {tested.mean():.3f} ± {spread:.3f}, training {np.mean(errors, 0)[0]:.3f}"
+        )
 
     found = gd.mc_predict(exe, program, {"past": test["past"]}, "forecast", SAMPLES)
     inside = np.mean(np.abs(test["next"] - found.mean) < 2 * found.std)

@@ -58,7 +58,9 @@ def lstm(
 
     def step(projected: Variable, entering: Variable, states: Values) -> Values:
         # Added gate by gate, the sums fuse with the rest of the cell.
-        parts = zip(gates(projected, 4), gates(dot(entering, transposed(weight_hh)), 4), strict=True)
+        parts = zip(
+            gates(projected, 4), gates(dot(entering, transposed(weight_hh)), 4), strict=True
+        )
         i, f, g, o = (a + b for a, b in parts)
         new = sigmoid(f) * states[1] + sigmoid(i) * tanh(g)
         return sigmoid(o) * tanh(new), new

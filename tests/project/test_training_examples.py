@@ -36,6 +36,14 @@ def test_the_cnn_learns_and_folds(digits, tmp_path):
     assert (tmp_path / "out" / "cnn.png").exists()
 
 
+def test_the_forecaster_beats_the_last_value(tmp_path):
+    output = run_example("forecast.py", "--epochs=8", "--seeds=1", folder=tmp_path)
+    last, *models = map(float, re.findall(r"test ([\d.]+)", output))
+    assert len(models) == 4
+    assert min(models) < last
+    assert (tmp_path / "out" / "forecast.png").exists()
+
+
 def test_the_transformer_learns_more_than_letter_frequencies(tmp_path):
     output = run_example("transformer.py", "--epochs=3", "--length=40000", folder=tmp_path)
     # English letters cost over 4 bits each, if their neighbours are ignored.

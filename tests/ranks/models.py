@@ -105,7 +105,8 @@ def recurrent(dtype):
 
 
 MODELS = {
-    model.__name__: model for model in (cnn, noisy, transformer, extremes, penalized, composed, recurrent)
+    model.__name__: model
+    for model in (cnn, noisy, transformer, extremes, penalized, composed, recurrent)
 }
 
 

@@ -19,11 +19,11 @@ from graphdrop.base.interruptions import NativeCall, in_one_go
 from graphdrop.base.memory import HOST
 from graphdrop.compiler.steps import Cursor
 from graphdrop.compiler.views import Buffer
-from graphdrop.ir.sizes import Dim, Sizes
 from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.calling import SCRATCH_BYTES
 from graphdrop.devices.cpu.emit import UINT8, Cell, Function, Pointer, Value
 from graphdrop.devices.cpu.target import Target, host_target
+from graphdrop.ir.sizes import Dim, Sizes
 from graphdrop.ir.types import BOOL, INT32, INT64, Array
 
 

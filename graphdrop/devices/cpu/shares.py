@@ -89,6 +89,8 @@ def _source() -> str:
             with code.loop(0, steps) as step:
                 function, items, start = ((rows + (step * 3 + i)).load() for i in range(3))
                 entry, zero = code.pointer(function, INT64).name, code.value(0, INT64)
-                code.write(f"call void {entry}(ptr %scratch, {own + start}, {table}, {zero}, {items})")
+                code.write(
+                    f"call void {entry}(ptr %scratch, {own + start}, {table}, {zero}, {items})"
+                )
             goes_on.value = runtime.next_turn(code, loop, table, code.value(False, BOOL))
     return str(code)
