@@ -45,7 +45,7 @@ _DROPOUT = replace(
 ROWS = {
     "dropout": (_DROPOUT, {(COPY,): 0.9}),
     "block": (HEADLINE["block"], {PEERS: 1}),
-    "mlp-small": (HEADLINE["mlp-small"], {PEERS: 3}),
+    **{name: (HEADLINE[name], {PEERS: 3}) for name in ("mlp-small", "lstm-small")},
     **{name: (HEADLINE[name], {PEERS: 1.2}) for name in ("mlp-large", "transformer", "cnn")},
 }
 

@@ -1,6 +1,6 @@
 """Forecasts an EEG with two LSTM layers, under three ways of using dropout, and plots a band.
 
-python examples/forecast.py [--seeds 3] [--epochs 150] [--out out/forecast.png]
+python examples/forecast.py [--seeds 3] [--epochs 40] [--out out/forecast.png]
 
 The recording is the one among Matplotlib's sample data: 800 steps of 4 channels. That is little
 for 52,000 weights, so the network overfits unless something stops it.
@@ -38,7 +38,7 @@ def build(seed, rates):
     with gd.program_guard(gd.Program(seed=seed)) as program:
         past, target = gd.data("past", [None, None, 4]), gd.data("next", [None, 4])
         _, (hidden, _) = layers.lstm(past, 64, num_layers=2, **rates)
-        forecast = layers.fc(hidden[-1], 4, name="forecast")
+        forecast = layers.add(past[:, -1], layers.fc(hidden[-1], 4), name="forecast")
         gd.optimizer.Adam(3e-3).minimize(layers.mean(layers.square_error_cost(forecast, target)))
     return program
 
@@ -57,7 +57,7 @@ def plot(truth, mean, std):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=150)
+    parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("out/forecast.png"))
     options = parser.parse_args()
     (train, test), exe = windows(), gd.Executor()
@@ -73,10 +73,8 @@ def main():
             gd.fit(exe, program, train, epochs=options.epochs, batch_size=32, progress=False)
             model = exe.compile(gd.optimize_for_inference(program, ["forecast"]))
             errors.append([error(*model(data["past"]), data) for data in (train, test)])
-        (_, tested), spread = np.transpose(errors), np.std(errors, axis=0)[1]
-        print(
-            f"{title:16} test {tested.mean():.3f} ± {spread:.3f}, training {np.mean(errors, 0)[0]:.3f}"
-        )
+        (trained, tested), (_, spread) = np.mean(errors, axis=0), np.std(errors, axis=0)
+        print(f"{title:16} test {tested:.3f} ± {spread:.3f}, training {trained:.3f}")
 
     found = gd.mc_predict(exe, program, {"past": test["past"]}, "forecast", SAMPLES)
     inside = np.mean(np.abs(test["next"] - found.mean) < 2 * found.std)

@@ -11,6 +11,7 @@ from support import reference_mask
 
 import graphdrop as gd
 from graphdrop import layers, ops, passes
+from graphdrop.compiler.row_splitting import split_rows
 from graphdrop.compiler.steps import Loop, MatMul
 from graphdrop.ir.op import nested_ops
 from graphdrop.rewrite import rule
@@ -368,3 +369,45 @@ HEAD = "input %x: f32[t]\n%y = scan(%x, length=t, slices=1) {\n"
 def test_bad_text_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
         gd.parse(text)
+
+
+def rows_apart(h, x, w):
+    return layers.tanh(h @ w + x)
+
+
+def rows_swapped(h, x, w):
+    return layers.tanh(h[::-1] @ w + x)
+
+
+def rows_shifted(h, x, w):
+    return layers.tanh(layers.concat([h[1:], h[:1]]) @ w + x)
+
+
+def rows_as_columns(h, x, w):
+    return layers.tanh(h @ w + x + h.T)
+
+
+def rows_numbered(h, x, w):
+    return layers.tanh(h @ w + x * layers.arange(64)[:, None].astype("float32"))
+
+
+def first_row_for_all(h, x, w):
+    return layers.tanh(h @ w + x * h[:1])
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [rows_apart, rows_swapped, rows_shifted, rows_as_columns, rows_numbered, first_row_for_all],
+)
+def test_threads_take_their_own_rows_only_where_no_row_meets_another(program, turn):
+    xs, w = gd.data("xs", [None, 64, 64]), gd.data("w", [64, 64])
+    _, ys = layers.scan(lambda h, x: (turn(h, layers.dropout(x, 0.5), w),) * 2, xs[0], xs)
+    fetches = [ys, *gd.gradients(ys, [xs, w])]
+    loops = [step for step in plan_of(program, fetches).steps if isinstance(step, Loop)]
+    assert (split_rows(loops[0]) is not None) == (turn in (rows_apart, rows_numbered))
+    rng, live, runs = np.random.default_rng(0), program.clone(keep_dropout=True), []
+    feed = {"xs": rng.normal(size=(20, 64, 64)), "w": rng.normal(0, 0.1, (64, 64))}
+    for threads in (1, 3):
+        live.draws = 0
+        runs.append(gd.Executor(threads=threads).run(live, feed, fetches))
+    np.testing.assert_equal(*runs)

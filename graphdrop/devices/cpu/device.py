@@ -16,6 +16,7 @@ from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.epilogues import plain_epilogue
+from graphdrop.compiler.row_splitting import split_rows
 from graphdrop.compiler.steps import (
     Guard,
     Kernel,
@@ -39,6 +40,7 @@ from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.packed import pack_call, packed_size, unpacker
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
+from graphdrop.devices.cpu.shares import share_count, shares_call
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.cpu.topk import topk_call
 from graphdrop.devices.cpu.winograd import image_of, winograd_call
@@ -87,13 +89,14 @@ class CpuPlan(CompiledPlan):
         self._device = device
         self._fused: dict[Hashable, FusedKernel] = {}
         self._epilogues: dict[Hashable, Epilogue] = {}
+        self._split_rows = functools.cache(split_rows)
         self._code: dict[str, jit.Code] = {}
         # The calls that were worked out ahead, until `_prepare` takes them.
         self._ahead: dict[tuple[Step, Sizes], Call] = {}
 
-    def call(self, step: Step, sizes: Sizes) -> Call:
+    def call(self, step: Step, sizes: Sizes, threads: int | None = None) -> Call:
         if isinstance(step, MatMul):
-            return self._product_call(step, sizes)
+            return self._product_call(step, sizes, threads or self._device.threads)
         if isinstance(step, Pack):
             return pack_call(step, self._device.target, sizes)
         if isinstance(step, Mask):
@@ -107,8 +110,8 @@ class CpuPlan(CompiledPlan):
             self._fused[pattern] = FusedKernel(step, self._device.target)
         return self._fused[pattern].call(step.buffers, sizes)
 
-    def _product_call(self, step: MatMul, sizes: Sizes) -> Call:
-        target, threads, image = self._device.target, self._device.threads, image_of(step, sizes)
+    def _product_call(self, step: MatMul, sizes: Sizes, threads: int) -> Call:
+        target, image = self._device.target, image_of(step, sizes)
         words: list[Argument] = [0]
         if kernel := step.epilogue or (image and plain_epilogue(step)):
             epilogue = self._epilogues.setdefault(kernel.pattern, Epilogue(kernel, target))
@@ -151,19 +154,15 @@ class CpuPlan(CompiledPlan):
             rows.append([runtime.GUARD, start, 0, 1])
             arguments.append(self.places[step.is_valid])
             return 0
-        if isinstance(step, Loop):
-            arguments += [0, sizes[step.length], len(step.cursors)]
-            for row, base, first, stride, alternates in step.cursors:
-                places = self.places[row], self.places[base]
-                arguments += runtime.CursorWords(
-                    *places, sizes[first], sizes[stride], 1 if alternates else -1
-                )
+        call = self._in_shares(step, sizes) if isinstance(step, Loop) else None
+        if isinstance(step, Loop) and not call:
+            arguments += runtime.loop_words(step.length, step.cursors, self.places, sizes)
             inner = list[list[int]]()
             work = sum(self._add(each, sizes, inner, arguments) for each in step.steps)
             rows += [[runtime.FIRST_TURN, start, len(inner), 1], *inner]
             rows.append([runtime.NEXT_TURN, start, len(inner), 1])
             return work * sizes[step.length]
-        call = self._ahead.pop((step, sizes), None)
+        call = call or self._ahead.pop((step, sizes), None)
         source, values, items, work = call or self.call(step, sizes)
         tasks = self._device.threads * _TASKS_PER_THREAD
         per_task = max(-(-WORK_PER_TASK // work), items // tasks)
@@ -171,6 +170,16 @@ class CpuPlan(CompiledPlan):
         rows.append([self._number(source), start, items, per_task])
         arguments += map(self._number, values)
         return items * work * (items > per_task and items * work >= _WORK_WORTH_THREADS)
+
+    def _in_shares(self, loop: Loop, sizes: Sizes) -> Call | None:
+        threads = self._device.threads
+        if threads == 1 or not sizes[loop.length] or not (split := self._split_rows(loop)):
+            return None
+        count = share_count(loop, split, sizes, threads, self._work(loop, sizes))
+        for step in loop.steps if count > 1 else ():
+            del self._ahead[step, sizes]
+        alone = functools.partial(self.call, threads=1)
+        return shares_call(loop, split, sizes, count, alone) if count > 1 else None
 
     def _work(self, step: Step, sizes: Sizes) -> int:
         if isinstance(step, Loop):

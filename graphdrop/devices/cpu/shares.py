@@ -26,14 +26,15 @@ _MOST_BUFFERS = 512
 _CACHED_BYTES, _ROWS_FOR_UNCACHED = 1 << 19, 8
 
 
-def share_count(loop: Loop, split: RowSplit, sizes: Sizes, threads: int, turn_work: int) -> int:
+def share_count(loop: Loop, split: RowSplit, sizes: Sizes, threads: int, work: int) -> int:
     """How many shares to make. With 1, the threads do better to share each step."""
-    if len(_buffers(loop)) > _MOST_BUFFERS or turn_work * sizes[loop.length] < 8 * WORK_PER_TASK:
+    if len(_buffers(loop)) > _MOST_BUFFERS or work < 8 * WORK_PER_TASK:
         return 1
     whole = {b for step in loop.steps for b in step.reads if b not in split.bytes_per_row}
     is_cached = sum(sizes[b.nbytes] for b in whole if b.kind != "row") <= _CACHED_BYTES
     count = min(threads, sizes[split.rows] // (1 if is_cached else _ROWS_FOR_UNCACHED))
-    return count if count == threads or turn_work < 4 * threads * WORK_PER_TASK else 1
+    has_small_turns = work < 4 * threads * WORK_PER_TASK * sizes[loop.length]
+    return count if count == threads or has_small_turns else 1
 
 
 def shares_call(
