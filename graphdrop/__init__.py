@@ -15,6 +15,7 @@ from graphdrop import passes as passes
 from graphdrop import regularizer as regularizer
 from graphdrop import schedules as schedules
 from graphdrop import testing as testing
+from graphdrop import torch as torch
 from graphdrop.base import fluid_names as _fluid
 from graphdrop.base.errors import DTypeError as DTypeError
 from graphdrop.base.errors import FormatError as FormatError

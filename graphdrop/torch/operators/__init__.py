@@ -1,0 +1,1 @@
+"""A reader for each ATen operator that is not left to PyTorch's decompositions."""

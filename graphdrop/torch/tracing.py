@@ -1,0 +1,190 @@
+"""From a module to a graph of the operators that have readers, by `torch.export`.
+
+The exported graph is that of training. PyTorch then functionalizes it, and decomposes each
+operator that has no reader. Beforehand, we mark what that step would lose.
+"""
+
+from __future__ import annotations
+
+import io
+import random
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+
+from graphdrop.torch.borrowing import borrowed
+from graphdrop.torch.example import Example
+from graphdrop.torch.operators.random import DROPOUTS, whole_dropout
+from graphdrop.torch.operators.table import reader_of
+from graphdrop.torch.weights import named_tensors
+
+aten = torch.ops.aten
+_TORCH, _OURS = Path(torch.__file__).parent, Path(__file__).parent
+
+
+class Trace(NamedTuple):
+    exported: Any
+    # What the module stores, by name, and the keys of its `state_dict`.
+    stored: dict[str, Any]
+    keys: list[str]
+    # The tensor behind each placeholder that is no input, by the placeholder's name.
+    tensors: dict[str, Any]
+    # The keys that lead to each result.
+    outputs: list[tuple[Any, ...]]
+    # What the model's own code found true of run-time sizes, with the line that asked.
+    guards: list[tuple[Any, str]]
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, example: Example) -> None:
+        super().__init__()
+        self.module = example.module
+        self.call = example.call
+        self.paths: list[tuple[Any, ...]] = []
+        self.report = self.paths.extend  # Export puts back the attributes that `forward` changes.
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        results = self.call(tensors)
+        self.report(results)
+        return tuple(results.values())
+
+
+def traced(example: Example) -> Trace:
+    with borrowed(example.module, is_training=True) as copies:
+        flat = _Flat(example)
+        paths, shapes = flat.paths, (tuple(each.axes or None for each in example.inputs),)
+        with _explained(example.module):
+            exported = torch.export.export(
+                flat, example.tensors(), dynamic_shapes=shapes if example.inputs else None
+            )
+            guards = list(_guards(exported))
+            for part in exported.graph_module.modules():
+                _mark(part)
+            exported = exported.run_decompositions(_decompositions())
+        known = {**exported.constants, **flat.state_dict(keep_vars=True)}
+        known |= dict(flat.named_parameters(remove_duplicate=False))
+        known |= dict(flat.named_buffers(remove_duplicate=False))
+        tensors = {
+            spec.arg.name: copies.get(id(known[spec.target]), known[spec.target])
+            for spec in exported.graph_signature.input_specs
+            if spec.target is not None
+        }
+        return Trace(exported, *named_tensors(example.module), tensors, paths, guards)
+
+
+def is_the_models(filename: str) -> bool:
+    return not any(map(Path(filename).is_relative_to, (_TORCH, _OURS)))
+
+
+@contextmanager
+def _explained(module: Any) -> Iterator[None]:
+    """Says in which module and line tracing stopped, and refuses draws that it cannot see."""
+    generators = _generator_states()
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(io.StringIO()),  # Export prints the graph so far when it fails.
+            # nn.Transformer looks at its mask's values only to find a faster kernel.
+            mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_if_told),
+        ):
+            yield
+    except Exception as error:
+        raise ValueError(_complaint(module, error)) from error
+    if generators != _generator_states():
+        raise ValueError(
+            f"cannot read {type(module).__name__}: in training it draws from Python's or NumPy's "
+            "generator, and a graph would repeat those draws for good. Switch that part off, as "
+            "apply_spec_augment=False does in transformers, or draw with PyTorch"
+        )
+
+
+def _causal_if_told(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return is_causal is True
+
+
+def _generator_states() -> tuple[Any, ...]:
+    _, key, *position = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), position
+
+
+def _complaint(module: Any, error: Exception) -> str:
+    paths = {id(part): path for path, part in module.named_modules()}
+    frames = [
+        (paths[id(frame.f_locals["self"])], f"{frame.f_code.co_filename}:{line}")
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if id(frame.f_locals.get("self")) in paths and frame.f_code.co_name == "forward"
+    ]
+    if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
+        reason = (
+            "what it does next depends on a tensor's values, which a static graph cannot follow"
+        )
+    else:
+        reason = f"{type(error).__name__}: {error}"
+    where = f" in {described(*frames[-1])}" if frames else ""
+    return f"cannot read {type(module).__name__}: torch.export stopped{where}: {reason}"
+
+
+def described(path: str, location: str) -> str:
+    return f"{repr(path) if path else 'the module itself'} at {location}"
+
+
+def _guards(exported: Any) -> Iterator[tuple[Any, str]]:
+    """PyTorch's own guards choose among kernels, or repeat what our ops require."""
+    values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
+    fake = next((value for value in values if torch.is_tensor(value)), None)
+    for guard in fake.fake_mode.shape_env.guards if fake is not None else ():
+        frame = guard.sloc.framework_loc
+        if isinstance(frame, traceback.FrameSummary) and is_the_models(frame.filename):
+            yield fake.fake_mode.shape_env.replace(guard.expr), f"{frame.filename}:{frame.lineno}"
+
+
+def _mark(part: Any) -> None:
+    """Keeps each dropout whole, and detaches what was computed under `no_grad`."""
+    graph = part.graph
+
+    def after(node: Any, target: Any, *args: Any) -> Any:
+        with graph.inserting_after(node):
+            new = graph.call_function(target, args)
+        new.meta.update(node.meta)
+        node.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+        return new
+
+    for node in list(graph.nodes):
+        name = getattr(node.target, "_opname", "")
+        if name.removesuffix("_") in DROPOUTS:
+            x, rate, is_live = node.args
+            kind = name.removesuffix("_")
+            node.target, node.args = whole_dropout, (x, rate if is_live else 0.0, kind)
+            if kind != name:
+                after(node, aten.copy_.default, x, node)
+        elif node.target is aten.instance_norm.default and node.args[3] is None:
+            x, weight, bias, *_, epsilon, _ = node.args
+            groups = x.meta["val"].shape[1]
+            node.target, node.args = aten.group_norm.default, (x, groups, weight, bias, epsilon)
+        elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
+            for item in [user for user in node.users if torch.is_tensor(user.meta.get("val"))]:
+                after(item, aten.detach.default, item)
+    part.recompile()
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    """Those to Core ATen, and PyTorch's reference implementations of what that leaves."""
+    references = {
+        operator: function
+        for operator, function in decomposition_table.items()
+        if isinstance(operator, torch._ops.OpOverload)
+        and operator.namespace == "aten"
+        and not (operator._schema.is_mutable or operator.is_view)
+    }
+    table = references | torch.export.default_decompositions().materialize()
+    return {operator: table[operator] for operator in table if not reader_of(operator)}
