@@ -37,7 +37,7 @@ _NEUTRAL: dict[OpDef, tuple[int, tuple[int, ...]]] = {
 }
 
 
-@rule(*_IS_IDLE, *_NEUTRAL, *RECURRENT, preserves_values=True)
+@rule(*_IS_IDLE, *_NEUTRAL, ops.where, *RECURRENT, preserves_values=True)
 def remove_identities(op: Op) -> Variable | Sequence[Variable] | Skip:
     """Replace an op that changes nothing by its input."""
     if op.definition in RECURRENT:
@@ -70,7 +70,7 @@ def keeps_order(perm: tuple[int, ...]) -> bool:
 
 def passed_on(op: Op) -> Variable | None:
     """The input that is the op's result, if it changes nothing."""
-    x = _same_values(op) if op.definition in _IS_IDLE or op.definition in _NEUTRAL else None
+    x = _same_values(op) if op.definition in (*_IS_IDLE, *_NEUTRAL, ops.where) else None
     return x if x is not None and x.type == op.outputs[0].type else None
 
 
@@ -79,6 +79,8 @@ def _same_values(op: Op) -> Variable | None:
         return op.inputs[0] if _IS_IDLE[op.definition](op) else None
     if op.signature.requirements:  # Its operand's run-time size may be the one that counts.
         return None
+    if op.definition is ops.where:
+        return next((op.inputs[2 - i] for i in (1, 0) if _is_filled_with(op.inputs[0], i)), None)
     neutral, sides = _NEUTRAL[op.definition]
     return next((op.inputs[1 - i] for i in sides if _is_filled_with(op.inputs[i], neutral)), None)
 

@@ -91,8 +91,12 @@ class Reference:
         return tuple(Executor(jit=False).run(program, self.feed)[position].shape)
 
     def _run(self) -> list[Any]:
-        with _WithoutDropout():
-            return list(self.example.call(self.example.tensors()).values())
+        try:
+            with _WithoutDropout():
+                return list(self.example.call(self.example.tensors()).values())
+        except Exception as error:
+            name = type(self.example.module).__name__
+            raise ValueError(f"{name} fails on the example, in eval mode: {error!r}") from error
 
     def _gradients(self, results: Sequence[Any]) -> tuple[dict[int, Array], dict[str, Array]]:
         """Random weights for the outputs, and the gradients of the weighted sum."""

@@ -8,6 +8,7 @@ from itertools import combinations, islice
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size
+from graphdrop.ir.variable import Variable
 from graphdrop.torch.checking import Reference
 from graphdrop.torch.example import Example, Input
 from graphdrop.torch.masks import readings
@@ -77,7 +78,7 @@ def _for_one_row(
     return _agreeing(translated(example, trace, least_rows=2), reference)
 
 
-def _rows(inputs: list) -> set[Size]:  # type: ignore[type-arg]
+def _rows(inputs: list[Variable]) -> set[Size]:
     return {x.shape[0] for x in inputs if x.ndim and isinstance(x.shape[0], Size)}
 
 
@@ -103,8 +104,8 @@ def _choices(inputs: list[Input]) -> Iterator[list[Input]]:
 
 
 def _reference(example: Example) -> Reference | None:
-    """None if the module refuses these inputs, in whatever way it does."""
+    """None if the module refuses these inputs."""
     try:
         return Reference(example)
-    except Exception:
+    except ValueError:
         return None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
 import sympy
-import torch
 
 from graphdrop import ops
 from graphdrop.ir import sizes
@@ -16,8 +16,6 @@ from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.promotion import as_variable
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # By the name of an expression's class, what it does to sizes,
 _ON_SIZES: dict[str, Any] = {
@@ -51,7 +49,9 @@ _ROUNDINGS = {
 class Symbols:
     """A symbol is an input's size or, if it stands for a tensor's `.item()`, a Variable."""
 
-    def __init__(self) -> None:
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self.aliases = aliases
+        self.names: set[str] = set()
         self.values: dict[Any, Dim | Variable] = {}
 
     def bind(self, size: Any, name: str) -> Size:
@@ -59,7 +59,8 @@ class Symbols:
         known = self.values.get(expression := size.node.expr)
         if isinstance(known, Size) and known.name:
             return known
-        self.values[expression] = declared = sizes.symbol(name)
+        self.names.add(name)
+        self.values[expression] = declared = sizes.symbol(self.aliases.get(name, name))
         for symbol in expression.free_symbols - self.values.keys():  # Such as the n of 2*n + 1.
             offset, slope = (int(expression.coeff(symbol, power)) for power in (0, 1))
             self.values[symbol] = (declared - offset) // slope
@@ -118,7 +119,7 @@ class Symbols:
 
 def _fraction(expression: Any) -> tuple[Any, Any]:
     """The whole numerator and denominator of an expression such as `0.5 * float(n)`."""
-    plain = {"ToFloat": lambda x: x, "IntTrueDiv": operator.truediv}
+    plain: dict[str, Any] = {"ToFloat": lambda x: x, "IntTrueDiv": operator.truediv}
     plain["FloatTrueDiv"] = operator.truediv
     expression = expression.replace(
         lambda part: type(part).__name__ in plain,

@@ -10,7 +10,7 @@ import io
 import random
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import cache
 from pathlib import Path
@@ -22,12 +22,15 @@ import torch
 from torch._decomp import decomposition_table
 
 from graphdrop.torch.borrowing import borrowed
+from graphdrop.torch.branches import Branches, check_layer_drop
 from graphdrop.torch.example import Example
-from graphdrop.torch.operators.random import DROPOUTS, whole_dropout
 from graphdrop.torch.operators.table import reader_of
+from graphdrop.torch.operators.whole import whole_dropout
+from graphdrop.torch.recurrent import Recurrences
 from graphdrop.torch.weights import named_tensors
 
 aten = torch.ops.aten
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _TORCH, _OURS = Path(torch.__file__).parent, Path(__file__).parent
 
 
@@ -45,23 +48,29 @@ class Trace(NamedTuple):
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, example: Example) -> None:
-        super().__init__()
-        self.module = example.module
-        self.call = example.call
-        self.paths: list[tuple[Any, ...]] = []
-        self.report = self.paths.extend  # Export puts back the attributes that `forward` changes.
+    """`call`, as a module whose weights are those of `module`."""
 
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        results = self.call(tensors)
-        self.report(results)
-        return tuple(results.values())
+    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module, self.call = module, call
+
+    def forward(self, *tensors: Any) -> Any:
+        return self.call(tensors)
 
 
 def traced(example: Example) -> Trace:
+    paths: list[tuple[Any, ...]] = []
+
+    def call(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+        with branches, recurrences:
+            results = example.call(tensors)
+        paths.extend(results)
+        return tuple(results.values())
+
     with borrowed(example.module, is_training=True) as copies:
-        flat = _Flat(example)
-        paths, shapes = flat.paths, (tuple(each.axes or None for each in example.inputs),)
+        flat, branches = _Flat(example.module, call), Branches(example.module)
+        recurrences = Recurrences(example.module)
+        shapes = (tuple(each.axes or None for each in example.inputs),)
         with _explained(example.module):
             exported = torch.export.export(
                 flat, example.tensors(), dynamic_shapes=shapes if example.inputs else None
@@ -70,6 +79,7 @@ def traced(example: Example) -> Trace:
             for part in exported.graph_module.modules():
                 _mark(part)
             exported = exported.run_decompositions(_decompositions())
+        exported.graph.eliminate_dead_code()
         known = {**exported.constants, **flat.state_dict(keep_vars=True)}
         known |= dict(flat.named_parameters(remove_duplicate=False))
         known |= dict(flat.named_buffers(remove_duplicate=False))
@@ -78,7 +88,10 @@ def traced(example: Example) -> Trace:
             for spec in exported.graph_signature.input_specs
             if spec.target is not None
         }
-        return Trace(exported, *named_tensors(example.module), tensors, paths, guards)
+        trace = Trace(exported, *named_tensors(example.module), tensors, paths, guards)
+    if branches.has_layer_drop:
+        check_layer_drop(example)
+    return trace
 
 
 def is_the_models(filename: str) -> bool:
@@ -140,11 +153,11 @@ def described(path: str, location: str) -> str:
 def _guards(exported: Any) -> Iterator[tuple[Any, str]]:
     """PyTorch's own guards choose among kernels, or repeat what our ops require."""
     values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
-    fake = next((value for value in values if torch.is_tensor(value)), None)
-    for guard in fake.fake_mode.shape_env.guards if fake is not None else ():
-        frame = guard.sloc.framework_loc
-        if isinstance(frame, traceback.FrameSummary) and is_the_models(frame.filename):
-            yield fake.fake_mode.shape_env.replace(guard.expr), f"{frame.filename}:{frame.lineno}"
+    for known in {value.fake_mode.shape_env for value in values if hasattr(value, "fake_mode")}:
+        for guard in known.guards:
+            frame = guard.sloc.framework_loc
+            if isinstance(frame, traceback.FrameSummary) and is_the_models(frame.filename):
+                yield known.replace(guard.expr), f"{frame.filename}:{frame.lineno}"
 
 
 def _mark(part: Any) -> None:
@@ -160,7 +173,7 @@ def _mark(part: Any) -> None:
 
     for node in list(graph.nodes):
         name = getattr(node.target, "_opname", "")
-        if name.removesuffix("_") in DROPOUTS:
+        if name.removesuffix("_") in _DROPOUTS:
             x, rate, is_live = node.args
             kind = name.removesuffix("_")
             node.target, node.args = whole_dropout, (x, rate if is_live else 0.0, kind)

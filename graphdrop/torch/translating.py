@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from graphdrop.base.errors import blame_of
 from graphdrop.ir.op import Origin, needed_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin
-from graphdrop.ir.sizes import Dim, Size, is_nonnegative, symbols_in
+from graphdrop.ir.sizes import Dim, Size, is_nonnegative, symbol, symbols_in
 from graphdrop.ir.types import TensorType, as_typed
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
@@ -24,7 +25,7 @@ from graphdrop.ops.primitives.views import reshaped
 from graphdrop.torch.example import Example, Input
 from graphdrop.torch.operators import arithmetic, images, indexing, networks, reductions, shapes
 from graphdrop.torch.operators.table import Result, arguments_of, reader_of
-from graphdrop.torch.symbols import SYMBOLIC, Symbols
+from graphdrop.torch.symbols import Symbols
 from graphdrop.torch.tensors import array_of, dtype_of
 from graphdrop.torch.tracing import Trace, described, is_the_models
 from graphdrop.torch.weights import declare_state
@@ -44,9 +45,24 @@ class Translation(NamedTuple):
 
 def translated(example: Example, trace: Trace, least_rows: int = 0) -> Translation:
     """`least_rows` is asked of each first axis that is a run-time size."""
-    program = Program()
-    with Building(program, Origin(current_origin().location)):
-        return _Translator(program, trace).translate(example, least_rows)
+
+    def build(aliases: dict[str, str]) -> Translation:
+        with Building(program := Program(), Origin(current_origin().location)):
+            return _Translator(program, trace, Symbols(aliases)).translate(example, least_rows)
+
+    first = build({})
+    return build(aliases) if (aliases := _equal_sizes(first.program)) else first
+
+
+def _equal_sizes(program: Program) -> dict[str, str]:
+    """For each input's size that an op needs to equal an earlier one, the name of that."""
+    names = [n.name for x in program.inputs for n in x.shape if isinstance(n, Size) and n.name]
+    needs = {need[:3] for op in program.ops for need in op.signature.requirements}
+    return {
+        late: early
+        for early, late in reversed(list(combinations(dict.fromkeys(names), 2)))
+        if needs & {(symbol(a), "==", symbol(b)) for a, b in ((early, late), (late, early))}
+    }
 
 
 def scalar(value: Variable) -> Any:
@@ -58,8 +74,8 @@ def scalar(value: Variable) -> Any:
 
 
 class _Translator:
-    def __init__(self, program: Program, trace: Trace) -> None:
-        self.program, self.trace, self.symbols = program, trace, Symbols()
+    def __init__(self, program: Program, trace: Trace, symbols: Symbols) -> None:
+        self.program, self.trace, self.symbols = program, trace, symbols
         self.here = current_origin().location
         self.nodes = list(trace.exported.graph.nodes)
         self.values: dict[Any, Any] = {}
@@ -106,8 +122,8 @@ class _Translator:
             if isinstance(size, int) or size.node.expr.is_Integer:
                 shape.append(int(size))
                 continue
-            taken = {str(value) for value in self.symbols.values.values()}
-            own = "batch" if axis == 0 and "batch" not in taken else f"{given.name}_{axis}"
+            is_batch = axis == 0 and "batch" not in self.symbols.names
+            own = "batch" if is_batch else f"{given.name}_{axis}"
             name = getattr(given.axes[axis], "__name__", "")
             shape.append(self.symbols.bind(size, name if name.isidentifier() else own))
         type = TensorType(dtype_of(given.tensor), tuple(shape))
@@ -138,7 +154,7 @@ class _Translator:
             return _UNREAD
 
     def _read(self, node: Any) -> Any:
-        expected = node.meta.get("val")
+        expected: Any = node.meta.get("val")
         is_blocked = any(self.values.get(x) is _UNREAD for x in node.all_input_nodes)
         if node.target is operator.getitem:
             return _UNREAD if is_blocked else self._item(node)
@@ -146,15 +162,10 @@ class _Translator:
             self.symbols.values[expected.node.expr] = reshaped(self.values[node.args[0]], ())
         if isinstance(expected, torch.SymBool | bool) or (expected is None and not node.users):
             return None  # An assertion.
-        if isinstance(expected, (*SYMBOLIC, int, float)):
-            is_plain = isinstance(expected, int | float)
-            return (
-                _UNREAD
-                if is_blocked
-                else expected
-                if is_plain
-                else self.symbols.number(expected.node.expr)
-            )
+        if isinstance(expected, int | float):
+            return expected
+        if isinstance(expected, torch.SymInt | torch.SymFloat):
+            return _UNREAD if is_blocked else self.symbols.number(expected.node.expr)
         if (reader := reader_of(node.target)) is None:
             raise ValueError("graphdrop has no such operator")
         if is_blocked:
@@ -208,8 +219,8 @@ class _Translator:
                     target = stored[spec.target]
                     if target.kind != "state":
                         raise ValueError(
-                            f"cannot read the module: it writes to {spec.target.partition('.')[2]!r}"
-                            f", which is no buffer, at {self._location(node)}"
+                            f"cannot read the module: at {self._location(node)} it writes to "
+                            f"{spec.target.partition('.')[2]!r}, which is no buffer"
                         )
                     if value is not target:
                         ops.assign.apply(target, value)

@@ -60,7 +60,9 @@ def assert_same_function(program, module, inputs, executor=EXECUTOR, tolerance=1
     weights = [torch.randn_like(y) for _, y in pairs]
     slopes, found = {}, []
     if pairs:
-        slopes = torch.autograd.grad([y for _, y in pairs], sources, weights, materialize_grads=True)
+        slopes = torch.autograd.grad(
+            [y for _, y in pairs], sources, weights, materialize_grads=True
+        )
         with gd.program_guard(program):
             constants = [gd.constant(weight.numpy()) for weight in weights]
             found = gd.gradients([y for y, _ in pairs], program.fetches(sources), constants)
@@ -85,7 +87,7 @@ class Draws(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         if torch.Tag.nondeterministic_seeded in function.tags and torch.is_tensor(result):
             is_told = function is torch.ops.aten.bernoulli_.float
-            self.masks.append((result.numel(), round(1 - args[1], 6) if is_told else None))
+            self.masks.append((result.numel(), round(1 - [*args, 0.5][1], 6) if is_told else None))
         return result
 
 

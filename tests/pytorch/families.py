@@ -65,7 +65,27 @@ class Translator(nn.Module):
 
 def sequences(rows):
     padding = text(rows)["attention_mask"] == 0
-    return {"source": torch.randn(rows, 7, 16), "target": torch.randn(rows, 5, 16), "padding": padding}
+    return {
+        "source": torch.randn(rows, 7, 16),
+        "target": torch.randn(rows, 5, 16),
+        "padding": padding,
+    }
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, 6, padding_idx=0)
+        self.lstm = nn.LSTM(6, 8, 3, batch_first=True, dropout=0.3, bidirectional=True)
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, tokens):
+        outputs, states = self.lstm(self.embedding(tokens))
+        return self.head(outputs), states
+
+
+def lstm():
+    return Tagger(), lambda rows: {"tokens": text(rows)["input_ids"]}
 
 
 def bert():
@@ -94,7 +114,9 @@ def vit():
 
 def convnext():
     stages = {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [2, 1], "patch_size": 2}
-    config = hf.ConvNextConfig(**stages, drop_path_rate=0.4, layer_scale_init_value=1.0, num_labels=9)
+    config = hf.ConvNextConfig(
+        **stages, drop_path_rate=0.4, layer_scale_init_value=1.0, num_labels=9
+    )
     return hf.ConvNextForImageClassification(config), images(8)
 
 
@@ -122,7 +144,9 @@ def transformer():
 
 def swin():
     stages = {"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "drop_path_rate": 0.3}
-    config = hf.SwinConfig(**stages, **RATES, image_size=8, patch_size=2, window_size=2, num_labels=9)
+    config = hf.SwinConfig(
+        **stages, **RATES, image_size=8, patch_size=2, window_size=2, num_labels=9
+    )
     return hf.SwinForImageClassification(config), images(8)
 
 
@@ -159,7 +183,7 @@ def detr():
     return hf.DetrForObjectDetection(config), images(16)
 
 
-FAMILIES = [bert, gpt2, llama, t5, vit, convnext, mobilenet, whisper, unet, transformer]
+FAMILIES = [bert, gpt2, llama, t5, vit, convnext, mobilenet, whisper, unet, transformer, lstm]
 MORE_FAMILIES = [swin, deberta, bart, efficientnet, wav2vec2, detr]
 
 

@@ -79,6 +79,10 @@ def _atan2(y: Variable, x: Variable) -> Variable:
     return where(is_steep, half_turn / 2 - angle, where(x < 0, angle + half_turn, angle))
 
 
+def _has_sign_bit(x: Variable) -> Variable:
+    return (x < 0) | (1 / x < 0)
+
+
 # Their tensors are first cast to the result's dtype.
 _ARITHMETIC: dict[str, Function] = {
     "add": lambda x, y, alpha=1: ops.add(x, _times(y, alpha)),
@@ -91,6 +95,9 @@ _ARITHMETIC: dict[str, Function] = {
     "pow": operator.pow,
     "maximum max.other": ops.maximum,
     "minimum min.other": ops.minimum,
+    "fmax": lambda x, y: where((x >= y) | ops.isnan(y), x, y),
+    "fmin": lambda x, y: where((x <= y) | ops.isnan(y), x, y),
+    "copysign": lambda x, y: where(_has_sign_bit(as_variable(y)), -abs(x), abs(x)),
     "atan2": _atan2,
     "clamp": _clamped,
     "neg": ops.negative,
@@ -138,7 +145,7 @@ _COMPARISONS: dict[str, Function] = {
     "ge": ops.greater_equal,
     "isnan": ops.isnan,
     "isinf": lambda x: abs(x) == math.inf,
-    "signbit": lambda x: (x < 0) | (1 / x < 0),
+    "signbit": _has_sign_bit,
 }
 _LOGIC: dict[str, Function] = {
     "and": ops.logical_and,

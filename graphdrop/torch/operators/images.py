@@ -53,6 +53,9 @@ def _average_pool(rank: int, result: Result, x: Variable, *rest: Any) -> Variabl
     size, stride, padding, ceil_mode, counts_padding, *divisor = rest
     if any(divisor):
         raise ValueError("divisor_override is not supported")
+    sides = zip(x.shape[-rank:], size * rank, strict=False)
+    if not any(padding) and all(isinstance(side, int) and side <= k for side, k in sides):
+        return _pooled(rank, x, -1, 1, 0, pool_type="avg", global_pooling=True)
     attrs = {"pool_type": "avg", "ceil_mode": ceil_mode, "exclusive": not counts_padding}
     return _pooled(rank, x, size, stride, padding, **attrs)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.ir.sizes import Shape
+from graphdrop.ir.sizes import Shape, Size, product
 from graphdrop.ir.types import BOOL, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import broadcast
@@ -32,6 +32,39 @@ def _embedding(
         return rows
     # PyTorch gives the padding's row as it is stored, which need not be zeros.
     return ops.where(ids[..., None] == padding, ops.stop_gradient(rows), rows)
+
+
+@reads("embedding_bag")
+def _embedding_bag(
+    result: Result, table: Variable, ids: Variable, starts: Variable, *settings: Any
+) -> list[Variable]:
+    scales, mode, is_sparse, weights, _, *padding = settings
+    rows = _embedding(result, table, ids, -1, scales, is_sparse)
+    rows = rows if weights is None else rows * weights[:, None]
+    # A row is in the last bag that has started. Padding goes to one more bag, which is cut off.
+    count, ones = result.shape[0], ops.fill_constant(shape=starts.shape, dtype="int64", value=1)
+    bags = ops.cumsum(ops.segment_reduce(ones, starts, length=ids.shape[0] + 1))[:-1] - 1
+    if padding and padding[0] is not None:
+        bags = ops.where(ids == padding[0] % table.shape[0], count, bags)
+    sizes, y = (
+        reshaped(
+            ops.segment_reduce(x, bags, length=count + 1, reduction=how)[:count],
+            (count, x.shape[1]),
+        )
+        for x, how in (
+            (stretched(1, (*ids.shape, 1)), "add"),
+            (rows, "max" if mode == 2 else "add"),
+        )
+    )
+    return [ops.where(sizes > 0, y / ops.maximum(sizes, 1).astype(y.dtype) if mode == 1 else y, 0)]
+
+
+@reads("masked_scatter")
+def _masked_scatter(result: Result, x: Variable, mask: Variable, source: Variable) -> Variable:
+    mask = stretched(mask, result.shape)
+    flat_mask, source = (reshaped(y, (product(y.shape),)) for y in (mask, source))
+    turns = ops.maximum(ops.cumsum(flat_mask.astype(INT64)) - 1, 0)
+    return ops.where(mask, reshaped(ops.gather(source, turns), result.shape), x)
 
 
 @reads("index_select")
@@ -80,7 +113,21 @@ def _index(result: Result, x: Variable, indices: Indices) -> Variable:
     if not others and index is not None:
         return ops.gather(x, from_front(index, x.shape[axis]), axis=axis)
     found = _Points(x, indices)
+    if axis == 0 and _counts_rows(index, x, found.points):
+        return ops.gather_nd(found.table, found.points[..., 1:], batch_dims=1)
     return _permuted(ops.gather_nd(found.table, found.points), found.result_order)
+
+
+def _counts_rows(index: Any, x: Variable, points: Variable) -> bool:
+    """In `x[arange(batch), i]` each row reads itself, so the batch can still be cut anywhere."""
+    rows, is_first = index.shape[:1], index.ndim == points.ndim - 1 and set(index.shape[1:]) <= {1}
+    while (op := index.producer) and op.definition is ops.reshape:
+        index = op.inputs[0]
+    is_range = (
+        op and op.definition is ops.arange and (op.attrs["start"], op.attrs["step"]) == (0, 1)
+    )
+    are_batches = all(isinstance(size, Size) and size.name for size in (*rows, x.shape[0]))
+    return bool(is_first and is_range and are_batches)
 
 
 @reads("index_put _unsafe_index_put")

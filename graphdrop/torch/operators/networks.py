@@ -47,6 +47,12 @@ def _matmul(result: Result, x: Variable, y: Variable) -> Variable:
     return x @ y
 
 
+@reads("bilinear")
+def _bilinear(result: Result, x: Variable, y: Variable, weight: Variable, bias: Weight) -> Variable:
+    z = ops.einsum(x, weight, y, equation="...i,kij,...j->...k")
+    return z if bias is None else z + bias
+
+
 @reads("einsum")
 def _einsum(result: Result, equation: str, operands: Sequence[Variable], path: Any) -> Variable:
     return ops.einsum(*operands, equation=equation)

@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from graphdrop import ops
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.random import UPSCALE
 from graphdrop.torch.operators.table import Result, reads
-
-DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-
-# PyTorch decomposes its own dropouts whatever it is told, so this operator takes their place.
-torch.library.define("graphdrop::dropout", "(Tensor x, float rate, str kind) -> Tensor")
-torch.library.register_fake("graphdrop::dropout", lambda x, rate, kind: torch.empty_like(x))
-whole_dropout = torch.ops.graphdrop.dropout.default
 
 
 def dropped(x: Variable, rate: float, kind: str = "dropout") -> Variable:
@@ -51,7 +42,7 @@ def _uniform(result: Result, _: Any, low: float, high: float) -> Variable:
 
 @reads("bernoulli")
 def _bernoulli(result: Result, *args: Any) -> Variable:
-    return _rand(result) < args[-1]
+    return ops.less_than(_rand(result), args[-1])
 
 
 @reads("randn randn_like")
@@ -63,4 +54,4 @@ def _randn(result: Result, *_: Any) -> Variable:
 @reads("normal normal_functional")
 def _normal(result: Result, *args: Any) -> Variable:
     mean, deviation = args[:2] if result.node.target._opname == "normal" else args[1:]
-    return _randn(result) * deviation + mean
+    return ops.add(_randn(result) * deviation, mean)

@@ -13,7 +13,8 @@ from graphdrop.ir.sizes import Dim, product
 from graphdrop.ir.types import BOOL, INT32, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.normalization import moments
-from graphdrop.ops.primitives.views import reshaped
+from graphdrop.ops.padding import padded
+from graphdrop.ops.primitives.views import moved_axis, reshaped
 from graphdrop.ops.promotion import as_variable
 from graphdrop.torch.operators.table import Result, reads
 
@@ -86,6 +87,43 @@ def _sort(result: Result, x: Variable, dim: int, descending: bool, stable: Any =
 @reads("cumsum")
 def _cumsum(result: Result, x: Variable, axis: int) -> Variable:
     return ops.cumsum(_numbers(x.astype(result.dtype)), axis=axis)
+
+
+@reads("cumprod")
+def _cumprod(result: Result, x: Variable, axis: int) -> Variable:
+    """Hillis and Steele's scan: each pass doubles the factors that an entry holds."""
+    x = moved_axis(_numbers(x.astype(result.dtype)), axis, -1)
+    if not isinstance(length := x.shape[-1], int):
+        raise ValueError("its axis must have a fixed size")
+    for reach in (1 << power for power in range(max(length - 1, 0).bit_length())):
+        x = x * padded(x[..., :-reach], {x.ndim - 1: (reach, 0)}, 1)
+    return moved_axis(x, -1, axis)
+
+
+@reads("kthvalue")
+def _kthvalue(result: Result, x: Variable, k: Dim, axis: int, keep: bool) -> list[Variable]:
+    ranked = _topk(result, x, k, axis, False, True)
+    return [ops.slice(y, axes=[axis], starts=[-1], ends=[None]) for y in ranked]
+
+
+@reads("median")
+def _median(result: Result, x: Variable, axis: int | None = None, keep: bool = False) -> Any:
+    """The lower of the middle two."""
+    if axis is None:
+        return _median(result, _flat(x), 0)[0]
+    middle, position = _kthvalue(result, x, (_numbers(x).shape[axis] + 1) // 2, axis, keep)
+    has_nan = ops.reduce_any(ops.isnan(_numbers(x)), dim=axis, keep_dim=True)
+    return ops.where(has_nan, math.nan, middle), position
+
+
+@reads("searchsorted")
+def _searchsorted(
+    result: Result, bounds: Variable, x: Any, right: bool, side: Any, sorter: Any, **_: Any
+) -> Variable:
+    """Counting the bounds below each value does not need them in order."""
+    bounds, x = bounds if bounds.ndim == 1 else bounds[..., None, :], as_variable(x)[..., None]
+    is_past = bounds > x if right or side == "right" else bounds >= x
+    return ops.reduce_sum((~is_past).astype(INT64), dim=-1)
 
 
 @reads("var_mean.correction")

@@ -63,7 +63,7 @@ def _copy(result: Result, target: Variable, source: Variable, *_: Any) -> Variab
 def _arange(result: Result, start: Any, end: Any, step: Any) -> Variable:
     if isinstance(step, int) and all(isinstance(bound, int | Size) for bound in (start, end)):
         return ops.arange(start=start, end=start + result.shape[0] * step, step=step)
-    return ops.iota(shape=result.shape).astype(FLOAT64) * step + start
+    return ops.add(ops.iota(shape=result.shape).astype(FLOAT64) * step, start)
 
 
 @reads("cat")
