@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,7 +36,10 @@ def borrowed(module: Any, is_training: bool) -> Iterator[dict[int, Any]]:
 
     saved = [(vars(part), dict(vars(part))) for part in module.modules()]
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        with (
+            warnings.catch_warnings(action="ignore"),  # They would be about our runs.
+            torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad(),
+        ):
             for attributes, originals in saved:
                 attributes.update({name: copied(value) for name, value in originals.items()})
             # In a module that is training, the parts that are in eval mode stay so.

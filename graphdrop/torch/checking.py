@@ -17,7 +17,8 @@ from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
 from graphdrop.runtime.executor import Executor
-from graphdrop.testing.outputs import assert_close, tolerance_of
+from graphdrop.testing.closeness import assert_close
+from graphdrop.testing.outputs import tolerance_of
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.example import Example, tensors_in
 from graphdrop.torch.tensors import array_of

@@ -35,6 +35,10 @@ class Input(NamedTuple):
     def fixed(self, axes: Iterable[int]) -> Input:
         return self._replace(axes={a: self.axes[a] for a in self.axes.keys() - set(axes)})
 
+    def must_vary(self, axis: int) -> bool:
+        auto = torch.export.Dim.AUTO
+        return getattr(self.axes.get(axis, auto), "type", None) is not auto.type
+
     @property
     def single_axes(self) -> list[int]:
         return [axis for axis in self.axes if self.tensor.shape[axis] == 1]

@@ -7,7 +7,6 @@ original dropout does, or keep everything. Comparing with it tells which.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 from graphdrop import ops
 from graphdrop.ir.op import Op
@@ -15,6 +14,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.random import DOWNGRADE
 from graphdrop.rewrite import rule
+from graphdrop.rewrite.rules import Rule
 from graphdrop.torch.translating import scalar
 from graphdrop.transforms.idioms import mask_applied
 from graphdrop.transforms.random_masks import mask_of
@@ -29,7 +29,7 @@ def readings(program: Program) -> Iterator[Program]:
         return
     yield _without_dead_ops(_downgraded(program))
     for is_one in (True, False):
-        yield _without_dead_ops(rule(*_MAKE_MASKS)(partial(_settled, is_one))(program))
+        yield _without_dead_ops(_settling(is_one)(program))
 
 
 def _without_dead_ops(program: Program) -> Program:
@@ -46,11 +46,15 @@ def _downgraded(op: Op) -> Variable | None:
     return None
 
 
-def _settled(is_one: bool, op: Op) -> Variable | None:
-    """The same mask, which in test mode is all ones or all zeros."""
-    (y,) = op.outputs
-    if not (mask := mask_of(scalar, y)):
-        return None
-    ones = ops.fill_constant(shape=y.shape, dtype="float32", value=1.0)
-    kept = mask_applied(ones, mask if is_one else mask.inverted())
-    return None if kept is None else (kept > 0 if is_one else kept == 0).astype(y.dtype)
+def _settling(is_one: bool) -> Rule:
+    @rule(*_MAKE_MASKS)
+    def settled(op: Op) -> Variable | None:
+        """The same mask, which in test mode is all ones or all zeros."""
+        (y,) = op.outputs
+        if not (mask := mask_of(scalar, y)):
+            return None
+        ones = ops.fill_constant(shape=y.shape, dtype="float32", value=1.0)
+        kept = mask_applied(ones, mask if is_one else mask.inverted())
+        return None if kept is None else (kept > 0 if is_one else kept == 0).astype(y.dtype)
+
+    return settled

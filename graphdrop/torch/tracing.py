@@ -20,6 +20,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch._decomp import decomposition_table
+from torch.export import Dim
 
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.branches import Branches, check_layer_drop
@@ -70,7 +71,8 @@ def traced(example: Example) -> Trace:
     with borrowed(example.module, is_training=True) as copies:
         flat, branches = _Flat(example.module, call), Branches(example.module)
         recurrences = Recurrences(example.module)
-        shapes = (tuple(each.axes or None for each in example.inputs),)
+        # Given a named Dim, export refuses many a model for guards that only choose a kernel.
+        shapes = (tuple(dict.fromkeys(x.axes, Dim.AUTO) or None for x in example.inputs),)
         with _explained(example.module):
             exported = torch.export.export(
                 flat, example.tensors(), dynamic_shapes=shapes if example.inputs else None
@@ -104,7 +106,6 @@ def _explained(module: Any) -> Iterator[None]:
     generators = _generator_states()
     try:
         with (
-            warnings.catch_warnings(action="ignore"),
             redirect_stderr(io.StringIO()),  # Export prints the graph so far when it fails.
             # nn.Transformer looks at its mask's values only to find a faster kernel.
             mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_if_told),

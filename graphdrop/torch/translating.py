@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from graphdrop import ops
 from graphdrop.base.errors import blame_of
@@ -101,7 +101,8 @@ class _Translator:
 
     def _declare(self, example: Example, least_rows: int) -> None:
         placeholders = [node for node in self.nodes if node.op == "placeholder"]
-        fed = [node for node in placeholders if node.name not in self.trace.tensors]
+        specs = zip(placeholders, self.trace.exported.graph_signature.input_specs, strict=True)
+        fed = [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
         inputs = [self._input(*pair) for pair in zip(example.inputs, fed, strict=True)]
         state = declare_state(self.program, self.trace.stored, self.trace.keys)
         assumptions = list(self._assumptions(example, inputs, least_rows))
@@ -120,6 +121,11 @@ class _Translator:
         shape: list[Dim] = []
         for axis, size in enumerate(node.meta["val"].shape):
             if isinstance(size, int) or size.node.expr.is_Integer:
+                if given.must_vary(axis):
+                    raise ValueError(
+                        f"dynamic_shapes asks that axis {axis} of {given.name!r} be a run-time size, "
+                        f"but the module fixes it at {size}"
+                    )
                 shape.append(int(size))
                 continue
             is_batch = axis == 0 and "batch" not in self.symbols.names
@@ -139,6 +145,12 @@ class _Translator:
             ):
                 what = f"the module was read where {self.symbols.spelt(condition)}"
                 yield margin, what, location
+        for given, x in zip(example.inputs, inputs, strict=True):
+            for size, dim in ((x.shape[axis], dim) for axis, dim in given.axes.items()):
+                if isinstance(dim.min, int) and dim.min > 0:
+                    yield size - dim.min, f"dynamic_shapes has {size} >= {dim.min}", self.here
+                if isinstance(dim.max, int):
+                    yield dim.max - size, f"dynamic_shapes has {size} <= {dim.max}", self.here
         for rows in dict.fromkeys(x.shape[0] for x in inputs if x.ndim and least_rows):
             what = f"the module does something else where {rows} is under {least_rows}"
             yield rows - least_rows, what, self.here
@@ -159,7 +171,8 @@ class _Translator:
         if node.target is operator.getitem:
             return _UNREAD if is_blocked else self._item(node)
         if node.target is torch.ops.aten._local_scalar_dense.default and not is_blocked:
-            self.symbols.values[expected.node.expr] = reshaped(self.values[node.args[0]], ())
+            item = ops.stop_gradient(reshaped(self.values[node.args[0]], ()))
+            self.symbols.values[expected.node.expr] = item
         if isinstance(expected, torch.SymBool | bool) or (expected is None and not node.users):
             return None  # An assertion.
         if isinstance(expected, int | float):

@@ -60,7 +60,7 @@ def test_it_arrives_as_one_dropout_that_gives_pytorchs_values(module, axis):
 
 def test_stochastic_depth_leaves_nothing_behind():
     module = Function(lambda self, x: x + self.drop(x.tanh()), drop=KINDS["floor"][0])
-    program = gd.torch.load(module, (torch.ones(SHAPE),))
+    program = gd.torch.load(module.eval(), (torch.ones(SHAPE),))
     assert op_types(program) == ["tanh", "dropout", "add"]
 
 

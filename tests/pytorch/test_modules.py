@@ -194,7 +194,7 @@ def test_first_axes_that_the_model_fixes_stay_fixed():
     module = Function(lambda self, x, weight, table: x @ weight + table.view(1, 3))
     example = torch.randn(1, 4), torch.randn(4, 3), torch.randn(1, 3)
     program = gd.torch.load(module, example)
-    assert [isinstance(x.shape[0], int) for x in program.inputs] == [False, False, True]
+    assert [isinstance(x.shape[0], int) for x in program.inputs] == [False, True, True]
     assert_same_function(program, module, (torch.randn(5, 4), *example[1:]))
 
 
@@ -208,8 +208,10 @@ def test_dynamic_shapes_frees_other_axes_under_their_names():
     assert str(program.inputs[0].type) == "f32[rows,length,3]"
     for length in (1, 9):
         assert_same_function(program, module, (torch.randn(4, length, 3),))
-    with pytest.raises(gd.ShapeError):
+    with pytest.raises(gd.ShapeError, match="length <= 9"):
         run(program, x_0=torch.randn(4, 10, 3))
+    with pytest.raises(ValueError, match="axis 2 of 'x_0'.* fixes it at 3"):
+        gd.torch.load(module, (torch.randn(1, 5, 3),), dynamic_shapes=[{2: Dim("width")}])
 
 
 @pytest.mark.parametrize(

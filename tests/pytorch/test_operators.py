@@ -49,7 +49,7 @@ def reductions(x):
 def shapes(x):
     written = x.clone()
     written[:, 1:3, ::2] *= 2
-    written[:, 0].copy_(x[:, -1]).relu_()
+    written[:, 0].copy_(x[:, -1]).neg_()
     written.transpose(1, 2)[:, -1] = 5
     return [
         *(written, x.flatten(0, 1), x[:, None].expand(-1, 2, -1, -1), x.mT, x[1:], x[-1], x[:-1]),
@@ -71,7 +71,7 @@ def indices(x):
     put[x > 1] = 0
     return [
         *(put, x[:, pair], x[rows, picks[:, 0, 0] % 4], x[:, pair, pair], grid[:, pair, :, pair]),
-        *(x.gather(2, picks), x.scatter(2, picks, x), x.scatter_add(2, picks // 3, x[..., :2])),
+        *(x.gather(2, picks), x.scatter(2, picks, x[..., 3:5]), x.scatter_add(2, picks // 3, x[..., :2])),
         *(
             x.scatter_reduce(2, picks // 3, x[..., 2:4], how, include_self=False)
             for how in ("amax", "mean")

@@ -36,6 +36,7 @@ def test_first_states_are_inputs():
     assert_same_function(gd.torch.load(module, inputs(1), None, shapes), module, inputs(3))
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_an_lstm_with_projections_is_unrolled_with_its_dropout():
     module = nn.LSTM(3, 4, 2, batch_first=True, dropout=0.2, proj_size=2).eval()
     program = gd.torch.load(module, torch.randn(1, 2, 3))
