@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # keep what it compiles, or each of the many processes that tests start would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-onnx test-gpu bench-gpu test-arm clean
+.PHONY: demo test test-torch test-all lint bench bench-onnx test-gpu bench-gpu test-arm clean
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/mnist.py
@@ -17,8 +17,12 @@ demo: $(VENV)/examples.installed
 test: $(VENV)/dev.installed
 	$(PYTEST)
 
+test-torch: $(VENV)/test-torch.installed
+	$(PYTEST) tests/pytorch
+
 test-all: $(VENV)/bench.installed
 	$(PYTEST) -m ""
+	$(PYTEST) -m "" tests/pytorch
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

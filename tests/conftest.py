@@ -10,6 +10,9 @@ from executors import ON_CPU, ON_GPU
 
 import graphdrop as gd
 
+# It needs PyTorch, so it runs only when named. As "torch" it would shadow a missing package.
+collect_ignore = ["pytorch"]
+
 # Tests neither read nor fill the user's kernel cache. Workers and subprocesses inherit this one.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="graphdrop-tests-")

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,15 @@ def _output(arguments, folder):
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=240)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def assert_page_runs(page, capsys):
+    """A page's blocks run in order. A `text` block right after one is its output."""
+    namespace = {"__name__": "manual"}
+    blocks = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.S)
+    for code, shown in blocks:
+        exec(compile(code, page.name, "exec"), namespace)
+        assert capsys.readouterr().out == shown
 
 
 def onnx_runner(program, path, **options):

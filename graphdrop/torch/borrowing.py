@@ -38,7 +38,9 @@ def borrowed(module: Any, is_training: bool) -> Iterator[dict[int, Any]]:
     try:
         with (
             warnings.catch_warnings(action="ignore"),  # They would be about our runs.
-            torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad(),
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.enable_grad(),
         ):
             for attributes, originals in saved:
                 attributes.update({name: copied(value) for name, value in originals.items()})

@@ -9,7 +9,6 @@ from __future__ import annotations
 import io
 import random
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import cache

@@ -123,7 +123,7 @@ class _Translator:
             if isinstance(size, int) or size.node.expr.is_Integer:
                 if given.must_vary(axis):
                     raise ValueError(
-                        f"dynamic_shapes asks that axis {axis} of {given.name!r} be a run-time size, "
+                        f"dynamic_shapes asks that axis {axis} of {given.name!r} vary, "
                         f"but the module fixes it at {size}"
                     )
                 shape.append(int(size))

@@ -159,6 +159,10 @@ def test_leftover_randomness_is_reported(program):
         "%0 = slice(%x, axes=[1], starts=[0], ends=[9])",
         f"%1 = {FILL}1)\n%0 = multiply(%1, %x)",
         f"%1 = {FILL}0)\n%0 = subtract(%x, %1)",
+        '%1 = fill_constant(shape=[], dtype="bool", value=True)\n%2 = exp(%x)\n'
+        "%0 = where(%1, %x, %2)",
+        '%1 = fill_constant(shape=[], dtype="bool", value=False)\n%2 = exp(%x)\n'
+        "%0 = where(%1, %2, %x)",
     ],
 )
 def test_remove_identities(line):

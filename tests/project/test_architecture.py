@@ -151,6 +151,7 @@ def test_only_public_modules_lie_loose():
 def test_the_tests_mirror_the_source():
     tests = ROOT / "tests"
     folders = {path.parent.relative_to(tests) for path in tests.rglob("*/test_*.py")}
+    folders = {f.with_name("torch") if f.name == "pytorch" else f for f in folders}
     assert {folder.name for folder in folders if not (PACKAGE / folder).is_dir()} == {"project"}
     loose = {path.stem.removeprefix("test_") for path in tests.glob("test_*.py")}
     assert loose <= {path.stem for path in PACKAGE.glob("*.py")}

@@ -6,12 +6,14 @@ import tomllib
 from fnmatch import fnmatch
 
 import pytest
-from support import ROOT
+from support import ROOT, assert_page_runs
 
 import graphdrop as gd
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]
+# tests/pytorch runs the page that needs PyTorch.
+WITH_CODE = [p for p in PAGES if "```python" in p.read_text() and p.stem != "pytorch"]
 API = (DOCS / "api.md").read_text()
 
 
@@ -44,17 +46,10 @@ def plain_signature(function):
     return str(inspect.Signature(parameters)).replace("'", '"')
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda p: p.name)
 def test_the_manuals_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
-    """A page's blocks run in order. A `text` block right after one is its output."""
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "manual"}
-    blocks = re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.S)
-    for code, shown in blocks:
-        exec(compile(code, page.name, "exec"), namespace)
-        assert capsys.readouterr().out == shown
+    assert_page_runs(page, capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -71,7 +71,11 @@ def indices(x):
     put[x > 1] = 0
     return [
         *(put, x[:, pair], x[rows, picks[:, 0, 0] % 4], x[:, pair, pair], grid[:, pair, :, pair]),
-        *(x.gather(2, picks), x.scatter(2, picks, x[..., 3:5]), x.scatter_add(2, picks // 3, x[..., :2])),
+        *(
+            x.gather(2, picks),
+            x.scatter(2, picks, x[..., 3:5]),
+            x.scatter_add(2, picks // 3, x[..., :2]),
+        ),
         *(
             x.scatter_reduce(2, picks // 3, x[..., 2:4], how, include_self=False)
             for how in ("amax", "mean")
