@@ -17,8 +17,9 @@ demo: $(VENV)/examples.installed
 test: $(VENV)/dev.installed
 	$(PYTEST)
 
+# Under pytest's log handlers, PyTorch would format a report of every step of each trace.
 test-torch: $(VENV)/test-torch.installed
-	$(PYTEST) tests/pytorch
+	$(PYTEST) -p no:logging tests/pytorch
 
 test-all: $(VENV)/bench.installed
 	$(PYTEST) -m ""

@@ -43,7 +43,7 @@ class Recurrences(TorchFunctionMode):  # type: ignore[misc]
             data, sizes, *rest = args
             y, *states = _layers(function, self._padded[data], self._lengths[sizes], *rest)
             return self._packed(y), *states
-        if function in _CELLS and not _has_projections(args[1]) and isinstance(args[3], bool):
+        if function in _CELLS and isinstance(args[3], bool):
             x, *rest, is_batch_first = args
             y, *states = _layers(function, _batch_first(x, is_batch_first), None, *rest)
             return _batch_first(y, is_batch_first), *states
@@ -70,8 +70,15 @@ def _batch_first(x: Any, is_batch_first: bool) -> Any:
     return x if is_batch_first else x.transpose(0, 1)
 
 
-def _has_projections(states: Any) -> bool:
-    return not torch.is_tensor(states) and states[0].shape[2] != states[1].shape[2]
+def _one_layer(cell: Any, x: Any, lengths: Any, states: Any, weights: Any, reverse: bool) -> Any:
+    if states[0].shape[1] == states[-1].shape[1]:
+        return recurrent_layer(x, states, weights, lengths, cell.__name__, reverse)
+    if lengths is not None:
+        raise ValueError("an LSTM with projections cannot take a packed sequence")
+    # PyTorch unrolls it. Given a whole stack, it would lose the dropout between the layers.
+    x, states = x.flip(1) if reverse else x, [state[None] for state in states]
+    y, *lasts = cell(x, states, weights, len(weights) > 3, 1, 0.0, False, False, True)
+    return y.flip(1) if reverse else y, *(last[0] for last in lasts)
 
 
 def _layers(cell: Any, x: Any, lengths: Any, firsts: Any, weights: Any, *settings: Any) -> Any:
@@ -84,7 +91,7 @@ def _layers(cell: Any, x: Any, lengths: Any, firsts: Any, weights: Any, *setting
         x, outputs = torch.dropout(x, rate, is_training) if level else x, []
         for reverse in directions:
             states, own = [s[len(lasts)] for s in firsts], weights[len(lasts) * count :][:count]
-            y, *last = recurrent_layer(x, states, own, lengths, cell.__name__, reverse)
+            y, *last = _one_layer(cell, x, lengths, states, own, reverse)
             outputs.append(y)
             lasts.append(last)
         x = torch.cat(outputs, dim=2)

@@ -69,6 +69,12 @@ def test_a_dropout_that_is_on_in_eval_mode_is_one_like_any_other():
     assert [op.attrs["dropout_prob"] for op in dropouts_of(program)] == [0.3]
 
 
+def test_two_calls_on_one_tensor_draw_two_masks():
+    module = Function(lambda self, x: self.drop(x) - self.drop(x), drop=nn.Dropout())
+    (y,) = EXECUTOR.run(gd.torch.load(module, torch.ones(1, 99)), {"x_0": torch.ones(1, 99)})
+    assert set(y.ravel()) == {-2, 0, 2}
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_dropout_inside_attention(need_weights):
     attention = nn.MultiheadAttention(4, 2, dropout=0.3, batch_first=True)

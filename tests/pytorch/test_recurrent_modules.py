@@ -38,7 +38,7 @@ def test_first_states_are_inputs():
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_an_lstm_with_projections_is_unrolled_with_its_dropout():
-    module = nn.LSTM(3, 4, 2, batch_first=True, dropout=0.2, proj_size=2).eval()
+    module = nn.LSTM(3, 4, 2, batch_first=True, dropout=0.2, bidirectional=True, proj_size=2).eval()
     program = gd.torch.load(module, torch.randn(1, 2, 3))
     assert_same_function(program.clone(for_test=True), module, (torch.randn(3, 2, 3),))
     assert_same_masks(program, module, (torch.randn(3, 2, 3),))
