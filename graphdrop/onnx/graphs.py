@@ -21,6 +21,7 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 _PLAIN = frozenset({"Add", "Cast", "Concat", "Constant", "Gather", "MatMul", "Mul", "Unsqueeze"})
 # They read nothing of their input but its shape.
 SHAPE_READERS = ("Shape", "Size")
+LOOPS = ("Loop", "Scan")
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial"}
     | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}
@@ -84,6 +85,19 @@ def tensors_in(model: ModelProto) -> list[TensorProto]:
     inner = [body for node in nodes for body in bodies(node)]
     tensors = [tensor for graph in (model.graph, *inner) for tensor in graph.initializer]
     return tensors + [a.t for node in nodes for a in node.attribute if a.HasField("t")]
+
+
+def passed_through(body: GraphProto, count: int) -> set[int]:
+    """The positions of those of a Loop's `count` carries that its body gives back as they came."""
+    copies = {n.output[0]: n.input[0] for n in body.node if operator_of(n) == "Identity"}
+
+    def original(name: str) -> str:
+        while name in copies:
+            name = copies[name]
+        return name
+
+    pairs = zip(body.input[2:], body.output[1:][:count], strict=False)
+    return {at for at, (x, y) in enumerate(pairs) if x.name == original(y.name)}
 
 
 def called(nodes: Iterable[NodeProto], functions: Functions) -> dict[Callee, FunctionProto]:

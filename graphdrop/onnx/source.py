@@ -55,6 +55,8 @@ class Source:
     values: Mapping[str, str]
     # For each stored value that began as a copy of one of the file's tensors, that tensor's name.
     originals: Mapping[str, str]
+    # The weights that it holds inside bodies and functions, as they were.
+    inner_weights: Mapping[str, Array]
     # The small values that follow from constants and fixed sizes alone.
     known: Mapping[str, Array]
     # The values whose nodes must keep their form.

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from harmless import nodes_in
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
@@ -47,11 +48,12 @@ def all_cases():
 def is_supported(model):
     """Judged from the model alone, so that the importer cannot excuse itself from a case."""
     graph = model.graph
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    nodes = nodes_in(model)
+    attributes = [attribute for node in nodes for attribute in node.attribute]
     elements = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     elements |= {a.i for a in attributes if a.name == "to"}
     elements |= {a.t.data_type for a in attributes if a.HasField("t")}
-    kinds = {node.domain + node.op_type for node in graph.node}
+    kinds = {node.domain + node.op_type for node in nodes}
     return kinds <= SUPPORTED and elements <= DTYPES.keys()
 
 

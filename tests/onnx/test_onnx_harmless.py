@@ -56,6 +56,11 @@ HIDING = {
             r = Constant<value=float{0.3}>()
             d, kept = Dropout(a, r, on)  k = Cast<to=1>(kept)  next = Mul(d, k) }>"""
     ),
+    "a Loop that values end": graph(
+        """y = Loop(three, on, x) <body = g (int64 i, bool go, float[?,4] h) => (bool more,
+            float[?,4] next) { a = MatMul(h, w)  next = Dropout(a, rate, on)
+            m = ReduceMax<keepdims=0>(next)  more = Greater(m, step) }>"""
+    ),
     "Scan": graph(
         """last, y = Scan<num_scan_inputs=1, body = g (float[4] h, float[4] row) => (float[4] next,
             float[4] out) { d = Dropout<ratio=0.2>(row)  next = Add(h, d)
@@ -128,8 +133,10 @@ def test_loading_and_saving_changes_no_node(model, tmp_path):
     assert (saved.functions, saved.opset_import) == (model.functions, model.opset_import)
 
 
-@pytest.mark.parametrize("name", ["Loop", "a function that cannot be read"])
-def test_dropout_in_an_opaque_op_can_be_kept_live(name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["Loop", "a Loop that values end", "a function that cannot be read"]
+)
+def test_dropout_inside_a_node_can_be_kept_live(name, tmp_path):
     model = gd.optimize_for_inference(loaded(HIDING[name], tmp_path), keep_dropout=True)
     gd.onnx.save(model, tmp_path / "live.onnx")
     run = onnx_session(tmp_path / "live.onnx").run
@@ -286,6 +293,14 @@ def random_graph(rng):
         "{y}q = QuantizeLinear({a}, fine)  {y}d = DequantizeLinear({y}q, fine) "
         "{y} = Max({y}d, {a})",
         "{y}s = SequenceConstruct({a}, {b})  {y} = SequenceAt({y}s, first)",
+        "{y}u = Unsqueeze({a}, one)  {y}h = GRU<hidden_size=4>({y}u, gates, gates) "
+        "{y} = Reshape({y}h, rows)",
+        "{y}l, {y} = Scan<num_scan_inputs=1, body = g (float[4] {y}h, float[4] {y}r) => "
+        "(float[4] {y}n, float[4] {y}o) {{ {y}d = Dropout({y}h, rate, on)  {y}m = MatMul({y}d, w) "
+        "{y}n = Add({y}m, {y}r)  {y}o = Tanh({y}n) }}>(b, {a})",
+        "{y} = Loop(three, on, {a}) <body = g (int64 {y}i, bool {y}g, float[?,4] {y}h) => "
+        "(bool {y}c, float[?,4] {y}n) {{ {y}c = Identity({y}g)  {y}m = Mul({y}h, rate) "
+        "{y}s = Add({y}m, {b})  {y}n = Dropout({y}s) }}>",
         "{y}c = Constant<value=float[4]{{1,2,3,4}}>()  {y}k = Exp({y}c)  {y} = Div({a}, {y}k)",
     ]
     names, lines = ["x"], []
@@ -298,10 +313,11 @@ def random_graph(rng):
         f"float[n,4] {y}" for y in dict.fromkeys([names[-1], rng.choice(names[1:])])
     )
     weights |= {"var": abs(normal(4)) + 1, "halves": ints(2, 2), "first": np.int64(0)}
+    weights |= {"gates": normal(1, 12, 4), "rows": ints(-1, 4)}
     model = graph(
         " ".join(lines), rng.choice([13, 17, 21]), outputs=outputs, fine=np.float32(1e-7), **weights
     )
-    used = {name for node in model.graph.node for name in node.input}
+    used = {name for node in nodes_in(model) for name in node.input}
     tensors = [tensor for tensor in model.graph.initializer if tensor.name in used]
     del model.graph.initializer[:]
     model.graph.initializer.extend(tensors)

@@ -232,7 +232,11 @@ class Builder:
         return self.node("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def scalar(self, dim: Dim) -> str:
-        return self.constant(dim) if isinstance(dim, int) else self.reshape(self._size(dim), ())
+        if isinstance(dim, int):
+            return self.constant(dim)
+        if (key := (dim, ())) not in self._known:
+            self._known[key] = self.reshape(self._size(dim), ())
+        return self._known[key]
 
     def _size(self, dim: Dim) -> str:
         """One size, as a vector of one element."""

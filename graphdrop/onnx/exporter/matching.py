@@ -6,13 +6,15 @@ had names in the file. Whatever now stands in those places is what the file's no
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from graphdrop import ops
 from graphdrop.ir.attributes import key_of
-from graphdrop.ir.op import Op
+from graphdrop.ir.nested import BODY, body_in
+from graphdrop.ir.op import Op, nested_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size
 from graphdrop.ir.types import Array
@@ -40,7 +42,8 @@ class Match(NamedTuple):
 class Matcher:
     def __init__(self, program: Program, source: Source) -> None:
         self._program, self._source = program, source
-        self.has_dropout = any(op.definition in (*FAMILY, opaque_dropout) for op in program.ops)
+        dropouts = (*FAMILY, opaque_dropout)
+        self.has_dropout = any(op.definition in dropouts for op in nested_ops(program.ops))
         # Where a node's last op is gone, as when a function ends in a dropout, the one before it
         # gives the node's result.
         before = ((self._input_if_removed(recipe), name) for name, recipe in source.recipes.items())
@@ -65,12 +68,12 @@ class Matcher:
             if pair in seen:
                 continue
             seen.add(pair)
-            recipe, op = source.recipes[name], value.producer
+            recipe = source.recipes[name]
             if name != own and self._is_named(name) and recipe.type == value.type:
                 if value is root or not self._bind(leaves, name, Leaf(value)):
                     return None
-            elif op and self._is_alike(recipe, op, value):
-                pending += zip(recipe.inputs, op.inputs, strict=True)
+            elif (operands := self._operands(recipe, value)) is not None:
+                pending += operands
             elif self._is_folded_transpose(recipe, value):
                 if not self._bind(leaves, recipe.inputs[0], Leaf(value, is_transposed=True)):
                     return None
@@ -78,11 +81,12 @@ class Matcher:
                 pending.append((before, value))
             elif self._is_merged_reshape(recipe, value, root):
                 pending.append((recipe.inputs[0], value))
-            elif not self.is_folded(name, value):
+            elif not (self.is_folded(name, value) or self._is_inner_weight(name, value)):
                 return None
-        lacks_dropout = any(
-            self._is_removed_dropout(source.recipes[name]) for name, _ in seen if name not in leaves
-        )
+        recipes = [source.recipes[name] for name, _ in seen if name not in leaves]
+        bodies = filter(None, [body_in(recipe.attrs) for recipe in recipes])
+        recipes += [Recipe.of(op.outputs[0]) for body in bodies for op in nested_ops(body.ops)]
+        lacks_dropout = any(map(self._is_removed_dropout, recipes))
         return Match(leaves, lacks_dropout)
 
     def is_folded(self, name: str, value: Variable) -> bool:
@@ -102,17 +106,61 @@ class Matcher:
         are_stored = first.value.is_stored and leaf.value.is_stored
         return are_stored and _is_same(state[first.value.name], state[leaf.value.name])
 
-    def _is_alike(self, recipe: Recipe, op: Op, value: Variable) -> bool:
+    def _is_inner_weight(self, name: str, value: Variable) -> bool:
+        """Whether it is still what the file holds inside a node."""
+        array = self._source.inner_weights.get(name)
+        return (
+            array is not None
+            and value.is_stored
+            and _is_same(array, self._program.state[value.name])
+        )
+
+    def _operands(self, recipe: Recipe, value: Variable) -> list[tuple[str, Variable]] | None:
+        """What stands for each input of the recipe, if the op that gives `value` is like it."""
+        op = value.producer
+        if op is None or op.definition is not recipe.definition or recipe.type != value.type:
+            return None
         # These have their own writer. So has a dropout that a test program keeps live.
-        is_live = self._program.is_test and op.is_test is False
-        if op.definition is not recipe.definition or op.definition in OPAQUE or is_live:
-            return False
-        if len(op.inputs) != len(recipe.inputs) or len(op.outputs) <= recipe.position:
-            return False
-        if op.outputs[recipe.position] is not value:
-            return False
+        if op.definition in OPAQUE or (self._program.is_test and op.is_test is False):
+            return None
+        if len(op.outputs) <= recipe.position or op.outputs[recipe.position] is not value:
+            return None
         pairs = zip(op.attrs.values(), recipe.attrs.values(), strict=True)
-        return recipe.type == value.type and all(a is b or key_of(a) == key_of(b) for a, b in pairs)
+        if not all(a is b or a is op.body or key_of(a) == key_of(b) for a, b in pairs):
+            return None
+        if op.body:
+            return self._operands_of_loop(recipe, op)
+        if len(op.inputs) != len(recipe.inputs):
+            return None
+        return list(zip(recipe.inputs, op.inputs, strict=True))
+
+    def _operands_of_loop(self, recipe: Recipe, op: Op) -> list[tuple[str, Variable]] | None:
+        """Its body may have lost its dropout, and with that some of what it read."""
+        old, new = recipe.attrs[BODY], op.attrs[BODY]
+        if len(old.results) != len(new.results):
+            return None
+        count = op.attrs["carries"] + op.attrs["slices"]
+        places, seen = {(at, at) for at in range(count)}, set[tuple[str, Variable]]()
+        pending = [(a.name, b) for a, b in zip(old.results, new.results, strict=True)]
+        while pending:
+            name, value = pair = pending.pop()
+            if pair in seen:
+                continue
+            seen.add(pair)
+            was, producer = old.var(name), value.producer
+            if (operands := self._operands(inner := Recipe.of(was), value)) is not None:
+                pending += operands
+            elif self._is_removed_dropout(inner):
+                pending.append((inner.inputs[0], value))
+            elif producer and producer.definition is ops.identity:
+                pending.append((name, producer.inputs[0]))
+            elif producer or was.producer:
+                return None
+            else:
+                places.add((_place(was, old.inputs), _place(value, new.inputs)))
+        if any(a != b and min(a, b) < count for a, b in places):
+            return None
+        return [(recipe.inputs[a], op.inputs[b]) for a, b in sorted(places)]
 
     def _is_folded_transpose(self, recipe: Recipe, value: Variable) -> bool:
         is_transpose = recipe.definition is ops.transpose and recipe.attrs["perm"] == (1, 0)
@@ -143,6 +191,10 @@ def constant_in(value: Variable) -> Array | None:
         with np.errstate(over="ignore"):
             return None if isinstance(number, Size) else np.asarray(number, value.dtype)
     return op.attrs["value"] if op and op.definition is ops.constant else None
+
+
+def _place(value: Variable, values: Sequence[Variable]) -> int:
+    return next(at for at, each in enumerate(values) if each is value)
 
 
 def _is_same(a: Array, b: Array) -> bool:

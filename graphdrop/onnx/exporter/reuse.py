@@ -69,6 +69,8 @@ class Reuse:
         """The values that the file's nodes need to give this one. None if they cannot."""
         if self._only_renames(value) or (match := self._matcher.match(value)) is None:
             return None
+        if self._has_changed_sibling(value):
+            return None
         leaves = match.leaves
         cone: _Cone = {}
         is_whole = value.name in self._tensors
@@ -133,6 +135,16 @@ class Reuse:
                 (first,) = builder.include(node, {node.input[0]: first})
             self._names[value] = first
         return self._names[value]
+
+    def _has_changed_sibling(self, value: Variable) -> bool:
+        """Whether its node has a body, and must be written anew for another of its results."""
+        at = self.producers.get(self._matcher.name_of(value))
+        if at is None or not graphs.bodies(node := self._nodes[at]):
+            return False
+        results = (self._program.variables.get(name) for name in node.output)
+        matches = [self._matcher.match(y) for y in results if y is not None and y is not value]
+        draws = self._holds(node, graphs.RANDOM_OPERATORS)
+        return any(match is None or (draws and match.lacks_dropout) for match in matches)
 
     def _is_result(self, operand: _Operand) -> bool:
         return isinstance(operand, str) and operand in self.producers

@@ -28,10 +28,12 @@ from graphdrop.ir.sizes import Dim, Size, is_nonnegative
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.opaque import OPAQUE
+from graphdrop.ops.recurrent import RECURRENT
 from graphdrop.ops.resizing import ratio_of
 
 # No list of sizes is longer, and a tiny file must not make us fill a huge tensor.
 MAX_ELEMENTS = 1024
+_UNKNOWN = "#unknown"
 
 
 class NotKnownError(ValueError):
@@ -112,6 +114,20 @@ class Evaluator:
             else:
                 pending.pop()
         return self._found(variable)
+
+    def size(self, variable: Variable) -> Dim:
+        """The one whole number in `variable`."""
+        try:
+            return _whole(self(variable).item())
+        except ArithmeticError:
+            raise NotKnownError(variable) from None
+
+    def unknown(self, variable: Variable) -> Dim:
+        """Stand a symbol in for its one integer: a difference, so that its sign is not known."""
+        name = f"{_UNKNOWN}{len(self._values)}"
+        value = sizes.symbol(name) - sizes.symbol(f"{name}-")
+        self._values[variable] = np.full((1,) * variable.ndim, value, object)
+        return value
 
     def _found(self, variable: Variable) -> Array:
         value = self._values[variable]
@@ -205,9 +221,16 @@ class Evaluator:
         return not (self._is_less(a, b) or self._is_less(b, a))
 
 
+def is_unknown(value: Any) -> bool:
+    """Whether it mentions a symbol from `Evaluator.unknown`."""
+    return any(name.startswith(_UNKNOWN) for name in sizes.symbols_in(value))
+
+
 def _is_modest(op: Op) -> bool:
     """Whether `op` gives the same in every run and mode, and is cheap to evaluate."""
     if op.is_random or op.is_test is not None or op.definition.host or op.definition in OPAQUE:
+        return False
+    if op.body or op.definition in RECURRENT:
         return False
     counts = [sizes.product(size for size in y.shape if size != 0) for y in op.outputs]
     limit = math.inf if op.definition is ops.constant else MAX_ELEMENTS

@@ -78,7 +78,7 @@ class _Importer:
         self.tensors, self.translator = Tensors(self.program, arrays, self.graph), Translator(model)
         self.reader = NodeReader(self.program, self.tensors, self.translator)
         self.values: dict[str, Operand] = {name: name for name in arrays}
-        self.masks = mask_values(self.graph)
+        self.keep_their_form = mask_values(self.graph) | _reshaped_stacks(self.graph)
         # What follows from a Squeeze without axes, which at run time may remove more of them.
         self.of_unsure_rank: set[str] = set()
         self.read_names = set(graphs.read_in(self.graph))
@@ -106,7 +106,7 @@ class _Importer:
             return True
         # The positions of a pool's peaks take dozens of ops.
         has_positions = node.op_type == "MaxPool" and any(node.output[1:])
-        return has_positions or not self.masks.isdisjoint(node.output)
+        return has_positions or not self.keep_their_form.isdisjoint(node.output)
 
     def read(self, node: NodeProto) -> None:
         if self.read_names.isdisjoint(node.output):
@@ -141,7 +141,9 @@ class _Importer:
                 failure, why = error, reason_at(error, current_origin().location)
         inputs = {name: self.reader.variable(x) for name, x in operands.items()}
         try:
-            if self.strict or (failure and not self.opaques.is_valid(node, inputs)):
+            # Runtimes take loops whose bodies declare types that strict inference refuses.
+            is_checked = failure and node.op_type not in graphs.LOOPS
+            if self.strict or (is_checked and not self.opaques.is_valid(node, inputs)):
                 raise failure or ValueError(why)
         finally:
             del failure  # Its traceback holds this frame, and so the program.
@@ -228,8 +230,9 @@ class _Importer:
             {name: Recipe.of(value) for name, value in program.variables.items()},
             {name: x if isinstance(x, str) else x.name for name, x in self.values.items()},
             self.tensors.originals,
+            {name: arrays[name] for name in self.tensors.added if name in program.state},
             known,
-            self.masks | self.of_unsure_rank,
+            self.keep_their_form | self.of_unsure_rank,
         )
 
     def _declare(self, inputs: list[ValueInfoProto]) -> None:
@@ -267,6 +270,12 @@ class _Importer:
         if is_new:
             self.program.rename(value, Variable(self.program, name, value.type, "result", ""))
         self.values[name] = value
+
+
+def _reshaped_stacks(graph: GraphProto) -> set[str]:
+    """Such a Reshape only seems idle: a Loop of no turns does not know the sizes of its rows."""
+    stacks = {y for n in graph.node if n.op_type == "Loop" for y in n.output[len(n.input) - 2 :]}
+    return {n.output[0] for n in graph.node if n.op_type == "Reshape" and n.input[0] in stacks}
 
 
 def _is_a_guess(op: Op, need: Requirement) -> bool:

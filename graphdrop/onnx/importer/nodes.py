@@ -22,7 +22,7 @@ from graphdrop.onnx import graphs
 from graphdrop.onnx.importer.evaluation import Evaluator, NotKnownError
 from graphdrop.onnx.importer.files import read_tensors
 from graphdrop.onnx.importer.operators import READERS
-from graphdrop.onnx.importer.operators.node import Node
+from graphdrop.onnx.importer.operators.node import SEALED, Node
 from graphdrop.onnx.importer.translating import Translator
 from graphdrop.onnx.importer.weights import Tensors
 from graphdrop.onnx.standard import ATTRIBUTES
@@ -38,6 +38,7 @@ class NodeReader:
     def __init__(self, program: Program, tensors: Tensors, translator: Translator) -> None:
         self._program, self._tensors, self._translator = program, tensors, translator
         self.settings, self.constants = Evaluator(program.state), Evaluator({})
+        self._counting = Evaluator({})
 
     def variable(self, operand: Operand, reader: str = "", position: int = 0) -> Variable:
         if isinstance(operand, str):
@@ -59,7 +60,7 @@ class NodeReader:
         elif node.op_type == "Identity" and isinstance(inputs[0], str):
             found = inputs
         else:
-            found = self._read(node, inputs, wanted)
+            found = self._read(node, inputs, wanted, functools.partial(self._body, scope, opset))
         results = {}
         for position, name in enumerate(node.output):
             if wanted[position]:
@@ -69,15 +70,20 @@ class NodeReader:
         return results
 
     def _read(
-        self, proto: NodeProto, operands: Sequence[Operand | None], wanted: Sequence[bool]
+        self,
+        proto: NodeProto,
+        operands: Sequence[Operand | None],
+        wanted: Sequence[bool],
+        inner: Any,
     ) -> Sequence[Operand | None]:
-        node = Node(proto.op_type, wanted, self.settings, self.constants)
+        node = Node(proto.op_type, wanted, self.settings, self.constants, self._counting, inner)
         inputs = [
             x if x is None else self.variable(x, node.kind, i) for i, x in enumerate(operands)
         ]
-        results: Any = READERS[node.kind](node, *inputs, **_attributes(proto))
+        with self._sealing(node.kind in SEALED):
+            results: Any = READERS[node.kind](node, *inputs, **_attributes(proto))
         if isinstance(results, np.ndarray):
-            return [self._tensors.add(results)]
+            return [self._tensors.add(results, proto.output[0])]
         return (
             [recognised(node.scalar, results)] if isinstance(results, Variable) else list(results)
         )
@@ -105,15 +111,24 @@ class NodeReader:
         for tensor, array in zip(
             graph.initializer, read_tensors(graph.initializer, ""), strict=True
         ):
-            scope[tensor.name] = self._tensors.add(array, is_initializer=True)
+            scope[tensor.name] = self._tensors.add(array, tensor.name, is_initializer=True)
         nodes = graphs.live_nodes(graph.node, outputs)
         read = {*outputs, *(name for node in nodes for name in graphs.reads(node))}
-        origin = current_origin()
-        if sum(node.op_type != "Constant" for node in nodes) > 1:
-            origin = origin._replace(is_sealed=True)
-        with Building(self._program, origin):
+        with self._sealing(sum(node.op_type != "Constant" for node in nodes) > 1):
             for node in nodes:
                 scope.update(self.results(node, scope, [y in read for y in node.output], opset))
+
+    def _sealing(self, is_sealed: bool) -> Building:
+        origin = current_origin()
+        return Building(self._program, origin._replace(is_sealed=True) if is_sealed else origin)
+
+    def _body(
+        self, scope: Scope, opset: int, graph: GraphProto, inputs: Sequence[Variable] = ()
+    ) -> list[Variable]:
+        formals: Scope = {formal.name: x for formal, x in zip(graph.input, inputs, strict=True)}
+        inner, outputs = ChainMap(formals, scope), [y.name for y in graph.output]
+        self._graph(graph, inner, outputs, opset)
+        return [self.variable(inner[y]) for y in outputs]
 
     def _chosen(self, node: NodeProto, scope: Scope, opset: int) -> Sequence[Operand]:
         """An If's results: one branch's, or else a choice between both by the run-time sizes."""

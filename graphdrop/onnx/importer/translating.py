@@ -36,8 +36,8 @@ ONNX_ERRORS = (
 # converter takes milliseconds to say so.
 _AS_EVER = frozenset(
     """Add And Cast Concat Constant Conv Div Equal Erf Exp Expand Flatten Gather Gemm Greater
-    Identity If Less MatMul Mul Neg Not Pow Relu Reshape Shape Sigmoid Sqrt Sub Tanh Transpose
-    Where""".split()  # noqa: SIM905
+    GRU Identity If Less Loop LSTM MatMul Mul Neg Not Pow Relu Reshape RNN Scan Shape Sigmoid Sqrt
+    Sub Tanh Transpose Where""".split()  # noqa: SIM905
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from onnx import GraphProto, NodeProto
@@ -16,22 +16,27 @@ from graphdrop.ir.variable import Kind, Variable
 from graphdrop.layers.declarations import constant
 from graphdrop.onnx import graphs
 from graphdrop.onnx.importer.files import check_repeated
+from graphdrop.onnx.standard import CELLS
 
 # The inputs that are weights even if they have one element, or come from a Constant node.
 _WEIGHTS = {
     "BatchNormalization": (1, 2),
     "Conv": (1, 2),
     "ConvTranspose": (1, 2),
+    "GRU": (1, 2, 3),
     "Gather": (0,),
     "Gemm": (1, 2),
     "GroupNormalization": (1, 2),
     "InstanceNormalization": (1, 2),
+    "LSTM": (1, 2, 3, 7),
     "LayerNormalization": (1, 2),
     "MatMul": (1,),
     "PRelu": (1,),
     "RMSNormalization": (1,),
+    "RNN": (1, 2, 3),
 }
 _STATISTICS = {"BatchNormalization": (3, 4)}
+_SPREADS = ("Expand", "Identity", "Slice", "Squeeze", "Tile", "Unsqueeze")
 # paddle2onnx writes parameters as Constant nodes, and only their names tell them from its own.
 _MADE_BY_PADDLE2ONNX = re.compile(r"(p2o|helper|auto)\.|#|.*\.tmp_\d")
 
@@ -55,11 +60,27 @@ def _biases(nodes: Iterable[NodeProto]) -> set[str]:
     return biases
 
 
+def _first_states(nodes: Sequence[NodeProto]) -> set[str]:
+    """What recurrences start from, by each of its names through expansions and slices."""
+    states: set[str] = set()
+    for node in reversed(nodes):
+        if node.op_type in CELLS:
+            states.update(node.input[5:7])
+        elif graphs.operator_of(node) == "Loop":
+            fixed = graphs.passed_through(graphs.bodies(node)[0], len(node.input) - 2)
+            states.update(name for at, name in enumerate(node.input[2:]) if at not in fixed)
+        elif node.op_type == "Scan":
+            states.update(node.input)
+        elif node.op_type in _SPREADS and node.output[0] in states:
+            states.add(node.input[0])
+    return states
+
+
 class Tensors:
     """The file's tensors by name. Each joins the program when it is first read."""
 
     def __init__(self, program: Program, initializers: dict[str, Array], graph: GraphProto) -> None:
-        nodes = graph.node
+        nodes = list(graphs.walk(graph.node))
         self.arrays = initializers
         self._program = program
         self._initializers = set(initializers)
@@ -74,13 +95,17 @@ class Tensors:
             for position, name in enumerate(node.input)
             if position in _WEIGHTS.get(node.op_type, ())
         }
-        self._biases = _biases(nodes)
+        self._biases, self._first_states = _biases(nodes), _first_states(nodes)
+        self._inner_names = graphs.all_names(graph) - graphs.own_names(graph)
+        self.added: list[str] = []
         self._is_paddles = "PaddlePaddle" in graph.name
 
-    def add(self, array: Array, is_initializer: bool = False) -> str:
-        """The name for a tensor that has none of its own in the main graph."""
-        name = self._program.lineage.fresh("#tensor", self._uses)
+    def add(self, array: Array, name: str, is_initializer: bool = False) -> str:
+        """The name for a tensor that the main graph does not store. A body's keeps its own."""
+        if name not in self._inner_names or name in self.arrays or name.isdecimal():
+            name = self._program.lineage.fresh("#tensor", self._uses)
         self.arrays[name] = array
+        self.added.append(name)
         self._initializers.update([name] * is_initializer)
         return name
 
@@ -122,6 +147,8 @@ class Tensors:
         if array.dtype.kind != "f" or not array.ndim or not array.size:
             return False
         if self._is_paddles and name.startswith("helper.constant."):
+            return False
+        if name in self._first_states and name not in self._biases and not array.any():
             return False
         is_weight = (
             name in self._in_weight_position

@@ -4,8 +4,10 @@ from graphdrop.onnx.importer.operators import arithmetic as arithmetic
 from graphdrop.onnx.importer.operators import creation as creation
 from graphdrop.onnx.importer.operators import indexing as indexing
 from graphdrop.onnx.importer.operators import linear as linear
+from graphdrop.onnx.importer.operators import loops as loops
 from graphdrop.onnx.importer.operators import normalization as normalization
 from graphdrop.onnx.importer.operators import random as random
+from graphdrop.onnx.importer.operators import recurrent as recurrent
 from graphdrop.onnx.importer.operators import reductions as reductions
 from graphdrop.onnx.importer.operators import resizing as resizing
 from graphdrop.onnx.importer.operators import shapes as shapes

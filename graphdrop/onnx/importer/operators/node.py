@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from onnx import GraphProto
 
 from graphdrop import ops
 from graphdrop.ir.sizes import Dim, Shape, Size
@@ -22,15 +23,18 @@ Reader: TypeAlias = Callable[..., Variable | Sequence[Variable | None]]
 _R = TypeVar("_R", bound=Reader)
 
 READERS: dict[str, Reader] = {}
+# The operators that become many ops, which passes must leave together.
+SEALED: set[str] = set()
 
 
 class InvalidNodeError(ValueError):
     """A node that the standard itself rules out, so that it is not kept as an opaque op."""
 
 
-def reads(*kinds: str) -> Callable[[_R], _R]:
+def reads(*kinds: str, is_sealed: bool = False) -> Callable[[_R], _R]:
     def register(reader: _R) -> _R:
         READERS.update(dict.fromkeys(kinds, reader))
+        SEALED.update(kinds if is_sealed else ())
         return reader
 
     return register
@@ -44,6 +48,10 @@ class Node:
     # A setting may come from a weight, but arithmetic on weights must stay for them to train.
     settings: Evaluator
     constants: Evaluator
+    # It also knows a Loop's integers, as symbols.
+    counting: Evaluator
+    # Adds the ops of one of the node's bodies on these inputs, and gives its results.
+    inner: Callable[[GraphProto, Sequence[Variable]], list[Variable]]
 
     def wants(self, output: int) -> bool:
         return output < len(self.is_read) and self.is_read[output]

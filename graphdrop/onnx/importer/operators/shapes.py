@@ -15,7 +15,9 @@ from graphdrop.ir.sizes import (
     minimum,
     symbols_in,
 )
+from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
+from graphdrop.onnx.importer.evaluation import NotKnownError, is_unknown
 from graphdrop.onnx.importer.operators.node import (
     InvalidNodeError,
     Node,
@@ -115,11 +117,17 @@ def _slice(
     axes: Variable | None = None,
     steps: Variable | None = None,
 ) -> Variable:
-    firsts, lasts = node.sizes(starts), node.sizes(ends)
+    try:
+        firsts, lasts = node.sizes(starts), node.sizes(ends)
+    except NotKnownError:  # They may follow a Loop's counter.
+        firsts, lasts = (node.counting(bounds).tolist() for bounds in (starts, ends))
     chosen = axes_of(node.optional(axes) or range(len(firsts)), x.ndim)
     strides = node.optional(steps) or [1] * len(firsts)
     for i, axis in enumerate(chosen):
-        if strides[i] < 0 and not (isinstance(lasts[i], int) or is_nonnegative(lasts[i])):
+        if is_unknown((firsts[i], lasts[i])):
+            x = _moving_window(x, axis, starts[i], lasts[i] - firsts[i], strides[i])
+            firsts[i], lasts[i], strides[i] = 0, x.shape[axis], 1
+        elif strides[i] < 0 and not (isinstance(lasts[i], int) or is_nonnegative(lasts[i])):
             # The end may turn out to lie before the front, which only a forward slice can say.
             x = ops.slice(x, axes=[axis], starts=[None], ends=[None], strides=[-1])
             firsts[i] = _mirrored(firsts[i], x.shape[axis], 0)
@@ -133,6 +141,12 @@ def _slice(
         ends=[end for _, end in bounds],
         strides=None if set(strides) == {1} else strides,
     )
+
+
+def _moving_window(x: Variable, axis: int, start: Variable, width: Dim, step: int) -> Variable:
+    if is_unknown(width) or step != 1 or not is_nonnegative(width):
+        raise ValueError("a slice that moves from turn to turn must keep its length")
+    return x[(slice(None),) * axis + (start.astype(INT64) + ops.iota(shape=(width,)),)]
 
 
 def _mirrored(bound: Dim, size: Dim, lowest: int) -> Dim:
