@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # keep what it compiles, or each of the many processes that tests start would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-torch test-all lint bench bench-onnx test-gpu bench-gpu test-arm clean
+.PHONY: demo test test-torch test-all lint bench bench-ops bench-onnx test-gpu bench-gpu test-arm clean
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/mnist.py
@@ -31,7 +31,11 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 
 bench: $(VENV)/bench.installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m pip install --quiet --no-deps openvino # Without its telemetry client.
+	$(BIN)/python -m benchmarks $(ROWS)
+
+bench-ops: $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks.sweep
 
 bench-onnx: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks.onnx_files

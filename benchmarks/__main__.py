@@ -5,23 +5,23 @@ import os
 import platform
 import tempfile
 import time
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from benchmarks import floors
-from benchmarks.measure import LATE_STEP, in_new_process, measured
+from benchmarks.measure import LATE_STEP, alternated, compared, in_new_process, measured
 from benchmarks.models import Lstm
-from benchmarks.report import HEADER, Row, draw_chart, duration, megabytes
-from benchmarks.workloads import HEADLINE, WIDE, WORKLOADS
+from benchmarks.real_models import GROUPS, MEANS
+from benchmarks.report import HEADER, Row, draw_chart, duration, mean_row, megabytes
+from benchmarks.workloads import HEADLINE, ONNX_FOLDER, PROGRAM_FOLDER, WIDE, WORKLOADS
 from graphdrop.devices.cpu.target import host_target
 
 
 def peers_of(name):
     work = WORKLOADS[name]
-    if work.kind in ("inference", "monte_carlo", "imported", "opening"):
+    if work.kind in ("inference", "monte_carlo"):
         return ["ONNX Runtime"]
     if work.kind in ("fitting", "saving", "loading") or work.variant != "plain":
         return ["PyTorch"]
@@ -32,27 +32,13 @@ def peers_of(name):
     return ["PyTorch", "torch.compile", "JAX", *["Paddle"] * (work.kind == "training")]
 
 
-def alternated(libraries, rounds, measure):
-    found = {library: [] for library in libraries}
-    for _ in range(rounds):
-        for library, values in found.items():
-            values.append(measure(library))
-    return found
-
-
 def timed(name, rounds):
-    work, peers = WORKLOADS[name], peers_of(name)
-    ours = measured("check", "graphdrop", name)
-    for peer in peers:
-        np.testing.assert_allclose(measured("check", peer, name), ours, rtol=1e-3, err_msg=peer)
-    found = alternated(["graphdrop", *peers], rounds, lambda each: measured("time", each, name))
+    work, found = WORKLOADS[name], compared(name, peers_of(name), rounds)
     return [Row(work.title, work.target, found, floors.floor(work) if name in HEADLINE else None)]
 
 
 def late(rounds):
-    found = alternated(
-        ["graphdrop", "JAX"], 1, lambda each: measured("time-late", each, "mlp-large")
-    )
+    found = compared("mlp-large", ["JAX"], 1, untimed=LATE_STEP)
     return [Row(f"Adam step, large MLP, after {LATE_STEP:,} steps", 2, found)]
 
 
@@ -112,36 +98,62 @@ OTHERS = {
     "cli": command_line,
     "scaling": scaling,
 }
-EVERYTHING = [*HEADLINE, "start-up", "memory", "late", *WIDE, "cli", "scaling"]
+REAL = {name: row for group in GROUPS.values() for name, row in group.items()}
+SMALL = [*HEADLINE, "start-up", "memory", "late", *WIDE, "cli", "scaling"]
+SELECTIONS = {"real": list(REAL), "small": SMALL, **{name: list(g) for name, g in GROUPS.items()}}
+CHARTED = (*GROUPS["inference"], *GROUPS["training"], *HEADLINE, "start-up", "memory")
+
+
+def rows_of(name, rounds):
+    if name in REAL:
+        function, workload = REAL[name]
+        return function(workload, rounds)
+    return OTHERS[name](rounds) if name in OTHERS else timed(name, rounds)
+
+
+def means(name, done):
+    """The lines that follow `name`, if it completes a group."""
+    for group, kinds in MEANS.items():
+        if name in GROUPS[group] and GROUPS[group].keys() <= done.keys():
+            for i, (title, target) in enumerate(kinds):
+                yield mean_row(title, [done[each][i] for each in GROUPS[group]], target)
 
 
 def machine():
-    packages = ("llvmlite", "torch", "jax", "paddlepaddle", "onnxruntime")
+    installed = {each.name for each in distributions()}  # Some rows need only some of them.
+    packages = ("llvmlite", "torch", "jax", "paddlepaddle", "onnxruntime", "openvino")
     return (
         f"{len(os.sched_getaffinity(0))} cores of {host_target().cpu}, with a peak of "
         f"{2e-9 * floors.peak_terms_per_second():.0f} GFLOP/s. Python {platform.python_version()}, "
-        + ", ".join(f"{package} {version(package)}" for package in packages)
+        + ", ".join(f"{package} {version(package)}" for package in packages if package in installed)
     )
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(EVERYTHING)}")
+    every = [*REAL, *SMALL]
+    choices = f"groups: {', '.join(SELECTIONS)}; rows: {', '.join(every)}; default: all"
+    parser.add_argument("names", nargs="*", help=choices)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("out"), help="where the files go")
+    parser.add_argument("--models", type=Path, default=Path("out/onnx"), help="of the ONNX files")
     options = parser.parse_args()
-    for name in set(options.names) - set(EVERYTHING):
+    names = [each for name in options.names or every for each in SELECTIONS.get(name, [name])]
+    for name in set(names) - set(every):
         parser.error(f"there is no workload named {name!r}")
     options.out.mkdir(parents=True, exist_ok=True)
-    lines, charted = [machine(), "", HEADER], []
+    lines, done = [machine(), "", HEADER], {}
     print(*lines, sep="\n")
-    for name in tqdm(options.names or EVERYTHING, leave=False, disable=None):
-        rows = OTHERS[name](options.rounds) if name in OTHERS else timed(name, options.rounds)
-        tqdm.write("\n".join(map(str, rows)))
-        lines += map(str, rows)
-        (options.out / "benchmark.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-        if name in (*HEADLINE, "start-up", "memory"):
-            draw_chart(charted := charted + rows, options.out / "benchmark.png")
+    with tempfile.TemporaryDirectory(dir=options.out) as programs:
+        os.environ.update({ONNX_FOLDER: str(options.models), PROGRAM_FOLDER: programs})
+        for name in tqdm(dict.fromkeys(names), leave=False, disable=None):
+            done[name] = rows_of(name, options.rounds)
+            new = [*map(str, done[name]), *means(name, done)]
+            tqdm.write("\n".join(new))
+            lines += new
+            (options.out / "benchmark.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    if charted := [row for name in done if name in CHARTED for row in done[name]]:
+        draw_chart(charted, options.out / "benchmark.png")
 
 
 if __name__ == "__main__":

@@ -81,7 +81,10 @@ class Cnn:
         return f.linear(f.drop(f.relu(f.linear(h, *w["hidden"])), rate), *w["out"])
 
     def terms(self, rate):
-        return 26 * 26 * 9 * 32, (24 * 24 * 288 * 64 + 9216 * 128 * (1 - rate / 2)) / 2
+        return 26 * 26 * 9 * 32, 24 * 24 * 288 * 64 / 2 + self.terms_after_dropout(rate)
+
+    def terms_after_dropout(self, rate):
+        return 9216 * 128 * (1 - rate / 2) / 2
 
 
 @dataclass(frozen=True)

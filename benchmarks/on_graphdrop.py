@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import graphdrop as gd
-from benchmarks.workloads import FIT_BATCH, LEARNING_RATE
+from benchmarks.workloads import FINETUNING_RATE, FIT_BATCH, LEARNING_RATE, SAMPLES
 from graphdrop import layers, ops
 
 _FOLDER = tempfile.TemporaryDirectory()
@@ -136,21 +136,36 @@ def monte_carlo(work):
     return step
 
 
-def _onnx_file(work):
-    from benchmarks.onnx_models import file_and_feeds
-
-    return file_and_feeds(work, Path(_FOLDER.name))
-
-
-def imported(work, runner=_runner):
-    path, feeds = _onnx_file(work)
-    model = gd.optimize_for_inference(gd.onnx.load(path))
-    return runner(model, None, [[feed[x.name] for x in model.inputs] for feed in feeds])
+def imported(work):
+    path, feed = work.onnx_file()
+    model, executor = gd.optimize_for_inference(gd.onnx.load(path)), gd.Executor()
+    return lambda i: executor.run(model, feed)
 
 
-def opening(work):
-    path, feeds = _onnx_file(work)
-    return lambda i: gd.Executor().run(gd.optimize_for_inference(gd.onnx.load(path)), feeds[0])
+def finetuning(work):
+    program = gd.load(work.program_file())
+    gd.optimizer.AdamW(FINETUNING_RATE).minimize(program.outputs[0])
+    return _runner(program, program.outputs[:1], work.examples())
+
+
+def evaluating(work):
+    return _runner(gd.load(work.program_file()).clone(for_test=True), None, work.examples())
+
+
+def sampling(work):
+    program, executor = gd.load(work.program_file()), gd.Executor()
+    feeds, logits = [{"x": x} for x, _ in work.examples()], program.outputs[1]
+    return lambda i: [
+        gd.mc_predict(executor, program, feeds[i % work.inputs], logits, SAMPLES).mean
+    ]
+
+
+def attention(work):
+    with gd.program_guard(gd.Program(seed=0)) as program:
+        *qkv, g = (gd.data(name, [None, None, work.shape[2]]) for name in "qkvg")
+        y = layers.scaled_dot_product_attention(*qkv, 4, work.rate, causal=True)
+        fetches = [y, *gd.gradients(y, qkv, g)]
+    return _runner(program, fetches, work.arrays(*[work.shape] * 4))
 
 
 def fitting(work):

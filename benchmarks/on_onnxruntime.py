@@ -11,7 +11,6 @@ from onnx import helper, numpy_helper
 
 import graphdrop as gd
 from benchmarks.on_graphdrop import inference_model
-from benchmarks.onnx_models import file_and_feeds
 
 
 def _session(path):
@@ -58,12 +57,6 @@ def monte_carlo(work):
 
 
 def imported(work):
-    with tempfile.TemporaryDirectory() as folder:
-        path, feeds = file_and_feeds(work, Path(folder))
-        session = _session(path)
-    return lambda i: session.run(None, feeds[i % work.inputs])
-
-
-def opening(work):
-    path, feeds = file_and_feeds(work, None)
-    return lambda i: _session(path).run(None, feeds[0])
+    path, feed = work.onnx_file()
+    session = _session(path)
+    return lambda i: session.run(None, feed)

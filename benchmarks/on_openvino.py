@@ -4,11 +4,9 @@ import os
 
 import openvino
 
-from benchmarks.onnx_models import file_and_feeds
-
 
 def imported(work):
-    path, feeds = file_and_feeds(work, None)
+    path, feed = work.onnx_file()
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
@@ -17,6 +15,6 @@ def imported(work):
     }
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape({name: array.shape for name, array in feeds[0].items()})  # It is faster so.
+    model.reshape({name: array.shape for name, array in feed.items()})  # It is faster so.
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda i: request.infer(feeds[i % work.inputs]).to_tuple()
+    return lambda i: request.infer(feed).to_tuple()

@@ -8,18 +8,19 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from benchmarks.workloads import FIT_BATCH, LEARNING_RATE
+from benchmarks.workloads import FINETUNING_RATE, FIT_BATCH, LEARNING_RATE, SAMPLES
 
 COMPILED = {"prepare": torch.compile}
+CHANNELS_LAST = {"order": torch.channels_last}
 _FOLDER = tempfile.TemporaryDirectory()
 
 relu, gelu, conv = functional.relu, functional.gelu, functional.conv2d
 drop, linear, embed = functional.dropout, functional.linear, functional.embedding
 
 
-def attend(q, k, v, heads, rate):
+def attend(q, k, v, heads, rate, causal=False):
     split = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
-    seen = functional.scaled_dot_product_attention(*split, dropout_p=rate)
+    seen = functional.scaled_dot_product_attention(*split, dropout_p=rate, is_causal=causal)
     return seen.transpose(1, 2).flatten(2)
 
 
@@ -119,6 +120,59 @@ def _trainer(work, prepare=lambda function: function):
 def training(work, **options):
     train, batches = _trainer(work, **options), _tensors(work.batches())
     return lambda i: train(*batches[i % work.inputs])
+
+
+def _real(work, order):
+    """The module and its batches, with images in this memory format."""
+    from benchmarks.torch_modules import Classifier
+
+    batches = _tensors(work.examples())
+    batches = [(x.to(memory_format=order) if x.ndim == 4 else x, y) for x, y in batches]
+    return Classifier(work).to(memory_format=order), batches
+
+
+def finetuning(work, order=torch.contiguous_format):
+    module, batches = _real(work, order)
+    optimizer = torch.optim.AdamW(module.parameters(), FINETUNING_RATE, fused=True)
+
+    def step(i):
+        optimizer.zero_grad()
+        loss, _ = module(*batches[i % work.inputs])
+        loss.backward()
+        optimizer.step()
+        return [loss.detach()]
+
+    return step
+
+
+def evaluating(work, order=torch.contiguous_format):
+    module, batches = _real(work, order)
+    return torch.no_grad()(lambda i: module.eval()(*batches[i % work.inputs]))
+
+
+def sampling(work):
+    """The samples are a batch of copies of the row."""
+    module, batches = _real(work, torch.contiguous_format)
+    rows = [x.expand(SAMPLES, -1) for x, _ in batches]
+    return torch.no_grad()(lambda i: [module.model(rows[i % work.inputs]).logits.mean(0)])
+
+
+def monte_carlo(work):
+    weights, this = parameters_of(work), sys.modules[__name__]
+    rows = [x[:1].expand_as(x) for x, _ in _tensors(work.batches())]
+    return torch.no_grad()(
+        lambda i: [work.model.logits(this, weights, rows[i % work.inputs], work.rate).mean(0)]
+    )
+
+
+def attention(work):
+    ((*qkv, g),) = _tensors(work.arrays(*[work.shape] * 4))
+
+    def step(i):
+        y = attend(*(x.requires_grad_() for x in qkv), heads=4, rate=0.0, causal=True)
+        return [y.detach(), *torch.autograd.grad(y, qkv, g)]
+
+    return step
 
 
 def fitting(work):

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import shutil
 import statistics
 import tempfile
 import time
@@ -17,7 +16,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks.floors import THREADS
 from benchmarks.measure import in_new_process
-from benchmarks.onnx_models import minilm, minilm_feed
+from benchmarks.onnx_models import built
 from benchmarks.report import duration
 
 # Each model's title and, for a transformer, its type, heads and width for `optimize_model`.
@@ -44,19 +43,6 @@ HEADER = (
     "|---|---|---|---|---|---|"
 )
 TIMED_SECONDS, LEAST_ROUNDS = 2.5, 7
-
-
-def built(name, folder):
-    path = folder / f"{name}.onnx"
-    feed = path.with_suffix(".npz")  # Written last, so a build that was cut short starts again.
-    if path.exists() and feed.exists():
-        return path
-    if name == "minilm":
-        shutil.copyfile(minilm(), path)
-        np.savez(feed, **minilm_feed(1, 128))
-    else:
-        in_new_process("-m", "benchmarks.onnx_exports", name, path)
-    return path
 
 
 def tool_seconds(tool, source, result):

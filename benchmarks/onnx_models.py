@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
+from benchmarks.measure import in_new_process
 
 LIGHT_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
@@ -70,9 +73,16 @@ def _random_weight(rng: np.random.Generator, shape: list[int], typical: float | 
     return rng.standard_normal(shape, "float32") * np.float32(deviation)
 
 
-def file_and_feeds(work, folder: Path) -> tuple[Path, list[dict[str, np.ndarray]]]:
-    """For a workload of the kind "imported"."""
-    if work.model == "minilm":
-        return minilm(), [minilm_feed(*work.shape, seed) for seed in range(work.inputs)]
-    path = light_model("resnet50", folder)
-    return path, [image_feed(path, seed) for seed in range(work.inputs)]
+def built(name: str, folder: Path) -> Path:
+    """A real model's file, with a feed beside it. They are made only once."""
+    path = folder / f"{name}.onnx"
+    feed = path.with_suffix(".npz")  # Written last, so a build that was cut short starts again.
+    if path.exists() and feed.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    if name == "minilm":
+        shutil.copyfile(minilm(), path)
+        np.savez(feed, **minilm_feed(1, 128))
+    else:
+        in_new_process("-m", "benchmarks.onnx_exports", name, path)
+    return path

@@ -42,6 +42,12 @@ class Row:
         return f"| {' | '.join(cells)} |"
 
 
+def mean_row(title, rows, target):
+    """The geometric mean of the rows' ratios, as a line of the table."""
+    mean = statistics.geometric_mean(row.ratio for row in rows)
+    return f"| *{title}: geometric mean of {len(rows)}* | | | | **{mean:.2f}x** | {target}x |"
+
+
 HEADER = "| Workload | graphdrop | Floor | Peers | Ratio | Target |\n|---|---|---|---|---|---|"
 
 

@@ -59,7 +59,10 @@ def theirs(case, arrays, cotangent):
     def run():
         y = case.theirs(*inputs).contiguous()
         gradients = torch.autograd.grad(y, floats, g, materialize_grads=True)
-        return [y.detach(), *(each.clone() if each is g else each.contiguous() for each in gradients)]
+        return [
+            y.detach(),
+            *(each.clone() if each is g else each.contiguous() for each in gradients),
+        ]
 
     return run
 

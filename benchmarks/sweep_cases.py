@@ -255,8 +255,25 @@ like(
     axis=1,
     reduction="add",
 )
-like("scatter_elements", lambda x, i, u: x.scatter(1, i, u), X, PLACES, X, axis=1, reduction="last", options=RANDOM)
-like("scatter", lambda x, i, u: x.index_copy(0, i, u), TABLE, IDS, UPDATES, reduction="last", options=RANDOM)
+like(
+    "scatter_elements",
+    lambda x, i, u: x.scatter(1, i, u),
+    X,
+    PLACES,
+    X,
+    axis=1,
+    reduction="last",
+    options=RANDOM,
+)
+like(
+    "scatter",
+    lambda x, i, u: x.index_copy(0, i, u),
+    TABLE,
+    IDS,
+    UPDATES,
+    reduction="last",
+    options=RANDOM,
+)
 like(
     "scatter_nd max",
     lambda x, i, u: x.scatter_reduce(0, i.expand_as(u), u, "amax"),
@@ -265,7 +282,17 @@ like(
     UPDATES,
     reduction="max",
 )
-like("segment_reduce max", lambda x, i: x.new_full((5000, 128), -np.inf).scatter_reduce_(0, i[:, None].expand_as(x), x, "amax"), UPDATES, IDS, length=5000, reduction="max", options=RANDOM)
+like(
+    "segment_reduce max",
+    lambda x, i: x.new_full((5000, 128), -np.inf).scatter_reduce_(
+        0, i[:, None].expand_as(x), x, "amax"
+    ),
+    UPDATES,
+    IDS,
+    length=5000,
+    reduction="max",
+    options=RANDOM,
+)
 
 # Products.
 like("fc", lambda x, w, b: torch.addmm(b, x, w), real(32, 512), fixed(512, 512), fixed(512))

@@ -11,7 +11,9 @@ CLASSES = 10
 _VIT = {"hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 3}
 _BUILDERS = {
     "distilbert": lambda p: hf.DistilBertForSequenceClassification(
-        hf.DistilBertConfig(num_labels=CLASSES, dropout=p, attention_dropout=p, seq_classif_dropout=p)
+        hf.DistilBertConfig(
+            num_labels=CLASSES, dropout=p, attention_dropout=p, seq_classif_dropout=p
+        )
     ),
     "resnet18": lambda p: hf.ResNetForImageClassification(
         hf.ResNetConfig(
@@ -48,3 +50,11 @@ class Classifier(nn.Module):
     def forward(self, x, labels):
         logits = self.model(x).logits
         return functional.cross_entropy(logits, labels), logits
+
+
+def save_program(work):
+    """Write the model as graphdrop loads it from PyTorch."""
+    import graphdrop as gd
+
+    example = tuple(map(torch.as_tensor, work.examples()[0]))
+    gd.save(gd.torch.load(Classifier(work), example), work.program_file())

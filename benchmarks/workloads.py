@@ -5,7 +5,10 @@ does the work on the i-th input, waits for it, and returns the results as a list
 """
 
 import math
+import os
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +16,10 @@ from benchmarks.models import Cnn, Lstm, Mlp, Transformer
 
 LEARNING_RATE = 1e-3
 FIT_BATCH = 32
+# For a real model, whose weights a larger rate would soon ruin.
+FINETUNING_RATE, SAMPLES = 1e-5, 32
+# The environment variables that tell each process where the real models are.
+ONNX_FOLDER, PROGRAM_FOLDER = "BENCHMARK_ONNX_FOLDER", "BENCHMARK_PROGRAM_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,30 @@ class Workload:
     def without_dropout(self):
         """The same at p = 0, where libraries with different masks must give the same results."""
         return replace(self, rate=0.0)
+
+    def as_checked(self):
+        """A real model is compared in test mode, so that it need not be exported twice."""
+        is_real = self.kind in ("finetuning", "sampling")
+        return replace(self, kind="evaluating") if is_real else self.without_dropout()
+
+    def onnx_file(self):
+        """The path of a real model, and a feed for it."""
+        path = Path(os.environ[ONNX_FOLDER], f"{self.model}.onnx")
+        return path, dict(np.load(path.with_suffix(".npz")))
+
+    def program_file(self):
+        """Where a real model's program is saved, so that our timed process needs no PyTorch."""
+        return Path(os.environ[PROGRAM_FOLDER], f"{self.model}-{self.shape[0]}.safetensors")
+
+    def examples(self):
+        """A real model's batches: tokens if the shape has two axes, or else images."""
+        rng, is_text = np.random.default_rng(2), len(self.shape) == 2
+        draw = (
+            partial(rng.integers, 0, 30000)
+            if is_text
+            else partial(rng.standard_normal, dtype="float32")
+        )
+        return [(draw(self.shape), rng.integers(0, 10, self.shape[0])) for _ in range(self.inputs)]
 
     def arrays(self, *shapes):
         """For each input, one random array per shape."""
@@ -113,8 +144,6 @@ HEADLINE = {
     "infer-small": _inference("small MLP", 1.5, 1, SMALL),
     "infer-large": _inference("large MLP", 1.5, 1, LARGE),
     "infer-batch": _inference("large MLP", 2, 100, LARGE),
-    "minilm": Workload("all-MiniLM-L6-v2, 128 tokens", "imported", 1, 0, (1, 128), "minilm"),
-    "resnet": Workload("ResNet-50, one image", "imported", 1, 0, (1, 3, 224, 224), "resnet"),
 }
 # Sizes and dtypes that nothing was tuned to. None should be slower than a peer.
 _VARYING = Transformer(lengths=tuple(range(30, 130, 3)))
@@ -134,6 +163,56 @@ WIDE = {
     "fit": Workload("an epoch of `fit`, odd MLP, 2,000 rows", "fitting", 1, 0.3, (2000,), ODD),
     "save": Workload("`save`, large MLP", "saving", 1, 0, (1,), LARGE),
     "load": Workload("`load`, large MLP", "loading", 1, 0, (1,), LARGE),
-    "open": replace(HEADLINE["minilm"], title="MiniLM from file to first result", kind="opening"),
 }
-WORKLOADS = HEADLINE | WIDE
+
+_FILES = {
+    "resnet50": "ResNet-50",
+    "mobilenet-v2": "MobileNetV2",
+    "efficientnet-b0": "EfficientNet-B0",
+    "convnext": "ConvNeXt, widths 40 to 320",
+    "unet": "U-Net, 256²",
+    "dinov2-small": "DINOv2-small",
+    "distilbert": "DistilBERT, 32 tokens",
+    "distilgpt2": "distilgpt2, 64 tokens",
+    "whisper-encoder": "Whisper-tiny's encoder",
+    "minilm": "MiniLM, 128 tokens",
+}
+IMPORTED = {
+    name: Workload(title, "imported", 2 if name == "unet" else 1, model=name, inputs=1)
+    for name, title in _FILES.items()
+}
+FINETUNED = {
+    f"train-{name}": Workload(
+        f"AdamW step, {title}", "finetuning", 1.35, 0.1, shape, name, inputs=2
+    )
+    for name, title, shape in [
+        ("distilbert", "DistilBERT, 8 x 64 tokens", (8, 64)),
+        ("resnet18", "ResNet-18, 16 x 96²", (16, 3, 96, 96)),
+        ("mobilenet-v2", "MobileNetV2, 16 x 96²", (16, 3, 96, 96)),
+        ("vit", "ViT of width 192, 2 x 1,025 tokens", (2, 3, 256, 256)),
+    ]
+}
+SAMPLED = {
+    "sample-distilbert": Workload(
+        f"Monte Carlo, {SAMPLES} samples of 32 tokens, DistilBERT",
+        "sampling",
+        2,
+        0.1,
+        (1, 32),
+        "distilbert",
+        inputs=2,
+    ),
+    "sample-cnn": Workload(
+        "Monte Carlo, 100 samples of one image, CNN", "monte_carlo", 2, 0.5, (100,), Cnn()
+    ),
+}
+# Its peer has no dropout, with which it would take quadratic memory.
+LONG_ATTENTION = Workload(
+    "causal attention with dropout, 4 heads, 8,192 tokens, forward + backward",
+    "attention",
+    1,
+    0.1,
+    (1, 8192, 256),
+    inputs=1,
+)
+WORKLOADS = HEADLINE | WIDE | IMPORTED | FINETUNED | SAMPLED | {"attention": LONG_ATTENTION}
