@@ -22,6 +22,7 @@ from graphdrop.base.files import PathLike, read_into, write_atomically
 from graphdrop.base.memory import HOST
 from graphdrop.devices.memo import remembered
 from graphdrop.ir.lifetime import Orphan
+from graphdrop.ir.op import nested_ops
 from graphdrop.ir.parsing import read_program
 from graphdrop.ir.printing import check_writable, format_program
 from graphdrop.ir.program import Program
@@ -91,7 +92,7 @@ def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
         "metadata": json.dumps(program.metadata),
         "counters": json.dumps({**counters, "numbering": program.lineage.counters}),
     }
-    if built_ins := unreserved_built_ins(op.definition for op in program.ops):
+    if built_ins := unreserved_built_ins(op.definition for op in nested_ops(program.ops)):
         metadata["built_in"] = " ".join(built_ins)
     return {**metadata, "sha256": _checksum(metadata, tensors)}, tensors
 

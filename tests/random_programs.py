@@ -144,12 +144,29 @@ class Builder:
     def lookup(self, x):
         return x + layers.gather(self.weight(WIDTH, WIDTH), self.input("ids", ["n"], "int64"))
 
+    def loop(self, x):
+        """Three turns, of moves that may read the carry, the row and what came before."""
+        outer, moves = self.values, [m for m in MOVES if m not in NOT_IN_LOOPS]
 
+        def turn(carry, row):
+            self.values = [*outer, row, carry]
+            for move in self.draw(st.lists(st.sampled_from(moves), min_size=1, max_size=4)):
+                self.values.append(move(self, self.one_of(self.values[-1], carry, row)))
+            return layers.tanh(self.values[-1]), self.earlier()
+
+        rows = layers.concat([self.earlier()[None] for _ in range(3)])
+        last, ys = layers.scan(turn, x, rows, reverse=self.one_of(False, True))
+        self.values = outer
+        return self.one_of(lambda: last, lambda: last + ys[1], lambda: layers.reduce_mean(ys, 0))()
+
+
+NOT_IN_LOOPS = (Builder.normalization, Builder.convolution)  # Batch norm updates state.
 MOVES = [
     *[Builder.linear, Builder.dropout] * 2,
     *(Builder.activation, Builder.scales, Builder.combination, Builder.duplicate, Builder.noise),
     *(Builder.constants, Builder.rearrangement, Builder.slices, Builder.reduction),
     *(Builder.normalization, Builder.convolution, Builder.attention, Builder.lookup),
+    Builder.loop,
 ]
 
 

@@ -86,7 +86,7 @@ def fuse(work: Sequence[Node | Step]) -> list[Group | Step]:
                 uses[view.buffer].append(_Use(position, view))
             if item.table:
                 uses[item.table.buffer].append(_Use(position, None))
-            if not item.is_whole:  # Earlier writes to the same buffer must stay earlier.
+            if not (item.is_whole or item.is_apart):  # Earlier writes there must stay earlier.
                 uses[item.buffer].append(_Use(position, None))
     return fused[::-1]
 

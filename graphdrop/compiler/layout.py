@@ -199,7 +199,7 @@ class Layout:
         for part in parts:
             place[axis] = Span(start, 1, part.shape[axis])
             placed.append((list(place), part))
-            self._write(out.sliced(place), part)
+            self._write(out.sliced(place), part, is_apart=True)
             start += part.shape[axis]
         if not any(part.buffer in self._joined for part in parts):  # A chain would be quadratic.
             self._joined[out.buffer] = out, placed
@@ -515,16 +515,18 @@ class Layout:
             self._producers[node.buffer] = node
         return node.target
 
-    def _write(self, target: View, x: View) -> None:
+    def _write(self, target: View, x: View, is_apart: bool = False) -> None:
         # The parts of a concatenation go straight to their places.
         whole, placed = self._joined.get(x.buffer, (x, []))
         is_plain = 0 < len(placed) <= _MOST_PARTS_MOVED and target.buffer.kind == "temporary"
         if is_plain and (moved := reindexed([target], x, whole)):
             for place, part in placed:
-                self._write(moved[0].sliced(place), part)
+                self._write(moved[0].sliced(place), part, is_apart)
             return
         domain, target, inputs = self._after_reduction(target, (x.broadcast(target.shape),))
-        self._append(Node("copy", inputs, target, domain, self._origin, is_whole=False))
+        self._append(
+            Node("copy", inputs, target, domain, self._origin, is_whole=False, is_apart=is_apart)
+        )
 
     def _accumulate(
         self,

@@ -44,6 +44,8 @@ class Node:
     origin: Origin
     # Whether it fills all of a buffer of its own, so that readers can take it from a register.
     is_whole: bool = True
+    # No other node writes its part of the buffer, as in a concat.
+    is_apart: bool = False
     table: View | None = None
     # The stride by which the last argument, an index, moves in `table` or in `target`.
     step: Dim | None = None

@@ -21,6 +21,10 @@ from graphdrop.ir.types import BOOL, TensorType
 from graphdrop.ir.variable import Variable
 
 
+def _own_type(x: Variable) -> TensorType:
+    return x.type
+
+
 class Body(Graph, Nested):
     """It never changes, so programs and their clones share it."""
 
@@ -30,14 +34,13 @@ class Body(Graph, Nested):
         ops: Iterable[Op],
         results: Sequence[Variable],
         attrs_of: Callable[[Op], Mapping[str, Any]] | None = None,
-        sizes: Mapping[str, Dim] | None = None,
+        type_of: Callable[[Variable], TensorType] = _own_type,
     ) -> None:
-        """A copy of `ops`, with other attributes, and other sizes in the inputs, if given."""
+        """A copy of `ops`, with other attributes, and other types of input, if given."""
         super().__init__()
         own: dict[Variable, Variable] = {}
         for x in inputs:
-            type = TensorType(x.dtype, substitute(x.shape, sizes)) if sizes else x.type
-            own[x] = self.declare(x.name, type, "input", x.location)
+            own[x] = self.declare(x.name, type_of(x), "input", x.location)
         for op in ops:
             operands, names = [own[x] for x in op.inputs], [y.name for y in op.outputs]
             if attrs_of:
@@ -103,13 +106,16 @@ class Body(Graph, Nested):
         if self.symbols.isdisjoint(sizes):
             return self
         return self.with_attrs(
-            lambda op: {key: substitute(value, sizes) for key, value in op.attrs.items()}, sizes
+            lambda op: {key: substitute(value, sizes) for key, value in op.attrs.items()},
+            lambda x: TensorType(x.dtype, substitute(x.shape, sizes)),
         )
 
     def with_attrs(
-        self, attrs_of: Callable[[Op], Mapping[str, Any]], sizes: Mapping[str, Dim] | None = None
+        self,
+        attrs_of: Callable[[Op], Mapping[str, Any]],
+        type_of: Callable[[Variable], TensorType] = _own_type,
     ) -> Body:
-        return Body(self.inputs, self._ops, self.results, attrs_of, sizes)
+        return Body(self.inputs, self._ops, self.results, attrs_of, type_of)
 
     def inline(
         self, inputs: Sequence[Variable], origin_of: Callable[[Op], Origin] = lambda op: op.origin

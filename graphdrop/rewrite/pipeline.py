@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from graphdrop.base.errors import unknown_name
 from graphdrop.inspection.diffing import Diff, diff
-from graphdrop.ir.op import Op
+from graphdrop.ir.op import Op, nested_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.registry import REGISTRY
 from graphdrop.ir.variable import Variable
@@ -131,7 +131,9 @@ class Trace:
             what = what.outputs[0] if what.outputs else what.type
         name = what.name if isinstance(what, Variable) else what
         if isinstance(what, str) and what in REGISTRY:
-            return [op for op in self.after.ops if _is_called(op, name) or op.type == name]
+            return [
+                op for op in nested_ops(self.after.ops) if _is_called(op, name) or op.type == name
+            ]
         programs = [self.before, *(step.after for step in self.steps)]
         if not any(name in program.variables for program in programs):
             raise unknown_name("value or op type", name, [*self.after.variables, *REGISTRY])

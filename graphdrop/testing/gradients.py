@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphdrop.ir.op import needed_ops
+from graphdrop.ir.body import Body
+from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.scope import program_guard
 from graphdrop.ir.types import FLOAT64, Array, DType, TensorType
@@ -135,22 +136,32 @@ def _in_float64(
     copy.state.counters = program.state.counters
     for x in program.declarations:
         if x.kind == "input":
-            copy.declare(x.name, TensorType(_widened(x.dtype), x.shape), x.kind, x.location)
+            copy.declare(x.name, _wide_type(x), x.kind, x.location)
             continue
         value = program.state[x.name].astype(_widened(x.dtype))
         if x.kind == "parameter":
             value += JITTER * generator.normal(size=value.shape)
         copy.store(x.name, value, x.kind, x.location)
     for op in needed_ops(program.ops, targets):
-        attrs = dict(op.attrs)
-        for key, value in attrs.items():
-            if isinstance(value, np.ndarray):
-                attrs[key] = value.astype(_widened(value.dtype))
-            elif key == "dtype" and isinstance(value, str):
-                attrs[key] = _widened(np.dtype(value)).name
-        inputs = copy.fetches([x.name for x in op.inputs])
-        copy.append(op.definition, inputs, attrs, op.origin, [y.name for y in op.outputs])
+        inputs, names = copy.fetches([x.name for x in op.inputs]), [y.name for y in op.outputs]
+        copy.append(op.definition, inputs, _wide_attrs(op), op.origin, names)
     return copy
+
+
+def _wide_attrs(op: Op) -> dict[str, Any]:
+    attrs = dict(op.attrs)
+    for key, value in attrs.items():
+        if isinstance(value, np.ndarray):
+            attrs[key] = value.astype(_widened(value.dtype))
+        elif isinstance(value, Body):
+            attrs[key] = value.with_attrs(_wide_attrs, _wide_type)
+        elif key == "dtype" and isinstance(value, str):
+            attrs[key] = _widened(np.dtype(value)).name
+    return attrs
+
+
+def _wide_type(x: Variable) -> TensorType:
+    return TensorType(_widened(x.dtype), x.shape)
 
 
 def _widened(dtype: DType) -> DType:

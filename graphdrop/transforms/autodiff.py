@@ -14,6 +14,7 @@ from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.losses import matched
+from graphdrop.ops.opaque import refuse_opaque
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.transforms.loop_gradient import scan_gradients
 
@@ -123,6 +124,7 @@ class _Backward:
     ) -> Iterable[tuple[Variable, Variable | None]]:
         if op.definition is ops.scan:
             return scan_gradients(op, self.totals, varying, partial(_of_a_turn, is_discardable))
+        refuse_opaque([op], ())
         if (found := self._by_rule(op)) is None:
             return self._by_formula(op, op.inputs, op.inputs, origin, is_discardable)
         axes, arguments = op.definition.coupled_axes, op.inputs[: len(found)]

@@ -11,9 +11,7 @@ whatever else they return, and a gradient shares the forward pass. `pruned` drop
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import replace
-from types import MappingProxyType
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from graphdrop import ops
@@ -29,6 +27,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.loops import inputs_of, results_of
 from graphdrop.ops.primitives.views import moved_axis, reshaped
+from graphdrop.transforms.pruning import pruned
 from graphdrop.transforms.vmap import vmapped
 
 # A value is never stacked if it is this many times larger than all that a turn takes and gives.
@@ -227,38 +226,3 @@ def _behind(work: Sequence[Op], wanted: Iterable[Variable]) -> list[Op]:
 
 def _size(value: Variable) -> int:
     return typical(product(value.shape))
-
-
-def pruned(work: Sequence[Op], wanted: Iterable[Variable], roots: Container[Op] = ()) -> list[Op]:
-    """`needed_ops`, with each loop cut down to the carries and the stacks that are needed."""
-    live, needed = set(wanted), []
-    for op in reversed(work):
-        if op in roots or not live.isdisjoint(op.outputs):
-            needed.append(_narrowed(op, live) if op.definition is ops.loop else op)
-            live.update(needed[-1].inputs)
-    return needed[::-1]
-
-
-def _narrowed(op: Op, live: Container[Variable]) -> Op:
-    body, count = op.attrs["body"], op.attrs["carries"]
-    kept = [i for i, y in enumerate(op.outputs) if y in live]
-    while True:
-        results = [body.results[i] for i in kept]
-        inside = pruned(body.ops, results)
-        read = {*results, *(x for each in inside for x in each.inputs)}
-        if not (more := [i for i in range(count) if body.inputs[i] in read and i not in kept]):
-            break
-        kept = sorted(kept + more)
-    taken = [i for i, x in enumerate(body.inputs) if (i in kept if i < count else x in read)]
-    carries = sum(i < count for i in kept)
-    attrs = {
-        **op.attrs,
-        "body": Body([body.inputs[i] for i in taken], inside, results),
-        "carries": carries,
-        "slices": sum(i < count + op.attrs["slices"] for i in taken) - carries,
-    }
-    inputs, outputs = tuple(op.inputs[i] for i in taken), tuple(op.outputs[i] for i in kept)
-    signature = ops.loop.infer([x.type for x in inputs], attrs)
-    return replace(
-        op, inputs=inputs, outputs=outputs, attrs=MappingProxyType(attrs), signature=signature
-    )

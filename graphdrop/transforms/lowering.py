@@ -28,8 +28,9 @@ from graphdrop.ir.types import INT64, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.opaque import refuse_opaque
 from graphdrop.transforms.attention import find_attention
-from graphdrop.transforms.loops import lower_scan, pruned
+from graphdrop.transforms.loops import lower_scan
 from graphdrop.transforms.outlining import Finder, Outline, outline
+from graphdrop.transforms.pruning import pruned, with_loops_cut_down
 
 # Says which formulas to leave whole, for a consumer that has its own form of them.
 Keep = Callable[[OpDef, Sequence[Variable], Mapping[str, Any]], bool]
@@ -73,6 +74,7 @@ def lower(
     skipped = {value.producer for value in given}
     others = [op for op in program.ops if op not in skipped]
     named = program.needed_ops(fetches) if update else needed_ops(others, fetches)
+    named = list(named if keep else with_loops_cut_down(named, fetches))
     declarations = [*program.needed_declarations(named, fetches), *given]
     if keep is None:
         refuse_opaque(nested_ops(named), declarations)

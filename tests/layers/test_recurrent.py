@@ -178,3 +178,14 @@ def test_bad_arguments_are_named(program, options, message):
 def test_dropout_between_one_layer_warns():
     with pytest.warns(UserWarning, match="between layers"):
         layers.gru(gd.data("x", [4, None, 3]), 5, dropout_prob=0.5)
+
+
+def test_max_norm_limits_each_units_incoming_weights(program):
+    x = gd.data("x", [None, None, 3])
+    y, _ = layers.gru(x, 5, weight_dropout=0.1, name="rnn")
+    w = gd.parameter("w", np.ones((2, 5), "float32"))
+    _, ys = layers.scan(lambda _, row: (None, row @ w.T), None, y)
+    gd.optimizer.SGD(0.0, max_norm=0.01).minimize(layers.mean(ys))
+    gd.Executor().run(program, {"x": sequences()})
+    for name in ("rnn.weight_ih_l0", "rnn.weight_hh_l0", "w"):
+        assert_allclose(np.linalg.norm(program.state[name], axis=1), 0.01, rtol=1e-4)

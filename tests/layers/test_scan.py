@@ -225,7 +225,8 @@ def layered_feed(steps=5):
 
 
 def test_layers_in_a_body_have_one_set_of_weights_which_trains_and_is_saved(program, exe, tmp_path):
-    gd.optimizer.Adam(0.05).minimize(loss := layered())
+    gd.testing.assert_gradients(program, [loss := layered()])
+    gd.optimizer.Adam(0.05).minimize(loss)
     assert [p.name for p in program.parameters()] == ["fc_0.w", "fc_0.b", "fc_1.w", "fc_1.b"]
     losses = [exe.run(program, layered_feed(), [loss])[0] for _ in range(60)]
     assert losses[-1] < losses[0] / 5
@@ -411,3 +412,18 @@ def test_threads_take_their_own_rows_only_where_no_row_meets_another(program, tu
         live.draws = 0
         runs.append(gd.Executor(threads=threads).run(live, feed, fetches))
     np.testing.assert_equal(*runs)
+
+
+def test_what_only_the_loss_reads_is_not_needed_to_predict(program, exe):
+    xs, labels = gd.data("xs", ["t", 4]), gd.data("labels", ["t", 4])
+
+    def body(carry, rows):
+        h = layers.tanh(carry[0] + rows[0])
+        return (h, carry[1] + layers.reduce_sum(h * rows[1] * gd.parameter("w", 2.0))), h
+
+    (_, loss), ys = layers.scan(body, (np.zeros(4, "float32"), 0.0), (xs, labels))
+    gd.optimizer.SGD(0.1).minimize(loss)
+    model, feed = gd.optimize_for_inference(program, [ys]), {"xs": np.ones((2, 4))}
+    assert [x.name for x in model.declarations] == ["xs"]
+    for each in (model, program.clone(for_test=True)):
+        assert_allclose(exe.run(each, feed, [ys])[0][:, 0], np.tanh([1, 1 + np.tanh(1)]), rtol=1e-6)
