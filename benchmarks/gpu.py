@@ -65,6 +65,8 @@ def _torch_stepper(library, work, device):
 
     from benchmarks import on_torch
 
+    if library != EAGER:  # `torch.compile` leaves `nn.LSTM` to eager mode too.
+        on_torch.last_of_lstm = torch.compiler.disable(on_torch.last_of_lstm)
     mode = "reduce-overhead" if library == REPLAYED else "default"
     compiling = {"prepare": partial(torch.compile, mode=mode, dynamic=False)}
     with torch.device(device):  # Left on, it would slow every call.

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
+from benchmarks.models import Lstm
 from benchmarks.workloads import FINETUNING_RATE, FIT_BATCH, LEARNING_RATE, SAMPLES
 
 COMPILED = {"prepare": torch.compile}
@@ -101,8 +102,19 @@ def loss_of(work, weights, x, labels):
     return functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
+def _lay_out_for_cudnn(model, weights):
+    """Move the weights into one buffer, as `nn.LSTM` does. Otherwise each call copies them."""
+    layer = torch.nn.LSTM(model.features, model.width, num_layers=2)
+    for name in weights.keys() - {"out"}:
+        setattr(layer, f"weight_{name}", weights[name][0])
+        setattr(layer, f"bias_{name}", weights[name][1])
+    layer.flatten_parameters()
+
+
 def _trainer(work, prepare=lambda function: function):
     weights = parameters_of(work)
+    if isinstance(work.model, Lstm):
+        _lay_out_for_cudnn(work.model, weights)
     every = [tensor for layer in weights.values() for tensor in layer]
     optimizer = torch.optim.Adam(every, LEARNING_RATE, fused=True)
     forward = prepare(lambda x, labels: loss_of(work, weights, x, labels))
