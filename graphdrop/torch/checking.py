@@ -104,7 +104,9 @@ class Reference:
         weights = {i: torch.randn_like(y) for i, y in enumerate(results) if y.requires_grad}
         named = {n: p for n, p in self.example.module.named_parameters() if p.requires_grad}
         targets = [results[i] for i in weights]
-        slopes = torch.autograd.grad(targets, named, list(weights.values()), materialize_grads=True)
+        sources, seeds = list(named.values()), list(weights.values())
+        found = torch.autograd.grad(targets, sources, seeds, materialize_grads=True)
+        slopes = dict(zip(named, found, strict=True))
         return {i: array_of(w) for i, w in weights.items()}, {n: array_of(slopes[n]) for n in named}
 
     def _difference(

@@ -60,9 +60,10 @@ def assert_same_function(program, module, inputs, executor=EXECUTOR, tolerance=1
     weights = [torch.randn_like(y) for _, y in pairs]
     slopes, found = {}, []
     if pairs:
-        slopes = torch.autograd.grad(
-            [y for _, y in pairs], sources, weights, materialize_grads=True
+        theirs = torch.autograd.grad(
+            [y for _, y in pairs], list(sources.values()), weights, materialize_grads=True
         )
+        slopes = dict(zip(sources, theirs, strict=True))
         with gd.program_guard(program):
             constants = [gd.constant(weight.numpy()) for weight in weights]
             found = gd.gradients([y for y, _ in pairs], program.fetches(sources), constants)
