@@ -11,6 +11,7 @@ import numpy as np
 
 from graphdrop import ops
 from graphdrop.inspection.diffing import Diff
+from graphdrop.ir.body import Body
 from graphdrop.ir.formula import leaves
 from graphdrop.ir.op import Op, needed_ops
 from graphdrop.ir.printing import format_attrs, format_name, format_value
@@ -74,12 +75,16 @@ def describe(program: Program) -> dict[str, Any]:
 def dropouts(program: Program) -> list[tuple[Op, Op]]:
     """The dropouts in either mode, their relatives, and any other op that is random.
 
-    Each comes after the program's op that holds it in its formula, or else after itself.
+    Each comes after the program's op that holds it in its formula or body, or else after itself.
     """
     forward = [op for op in program.ops if op.role == "forward" and op.outputs]
     whole = (ops.opaque_dropout,)  # Its formula no longer tells that it holds any.
     pairs = ((h, op) for h in forward for op in ([h] if h.definition in whole else leaves([h])))
-    return [(h, op) for h, op in pairs if op.is_random or op.definition in (*FAMILY, *whole)]
+    return [
+        (h, op)
+        for h, op in pairs
+        if (op.is_random and not op.body) or op.definition in (*FAMILY, *whole)
+    ]
 
 
 def count_live_dropouts(program: Program) -> int:
@@ -236,6 +241,9 @@ def _ops(diff: Diff) -> dict[str, list[dict[str, Any]]]:
 
 def _plain(value: Any) -> Any:
     """`value` as JSON can hold it. The rest, such as a run-time size or NaN, becomes its text."""
+    if isinstance(value, Body):
+        inputs, results = [_value(x) for x in value.inputs], [y.name for y in value.results]
+        return {"inputs": inputs, "ops": [_op(op) for op in value.ops], "outputs": results}
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):

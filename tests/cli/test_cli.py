@@ -241,3 +241,26 @@ def test_keeping_dropout_that_is_not_there_is_pointed_out(graphdrop, line):
     graphdrop("optimize net.onnx -o small.onnx")
     assert "no dropout to keep" in graphdrop(line.format("small.onnx") + " --keep-dropout").err
     assert not graphdrop(line.format("net.onnx") + " --keep-dropout").err
+
+
+def test_the_commands_see_into_loops(graphdrop):
+    with gd.program_guard(gd.Program(seed=0)) as program:
+        x, lengths = gd.data("x", ["n", 5, 3]), gd.data("lengths", ["n"], "int64")
+        rows = layers.transpose(layers.gru(x, 4, sequence_length=lengths)[0], [1, 0, 2])
+        program.outputs = layers.scan(
+            lambda h, row: (layers.dropout(h, 0.25) + row, None), rows[0], rows, name="y"
+        )[:1]
+    gd.onnx.save(program, "loops.onnx")
+    report = json.loads(graphdrop("show loops.onnx --json").out)
+    (dropout,), (loop,) = report["dropouts"], [op for op in report["ops"] if op["type"] == "scan"]
+    assert (dropout["inside"], dropout["attrs"]["dropout_prob"]) == ("scan", 0.25)
+    assert [op["type"] for op in loop["attrs"]["body"]["ops"]].count("dropout") == 1
+    outcome = graphdrop("optimize loops.onnx -o small.onnx")
+    assert outcome.code == 0
+    assert "switching off 1 live" in outcome.err
+    assert "dropouts     none" in outcome.out
+    feed = {"x": np.ones((2, 5, 3), "float32"), "lengths": np.array([5, 2])}
+    np.savez("feed.npz", **feed)
+    (y,) = json.loads(graphdrop("run small.onnx feed.npz --json").out).values()
+    (expected,) = gd.Executor(jit=False).run(program.clone(for_test=True), feed)
+    np.testing.assert_allclose(y["values"], expected, atol=1e-6)

@@ -164,7 +164,7 @@ def _stored_behind(x: Variable) -> list[Variable]:
     """The stored values that `x` only rearranges. None, if it takes more than that."""
     if (op := x.producer) is None:
         return [x] * x.is_stored
-    is_move = kind_of(op) is Kind.VIEW or op.definition is ops.concat
+    is_move = kind_of(op) is Kind.VIEW or op.definition in (ops.concat, ops.split)
     found = [*map(_stored_behind, op.inputs)] if is_move and not symbols_in(x.shape) else []
     return [stored for each in found for stored in each] if all(found) else []
 
@@ -172,4 +172,8 @@ def _stored_behind(x: Variable) -> list[Variable]:
 def _array(b: Builder, x: Variable) -> Array:
     if (op := x.producer) is None:
         return b.arrays[x.name]
-    return apply_primitive(op, [_array(b, each) for each in op.inputs], dict(op.attrs), HOST)
+    inputs = [_array(b, each) for each in op.inputs]
+    if op.definition is ops.split:
+        parts = np.split(inputs[0], np.cumsum(op.attrs["sections"][:-1]), op.attrs["axis"])
+        return next(part for part, y in zip(parts, op.outputs, strict=True) if y is x)
+    return apply_primitive(op, inputs, dict(op.attrs), HOST)

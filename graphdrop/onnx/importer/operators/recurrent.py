@@ -24,7 +24,7 @@ from graphdrop.ops.indexing import check_range
 from graphdrop.ops.looping import Values
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.views import moved_axis, reshaped
-from graphdrop.ops.recurrent import gates, recur
+from graphdrop.ops.recurrent import RNN_ACTIVATIONS, gates, recur
 
 Activation = Callable[[Variable], Variable]
 
@@ -80,27 +80,34 @@ def _recurrent(
     is_plain = clip is None and peepholes is None and not input_forget
     is_plain &= node.kind != "GRU" or bool(linear_before_reset)
 
+    if node.kind == "RNN":
+        is_plain &= RNN_ACTIVATIONS.keys() >= {*names}
+    else:
+        is_plain &= names == [*usual] * len(directions)
+    matrices, biases = [w, r], None if b is None else reshaped(b, (b.shape[0], 2, r.shape[1]))
+    if is_plain and len(order) > 1:
+        matrices = [_reordered(matrix, order, 1) for matrix in matrices]
+        biases = None if biases is None else _reordered(biases, order, 2)
+
     found = []
     for d, reverse in enumerate(directions):
         firsts = [
             filled((batch, size), x.dtype, 0) if s is None else s[:, d] if layout else s[d]
             for s in states
         ]
-        weights = [w[d], r[d], *(() if b is None else _blocks(b[d], range(2)))]
-        own = slice(d * len(usual), (d + 1) * len(usual))
-        attrs = {"activation": "relu"} if names[own] == ["relu"] else {}
-        if is_plain and (names[own] == [*usual] or attrs):
-            if len(order) > 1:
-                weights = [ops.concat(*_blocks(weight, order)) for weight in weights]
+        weights = [matrix[d] for matrix in matrices]
+        weights += [] if biases is None else [biases[d, 0], biases[d, 1]]
+        if is_plain:
+            attrs = {"activation": names[d]} if node.kind == "RNN" else {}
             given = [*("bias_ih", "bias_hh")[: len(weights) - 2], *limits]
             inputs = x, *firsts, *weights, *limits.values()
             found.append(definition.apply(*inputs, given=given, reverse=reverse, **attrs))
         else:
-            w_ih, w_hh, *biases = map(widened, weights)
-            bias_ih, bias_hh = biases or [filled(w_hh.shape[:1], w_hh.dtype, 0)] * 2
-            peep = None if peepholes is None else _blocks(widened(peepholes[d]), range(3))
+            w_ih, w_hh, *pair = map(widened, weights)
+            bias_ih, bias_hh = pair or [filled(w_hh.shape[:1], w_hh.dtype, 0)] * 2
+            peep = None if peepholes is None else gates(widened(peepholes[d]), 3)
             flags = bool(input_forget), bool(linear_before_reset)
-            unusual = _Cell(w_hh, bias_hh, functions[own], clip, peep, *flags)
+            unusual = _Cell(w_hh, bias_hh, functions[d * len(usual) :], clip, peep, *flags)
             step = {"LSTM": unusual.lstm, "GRU": unusual.gru, "RNN": unusual.rnn}[node.kind]
             wide = [*map(widened, firsts)]
             results = recur(step, widened(x), wide, w_ih, bias_ih, limits, reverse)
@@ -171,11 +178,9 @@ class _Cell:
         return self.activations[at](x)
 
 
-def _blocks(x: Variable, order: Sequence[int]) -> Values:
-    """Its equal parts along the first axis."""
-    size = x.shape[0] // len(order)
-    same_shape(x.shape[:1], (size * len(order),), "a weight has the wrong shape")
-    return [x[at * size : (at + 1) * size] for at in order]
+def _reordered(x: Variable, order: Sequence[int], axis: int) -> Variable:
+    blocks = ops.split.apply(x, sections=[x.shape[axis] // len(order)] * len(order), axis=axis)
+    return ops.concat(*(blocks[at] for at in order), axis=axis)
 
 
 def _stacked(values: Values, axis: int) -> Variable:
