@@ -86,6 +86,41 @@ def _lstm():
     return Tagger(), {"x": _normal(SEQUENCES)}, {"x": {0: "batch"}}
 
 
+def _packed_gru():
+    from torch import nn
+
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.drop = nn.GRU(8, 12, 2, bidirectional=True), nn.Dropout(0.3)
+
+        def forward(self, x, lengths):
+            rows = nn.utils.rnn.pack_padded_sequence(self.drop(x), lengths, True, False)
+            y, last = self.gru(rows)
+            return nn.utils.rnn.pad_packed_sequence(y, True)[0], last
+
+    feed = {"x": _normal(SEQUENCES), "lengths": np.array([2, SEQUENCES[1]])}
+    return Reader(), feed, {"x": {0: "batch", 1: "length"}, "lengths": {0: "batch"}}
+
+
+def _scripted_cell():
+    import torch
+    from torch import nn
+
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix, self.drop = nn.Linear(8, 8), nn.Dropout(0.3)
+
+        def forward(self, x):
+            hidden = torch.zeros(x.size(0), 8)
+            for step in range(x.size(1)):
+                hidden = torch.tanh(x[:, step] + self.mix(self.drop(hidden)))
+            return hidden
+
+    return torch.jit.script(Cell()), {"x": _normal(SEQUENCES)}, {"x": {0: "batch", 1: "length"}}
+
+
 def _encoder():
     from torch import nn
 
@@ -194,8 +229,9 @@ def _torch_writers():
         for build in (_cnn, _cnn_float16, _stochastic_depth, _lstm, _encoder, _gpt2_with_cache):
             yield f"torch_legacy{build.__name__}_{mode}", partial(legacy, build)
             yield f"torch_dynamo{build.__name__}_{mode}", partial(dynamo, build)
-        # Only the legacy exporter takes scripts, or keeps modules as functions.
-        yield f"torch_legacy_control_flow_{mode}", partial(legacy, _control_flow)
+        # Only the legacy exporter takes scripts and packed sequences, or keeps functions.
+        for build in (_control_flow, _scripted_cell, _packed_gru):
+            yield f"torch_legacy{build.__name__}_{mode}", partial(legacy, build)
         yield f"torch_legacy_functions_{mode}", partial(legacy, _blocks, functions=True)
 
 

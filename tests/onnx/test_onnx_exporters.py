@@ -5,7 +5,10 @@ from importlib.util import find_spec
 import onnx
 import pytest
 from exported_models import MODELS
-from harmless import assert_harmless
+from harmless import assert_harmless, in_test_mode
+from onnx_support import NODES, assert_agree, session
+
+import graphdrop as gd
 
 NEEDS = {"torch": "torch", "keras": "keras", "paddle": "paddle2onnx", "quantized": "onnxruntime"}
 # With their batch norms or their dropout spelt out, these are judged by an eval export.
@@ -24,3 +27,6 @@ def test_a_real_file(name, tmp_path):
     twin = name.endswith(HAVE_A_TWIN) and MODELS[name.replace("_train", "_eval")](tmp_path)[0]
     reference, tolerance = twin and onnx.load(twin), 1e-2 if "float16" in name else 1e-5
     assert_harmless(path, tmp_path, feed, reference=reference, tolerance=tolerance)
+    if any(word in name for word in ("lstm", "gru", "cell")):
+        expected = session(in_test_mode(onnx.load(path))).run(None, feed)
+        assert_agree(NODES.run(gd.onnx.load(path).clone(for_test=True), feed), expected)

@@ -259,3 +259,9 @@ def test_our_own_loop_loads_back_and_still_takes_no_turns(tmp_path):
     gd.onnx.save(original, path := tmp_path / "model.onnx")
     assert_harmless(path, tmp_path, feed_of(0), feed_of(3))
     assert_agree(NODES.run(gd.onnx.load(path), feed_of(3)), NODES.run(original, feed_of(3)))
+
+
+def test_a_recurrent_node_in_a_body(tmp_path):
+    step = """u = Unsqueeze(h, front)  v = Unsqueeze(w, front)
+              all, end2 = RNN<hidden_size=3>(x, v, v, "", "", u)  next = Squeeze(end2, front)"""
+    assert_runs_alike(loop("t", "yes", ALWAYS, step), tmp_path, feed_of(3))
