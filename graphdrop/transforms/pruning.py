@@ -12,18 +12,27 @@ from graphdrop.ir.variable import Variable
 
 
 def with_loops_cut_down(needed: Sequence[Op], wanted: Iterable[Variable]) -> Sequence[Op]:
-    """`pruned`, for a program's ops. A loop with a gradient must stay like its copy there."""
+    """`pruned`, for a program's ops.
+
+    A loop with a gradient must stay like its copy there, and a sealed one like its file's node.
+    """
     if not any(op.body for op in needed) or any(op.role != "forward" for op in needed):
         return needed
-    return pruned(needed, wanted, {op for op in needed if op.writes})
+    return pruned(needed, wanted, {op for op in needed if op.writes}, spares_sealed=True)
 
 
-def pruned(work: Sequence[Op], wanted: Iterable[Variable], roots: Container[Op] = ()) -> list[Op]:
+def pruned(
+    work: Sequence[Op],
+    wanted: Iterable[Variable],
+    roots: Container[Op] = (),
+    spares_sealed: bool = False,
+) -> list[Op]:
     """`needed_ops`, with each loop cut down to the carries and the stacks that are needed."""
     live, needed = set(wanted), []
     for op in reversed(work):
         if op in roots or not live.isdisjoint(op.outputs):
-            needed.append(_narrowed(op, live) if op.body else op)
+            is_cut = op.body and not (spares_sealed and op.origin.is_sealed)
+            needed.append(_narrowed(op, live) if is_cut else op)
             live.update(needed[-1].inputs)
     return needed[::-1]
 
