@@ -1,6 +1,8 @@
 """Static computation graphs with dropout: build, train, simplify for inference, and run."""
 
+import importlib as _importlib
 import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from graphdrop import distributed as distributed
@@ -16,6 +18,7 @@ from graphdrop import regularizer as regularizer
 from graphdrop import schedules as schedules
 from graphdrop import testing as testing
 from graphdrop import torch as torch
+from graphdrop import uncertainty as uncertainty
 from graphdrop.base import fluid_names as _fluid
 from graphdrop.base.errors import DTypeError as DTypeError
 from graphdrop.base.errors import FormatError as FormatError
@@ -53,6 +56,16 @@ from graphdrop.transforms.autodiff import gradients as gradients
 from graphdrop.uncertainty.monte_carlo import mc_predict as mc_predict
 
 __version__ = "0.1.0"
+
+if _TYPE_CHECKING:
+    from graphdrop import sklearn as sklearn
+else:
+
+    def __getattr__(name: str) -> _Any:
+        if name == "sklearn":  # Its classes derive from those of an extra, which is slow to import.
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _ABSENT: dict[_Any, dict[str, str]] = {
     _sys.modules[__name__]: _fluid.TOP_LEVEL,

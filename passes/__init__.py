@@ -16,4 +16,5 @@ from graphdrop.passes.merge_chains import merge_transposes as merge_transposes
 from graphdrop.passes.merge_duplicates import merge_duplicates as merge_duplicates
 from graphdrop.passes.prune import prune as prune
 from graphdrop.passes.remove_identities import remove_identities as remove_identities
+from graphdrop.passes.set_dropout_rate import set_dropout_rate as set_dropout_rate
 from graphdrop.passes.simplify_dropout import simplify_dropout as simplify_dropout
