@@ -22,7 +22,8 @@ def test_every_package_is_listed_for_the_wheel():
 
 def test_importing_loads_no_extra():
     loaded = run_python("import sys, graphdrop; print(*sys.modules)").split()
-    assert {"onnx", "networkx", "cupy", "llvmlite", "matplotlib", "torch"}.isdisjoint(loaded)
+    extras = {"onnx", "networkx", "cupy", "llvmlite", "matplotlib", "torch", "sklearn"}
+    assert extras.isdisjoint(loaded)
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, program):

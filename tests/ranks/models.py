@@ -33,7 +33,7 @@ def noisy(dtype):
     shared = layers.create_parameter([7, 7], dtype)
     for noise in (layers.alpha_dropout, layers.gaussian_dropout, layers.drop_path):
         h = noise(h, 0.3) @ shared + h
-    h = layers.dropout(h, 0.3, axis=1) @ layers.drop_connect(shared, 0.2)
+    h = layers.dropout(layers.concrete_dropout(h), 0.3, axis=1) @ layers.drop_connect(shared, 0.2)
     classified(h, SGD(0.02, weight_decay=0.1))
     return labelled(3, 5)
 

@@ -234,11 +234,12 @@ def test_exported_masks_are_independent_between_ops_and_runs(program, tmp_path):
     np.testing.assert_allclose(np.corrcoef(pairs_of_runs.T), np.eye(64), atol=0.15)
 
 
-def test_the_example_is_surer_among_its_data(tmp_path):
+def test_the_example_ends_with_calibrated_intervals(tmp_path):
     output = run_example("uncertainty.py", folder=tmp_path)
-    error, near, far = map(float, re.findall(r"\d\.\d+", output))
+    _, error, bare, calibrated, quiet, noisy = map(float, re.findall(r"\d+\.\d+", output))
     assert error < 0.06
-    assert far > 2 * near
+    assert bare < 75 < 87 < calibrated < 93
+    assert noisy > 2 * quiet
     assert (tmp_path / "out" / "uncertainty.png").read_bytes().startswith(b"\x89PNG")
 
 
