@@ -66,6 +66,9 @@ def epilogue_of(step: MatMul, kernel: Kernel, is_kept: bool) -> Kernel | None:
     body = [moved(instruction) for instruction in kernel.body]
     if any(s.access and s.function in WRITES and s.access.strides[-1] != 1 for s in body):
         return None
+    loads = (s.access.strides for s in body if s.access and s.function == "load")
+    if any(strides[-1] not in (0, 1) for strides in loads):
+        return None
     if is_kept:
         first = next(i for i, each in enumerate(body) if each.function == "product")
         body.append(Instruction("store", out.dtype, (first,), body[first].access))

@@ -2,16 +2,18 @@
 
 It walks backward, and moves each node into the group of its earliest reader. All its other
 readers then run later still, so no grouping can make a cycle, and the time taken is linear.
+A cheap node on a large tensor goes into the groups of all its readers, and is never stored.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphdrop.compiler.nodes import Domain, Node
+from graphdrop.compiler.rematerialization import Sources
 from graphdrop.compiler.steps import Step
 from graphdrop.compiler.views import Buffer, View
 from graphdrop.ops import cumsum
@@ -74,42 +76,65 @@ def fuse(work: Sequence[Node | Step]) -> list[Group | Step]:
     """`work` in a valid order, with its nodes in groups."""
     fused: list[Group | Step] = []
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
+    sources = Sources(item for item in work if isinstance(item, Node))
     for item in reversed(work):
         if not isinstance(item, Node):
             fused.append(item)
             for buffer in item.reads:
                 uses[buffer].append(_Use(len(fused) - 1, None))
         elif 0 not in item.target.shape and (uses[item.buffer] or item.buffer.kind != "temporary"):
-            item = _as_first_read(item, uses[item.buffer])
-            position = _place(item, uses[item.buffer], fused)
-            for view in item.arguments:
-                uses[view.buffer].append(_Use(position, view))
-            if item.table:
-                uses[item.table.buffer].append(_Use(position, None))
-            if not (item.is_whole or item.is_apart):  # Earlier writes there must stay earlier.
-                uses[item.buffer].append(_Use(position, None))
+            copies = _repeat(item, uses, fused, sources)
+            for position, node in copies or [_place(item, uses[item.buffer], fused)]:
+                for view in node.arguments:
+                    uses[view.buffer].append(_Use(position, view))
+                    sources.note_read(view.buffer, position)
+                if node.table:
+                    uses[node.table.buffer].append(_Use(position, None))
+                if not (node.is_whole or node.is_apart):  # Earlier writes there must stay earlier.
+                    uses[node.buffer].append(_Use(position, None))
     return fused[::-1]
 
 
-def _as_first_read(node: Node, uses: list[_Use]) -> Node:
-    """A transpose or a reshape between two nodes need not part them."""
+def _repeat(
+    node: Node, uses: Mapping[Buffer, list[_Use]], fused: list[Group | Step], sources: Sources
+) -> list[tuple[int, Node]]:
+    """Add `node` to the group of each reader, if none then reads more than it would have."""
+    views: dict[int, list[View | None]] = defaultdict(list)
+    for position, view in uses[node.buffer]:
+        views[position].append(view)
+    if len(views) < 2 or not sources.is_worth_repeating(node, last_read=min(views)):
+        return []
+    copies: list[tuple[int, Group, Node]] = []
+    for position, there in views.items():
+        group, copy = fused[position], node.in_step_with(there[0]) if there[0] else node
+        if not isinstance(group, Group) or group.is_full or copy.gathers:
+            return []
+        added = sources.of(node) - sources.among(group.buffers - {node.buffer})
+        is_in_step = all(view and copy.is_read_in_step_by(view) for view in there)
+        if not is_in_step or (len(added) > 1 and position != max(views)):
+            return []
+        copies.append((position, group, copy))
+    for _, group, copy in copies:
+        group.add(copy, is_stored=False)
+    return [(position, copy) for position, _, copy in copies]
+
+
+def _place(node: Node, uses: list[_Use], fused: list[Group | Step]) -> tuple[int, Node]:
+    """Add `node` to a group, a new one if need be. Gives the group's position, and the node."""
+    # A transpose or a reshape between two nodes need not part them.
     view = max(uses, key=lambda use: use.position).view if uses else None
-    return node.in_step_with(view) if view else node
-
-
-def _place(node: Node, uses: list[_Use], fused: list[Group | Step]) -> int:
-    """Add `node` to a group, a new one if need be, and return the group's position."""
+    node = node.in_step_with(view) if view else node
     for position in _candidates(node, uses, len(fused)):
         group = fused[position]
         if isinstance(group, Group) and not group.is_full:
             is_stored = _escapes(node) or any(use.position != position for use in uses)
             if group.fits(node) or (not is_stored and group.can_repeat(node)):
                 group.add(node, is_stored)
-                return position
+                return position, node
     group = Group(node.domain)
     group.add(node, is_stored=True)
     fused.append(group)
-    return len(fused) - 1
+    return len(fused) - 1, node
 
 
 def _candidates(node: Node, uses: list[_Use], count: int) -> Iterator[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -47,6 +47,7 @@ from graphdrop.ops.primitives.indexed import COMBINERS
 from graphdrop.ops.primitives.loops import inputs_of, results_of
 from graphdrop.ops.primitives.reductions import identity_of, reduced_shape
 from graphdrop.ops.primitives.slices import Span, spans
+from graphdrop.transforms.lowering import Lowered
 
 # A reduction along the first axis runs in chunks, in parallel, and then over their results.
 # The chunks depend on the shape alone, so the thread count never changes a result.
@@ -73,6 +74,8 @@ class Layout:
         self._producers: dict[Buffer, Node] = {}
         # What each concatenation's buffer is made of: its view, and each part with its place.
         self._joined: dict[Buffer, tuple[View, list[tuple[list[Span], View]]]] = {}
+        # The products to lay out by columns, since they are only ever used transposed.
+        self.turned: Collection[Variable] = ()
         self._origin = Origin()
 
     def declare(self, variable: Variable, kind: Storage) -> Buffer:
@@ -432,7 +435,13 @@ class Layout:
     @RULES.of(ops.dot)
     def _dot(self, op: Op, a: View, b: View) -> View:
         (y,) = op.outputs
-        *stack, rows, columns = y.shape
+        if y in self.turned:
+            a, b = b.transposed((1, 0)), a.transposed((1, 0))
+            return self._product(a, b, y.dtype, y.shape[::-1]).transposed((1, 0))
+        return self._product(a, b, y.dtype, y.shape)
+
+    def _product(self, a: View, b: View, dtype: DType, shape: Shape) -> View:
+        *stack, rows, columns = shape
         depth = a.shape[-1]
         if len(b.shape) == 2:  # A stack times one matrix is one tall product.
             stack, rows = [], product((*stack, rows))
@@ -442,7 +451,7 @@ class Layout:
             self._matrices(self._reshaped(x.broadcast((*stack, *sizes)), (*two, *sizes)))
             for x, sizes in ((a, (rows, depth)), (b, (depth, columns)))
         )
-        out = _temporary(y.dtype, y.shape)
+        out = _temporary(dtype, shape)
         stacked = View.of(out.buffer, (*two, rows, columns))
         self.work.append(MatMul(a, b, stacked, (self._origin,)))
         return out
@@ -504,6 +513,9 @@ class Layout:
             if source.is_read_in_step_by(x) and source.domain.reduced_shape == trimmed(x.shape):
                 return source.domain, target, inputs
             is_reduced = source.domain.reduced_shape == trimmed(source.target.shape)
+            # An input from another reduction, such as the mean of this one's results, comes later.
+            others = {node.domain for y in inputs if (node := self._producers.get(y.buffer))}
+            is_reduced &= not any(other.serial for other in others - {source.domain})
             moved = is_reduced and reindexed([target, *inputs], x, source.target)
             if moved:
                 return source.domain, moved[0], tuple(moved[1:])
@@ -562,6 +574,15 @@ class Layout:
         if buffer.kind == "literal":
             return Buffer("constant", buffer.dtype, 1, np.array(buffer.source, buffer.dtype))
         return (self._in_memory(x) if x.offset == 0 else self._copy(x)).buffer
+
+
+def turned_gradients(lowered: Lowered) -> set[Variable]:
+    """Those of matrices that a product reads transposed. They are to lie as the matrices do."""
+    made = (
+        op.outputs[0] for op in lowered.ops if op.definition is ops.dot and op.role == "backward"
+    )
+    others = {x for op in lowered.ops if op.definition is not ops.transpose for x in op.inputs}
+    return {y for y in made if y.ndim == 2} - others - set(lowered.results)
 
 
 def _temporary(dtype: DType, shape: Shape, *like: View) -> View:

@@ -10,7 +10,7 @@ from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
 from graphdrop.compiler.epilogues import with_epilogues
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
-from graphdrop.compiler.layout import Layout
+from graphdrop.compiler.layout import Layout, turned_gradients
 from graphdrop.compiler.nodes import Node, Turns, Work
 from graphdrop.compiler.ordering import hoisted, order_updates, split_setup
 from graphdrop.compiler.packing import PackedSize, with_packed_filters
@@ -48,6 +48,7 @@ class Plan:
 
 def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
     layout, (lowered, row_writes) = Layout(abilities), with_sparse_updates(lowered)
+    layout.turned = turned_gradients(lowered)
     feeds = [layout.declare(variable, "feed") for variable in lowered.feeds]
     for variable in lowered.state:
         layout.declare(variable, "state")

@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -43,7 +43,7 @@ from graphdrop.devices.cpu.panels import AXES_PER_SPAN
 from graphdrop.devices.cpu.shares import share_count, shares_call
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.cpu.topk import topk_call
-from graphdrop.devices.cpu.winograd import image_of, winograd_call
+from graphdrop.devices.cpu.winograd import METHODS
 from graphdrop.devices.memo import remembered
 from graphdrop.devices.placement import default_threads
 from graphdrop.devices.weights import Unpacker
@@ -111,14 +111,17 @@ class CpuPlan(CompiledPlan):
         return self._fused[pattern].call(step.buffers, sizes)
 
     def _product_call(self, step: MatMul, sizes: Sizes, threads: int) -> Call:
-        target, image = self._device.target, image_of(step, sizes)
-        words: list[Argument] = [0]
-        if kernel := step.epilogue or (image and plain_epilogue(step)):
-            epilogue = self._epilogues.setdefault(kernel.pattern, Epilogue(kernel, target))
-            words = epilogue.words(kernel.buffers, sizes)
-        if image:
-            return winograd_call(step, image, words, target, threads, sizes)
-        return matmul_call(step, words, target, threads, sizes)
+        device = self._device.target, threads
+        for method in METHODS:
+            if image := method.image_of(step, sizes):
+                words = self._words(step.epilogue or plain_epilogue(step), sizes)
+                return cast(Call, method.call(step, image, words, *device, sizes))
+        words = self._words(step.epilogue, sizes) if step.epilogue else [0]
+        return matmul_call(step, words, *device, sizes)
+
+    def _words(self, kernel: Kernel, sizes: Sizes) -> list[Argument]:
+        epilogue = self._epilogues.setdefault(kernel.pattern, Epilogue(kernel, self._device.target))
+        return epilogue.words(kernel.buffers, sizes)
 
     def source(self, step: Step, sizes: Sizes) -> str:
         if isinstance(step, Guard):

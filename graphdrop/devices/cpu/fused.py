@@ -5,18 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from graphdrop.compiler.steps import (
-    Kernel,
-    Opcode,
-)
+from graphdrop.compiler.steps import Kernel, Opcode
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cpu.calling import Call
-from graphdrop.devices.cpu.loops import (
-    has_series,
-    vector_axis,
-)
+from graphdrop.devices.cpu.loops import has_series, vector_axis
 from graphdrop.devices.cpu.rendering import LONGEST_KEPT_ROW, Renderer, Variant
 from graphdrop.devices.cpu.target import Target
+from graphdrop.devices.cpu.turning import TurningRenderer, turned_axes
 from graphdrop.devices.cpu.windows import WindowRenderer, tile_of, tiled_axes
 from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Sizes, product
@@ -31,7 +26,8 @@ class FusedKernel:
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target, self._lanes = kernel, target, target.lanes(FLOAT32)
-        self._axis = axis = vector_axis(kernel, self._lanes)
+        self._turned = turned_axes(kernel)
+        self._axis = axis = self._turned[0] if self._turned else vector_axis(kernel, self._lanes)
         self._tiled = tiled_axes(kernel, axis)
         self._rendered: dict[Variant, tuple[str, list[Dim], Dim]] = {}
         steps = [
@@ -42,7 +38,7 @@ class FusedKernel:
     def call(self, buffers: Sequence[Buffer], sizes: Sizes) -> Call:
         shape = sizes.of(self._kernel.shape)
         if (variant := self._variant(shape)) not in self._rendered:
-            kind = WindowRenderer if self._tiled else Renderer
+            kind = WindowRenderer if self._tiled else TurningRenderer if self._turned else Renderer
             renderer = kind(self._kernel, self._target, self._axis, variant)
             counts = renderer.item_counts.values()
             self._rendered[variant] = renderer.render(), list(renderer.sizes), product(counts)
@@ -54,6 +50,8 @@ class FusedKernel:
     def _variant(self, shape: Sequence[int]) -> Variant:
         if self._axis is None:
             return Variant(1)
+        if self._turned:
+            return Variant(self._lanes, tile=((self._turned[1], self._lanes),))
         if self._tiled:
             return Variant(self._lanes, tile=tile_of(self._kernel, self._tiled, shape))
         keeps_rows = self._kernel.serial == {self._axis} and shape[self._axis] <= LONGEST_KEPT_ROW

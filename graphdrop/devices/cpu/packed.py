@@ -17,14 +17,14 @@ from graphdrop.compiler.steps import Pack
 from graphdrop.compiler.views import View
 from graphdrop.devices.cpu import panels
 from graphdrop.devices.cpu.calling import Call, KernelFunction, Record
-from graphdrop.devices.cpu.emit import Pointer, Value
-from graphdrop.devices.cpu.panels import Matrices, PackArguments, SpanWords
+from graphdrop.devices.cpu.emit import Cell, Pointer, Value
+from graphdrop.devices.cpu.panels import Matrices, PackArguments, Span, SpanWords
 from graphdrop.devices.cpu.target import Target
 from graphdrop.devices.weights import Unpacker
 from graphdrop.ir.sizes import Dim, Sizes, ceil_divide, minimum, product, typical
-from graphdrop.ir.types import INT64, Array, DType
+from graphdrop.ir.types import BOOL, INT64, Array, DType
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 512
 
 
 class Strips(NamedTuple):
@@ -44,7 +44,7 @@ class Strips(NamedTuple):
         outer, inner = (1 if stride == 0 else size for size, stride in b.axes[:2])
         strip = panels.strip_vectors(target) * lanes
         pitch = minimum(ceil_divide(columns, lanes) * lanes, strip)
-        length = (ceil_divide(depth, lanes) * lanes + 1) * pitch
+        length = (depth + 1) * pitch
         return cls(outer, inner, ceil_divide(columns, strip), pitch, length)
 
 
@@ -90,6 +90,10 @@ class _Arguments(Record):
     rows: SpanWords
     columns: SpanWords
     out: Pointer
+    # The rows go in the order of their memory, a run at a time. This is where each belongs.
+    places: SpanWords
+    first_place: Value
+    run: Value
     inner: Value
     across: Value
     pitch: Value
@@ -105,49 +109,77 @@ def pack_call(step: Pack, target: Target, sizes: Sizes) -> Call:
     b, dtype = Matrices.of(step.b, sizes), step.out.dtype
     outer, inner, across, pitch, length = sizes.of(Strips.of(step.b, target))
     lanes = target.lanes(dtype)
+    depth, (b, places, first_place) = panels.length_of(b.rows), _in_memory_order(b, pitch)
+    is_turned = b.columns[-1][1] != 1 and b.rows[-1][1] == 1
+    order = "columns" if is_turned else panels.order_of(b.rows, b.columns, lanes)
     arguments = _Arguments.pack(
         b=step.b.buffer,
         **b.fields("offset", "outer_stride", "inner_stride", "rows", "columns"),
         out=step.out,
+        places=list(sum(places, ())),
+        first_place=first_place,
+        run=b.rows[-1][0] if order == "columns" else depth,
         inner=inner,
         across=across,
         pitch=pitch,
         length=length,
-        depth=panels.length_of(b.rows),
+        depth=depth,
         width=panels.length_of(b.columns),
         offsets=panels.offsets_source(),
-        packer=panels.pack_source(target, dtype, panels.order_of(b.rows, b.columns, lanes)),
+        packer=panels.pack_source(target, dtype, order),
     )
-    source = _source(dtype, panels.strip_vectors(target) * lanes)
+    source = _source(dtype, panels.strip_vectors(target) * lanes, lanes)
     return Call(source, arguments, outer * inner * across, 6 * length // lanes + 1)
 
 
+def _in_memory_order(b: Matrices, pitch: int) -> tuple[Matrices, Span, int]:
+    """`b` with its rows so ordered, the span of their places in a strip, and the first's."""
+    steps = [pitch * panels.length_of(b.rows[i + 1 :]) for i in range(len(b.rows))]
+    axes = [(*axis, step) for axis, step in zip(b.rows, steps, strict=True) if axis[0] != 1]
+    offset, first, rows, places = b.offset, 0, list[tuple[int, int]](), []
+    for size, stride, step in sorted(axes, key=lambda axis: -abs(axis[1])):
+        if stride < 0:
+            offset, first = offset + (size - 1) * stride, first + (size - 1) * step
+            stride, step = -stride, -step
+        places.append((size, step))
+        merges = rows and rows[-1][1] == size * stride
+        rows.append((size * rows.pop()[0] if merges else size, stride))
+    return b._replace(offset=offset, rows=panels.span(*rows)), panels.span(*places), first
+
+
 @functools.cache
-def _source(dtype: DType, strip: int) -> str:
+def _source(dtype: DType, strip: int, lanes: int) -> str:
     code = KernelFunction()
     args = _Arguments(code, dtype)
-    rows, columns = (code.scratch(INT64, n + panels.TABLE_SLACK) for n in (_ROWS_AT_ONCE, strip))
+    rows, places, columns = (
+        code.scratch(INT64, n + panels.TABLE_SLACK) for n in (_ROWS_AT_ONCE, _ROWS_AT_ONCE, strip)
+    )
+    lines = code.scratch(dtype, (_ROWS_AT_ONCE + lanes) * strip)
     with code.loop(code.begin, code.end) as item:
         column, matrix = item % args.across * strip, item // args.across
         stack = matrix // args.inner * args.outer_stride + matrix % args.inner * args.inner_stride
         out, width = args.out + item * args.length, (args.width - column).at_most(strip)
-        flag = out + (args.length - args.pitch)
-        flag.store(code.value(1, dtype))
+        row, is_finite = Cell(code.value(0, INT64)), Cell(code.value(True, BOOL))
         panels.fill(args.offsets, columns, args.columns, column, width)
-        with code.loop(0, args.depth, _ROWS_AT_ONCE) as row:
-            height = (args.depth - row).at_most(_ROWS_AT_ONCE)
-            panels.fill(args.offsets, rows, args.rows, row, height)
-            is_finite = code.invoke(
+        with code.repeat(lambda: row.value < args.depth):
+            height = (args.run - row.value % args.run).at_most(_ROWS_AT_ONCE)
+            panels.fill(args.offsets, rows, args.rows, row.value, height)
+            panels.fill(args.offsets, places, args.places, row.value, height)
+            is_finite.value &= code.invoke(
                 args.packer,
                 PackArguments,
-                out=out + row * args.pitch,
-                row_stride=args.pitch,
+                out=lines,
+                row_stride=strip,
                 strip_stride=0,
                 matrix=args.b + (args.offset + stack),
                 rows=rows,
                 height=height,
                 columns=columns,
                 width=width,
-            )
-            flag.store(is_finite.differs(0).select(flag.load(), 0))
+            ).differs(0)
+            with code.loop(0, height) as i, code.loop(0, width, lanes) as at:
+                place = out + (args.first_place + (places + i).load() + at)
+                place.store((lines + (i * strip + at)).load(lanes))
+            row.value += height
+        (out + (args.length - args.pitch)).store(is_finite.value.select(code.value(1, dtype), 0))
     return str(code)

@@ -11,6 +11,7 @@ import numpy as np
 from graphdrop import ops
 from graphdrop.compiler.steps import (
     WRITES,
+    Access,
     Instruction,
     Kernel,
     access_of,
@@ -46,7 +47,7 @@ class Variant(NamedTuple):
 
     lanes: int
     keeps_rows: bool = False
-    # For some axes, how many positions are summed side by side.
+    # For some axes, how many positions are worked on together.
     tile: tuple[tuple[int, int], ...] = ()
 
 
@@ -245,10 +246,7 @@ class Renderer:
         The flag tells whether the lanes then take consecutive elements, or all the same one.
         """
         access = access_of(step)
-        element = self.integer(access.offset)
-        for axis, stride in enumerate(access.strides):
-            if stride != 0:
-                element += self.position[axis] * self.integer(stride)
+        element = self.first_element(access)
         if access.step is not None:
             index = self.values[step.arguments[-1]]
             is_uniform = self.axis not in self.kernel.varies[step.arguments[-1]]
@@ -257,6 +255,13 @@ class Renderer:
         if stride == 0 or (stride == 1 and not element.lanes and step.function != "index"):
             return element, stride == 1
         return self.code.vector(range(self.lanes), INT64) * self.integer(stride) + element, False
+
+    def first_element(self, access: Access) -> Value:
+        element = self.integer(access.offset)
+        for axis, stride in enumerate(access.strides):
+            if stride != 0:
+                element += self.position[axis] * self.integer(stride)
+        return element
 
     def read(self, step: Instruction) -> Value:
         buffer, _, strides, _ = access_of(step)

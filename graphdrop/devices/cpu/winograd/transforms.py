@@ -89,8 +89,8 @@ def any_not_finite(values: Sequence[Value]) -> Value:
 class Planes:
     """A matrix for each of the 36 elements, in scratch memory. `size` is at `most` that."""
 
-    def __init__(self, code: WithScratch, most: int, size: Value) -> None:
-        line = CACHE_LINE // FLOAT32.itemsize
+    def __init__(self, code: WithScratch, lanes: int, most: int, size: Value) -> None:
+        self.lanes, line = lanes, CACHE_LINE // FLOAT32.itemsize
         self._start = code.scratch(FLOAT32, PLANES * (most + 2 * line))
         # An odd number of lines keeps the planes out of each other's cache sets.
         self._stride = ((size + line - 1) & -line) | line
@@ -98,10 +98,11 @@ class Planes:
     def __getitem__(self, plane: Value) -> Pointer:
         return self._start + plane * self._stride
 
-    def load(self, at: Value, lanes: int) -> Iterator[list[Value]]:
+    def load(self, at: Value) -> Iterator[list[Value]]:
         place = self._start + at
         return (
-            [(place + (6 * i + j) * self._stride).load(lanes) for j in range(6)] for i in range(6)
+            [(place + (6 * i + j) * self._stride).load(self.lanes) for j in range(6)]
+            for i in range(6)
         )
 
     def store(self, at: Value, values: Iterable[tuple[int, Value]]) -> None:

@@ -1,13 +1,4 @@
-"""A product over 3 x 3 patches by Winograd's F(4 x 4, 3 x 3), with a quarter of the products.
-
-Each 6 x 6 square of the image and each filter is transformed. The 36 elements are then as many
-separate matrix products, whose results transform back into 4 x 4 outputs (Lavin and Gray, 2016).
-All of it happens block by block in the thread's scratch memory, the filters' part too, so the
-weights are held just as for any other product.
-
-The transforms would spread an infinity or a NaN over a square. Where one comes out, the square
-is summed again term by term.
-"""
+"""The convolution itself: the patches times the filters."""
 
 from __future__ import annotations
 
@@ -15,15 +6,20 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from graphdrop.compiler.steps import MatMul
-from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction, Record
+from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.epilogues import EpilogueWords, finish
-from graphdrop.devices.cpu.interpolation import (
+from graphdrop.devices.cpu.packed import packed_matrices
+from graphdrop.devices.cpu.panels import Matrices, strip_vectors
+from graphdrop.devices.cpu.segments import SEGMENT
+from graphdrop.devices.cpu.target import Target
+from graphdrop.devices.cpu.tiles import TileArguments, tile_height, tile_routines
+from graphdrop.devices.cpu.winograd.squares import FEWEST_CHANNELS, Image, Squares
+from graphdrop.devices.cpu.winograd.transforms import (
     FILTER,
-    IMAGE,
     OUTPUT,
     PLANES,
     Planes,
@@ -31,81 +27,12 @@ from graphdrop.devices.cpu.interpolation import (
     evaluated,
     summed,
 )
-from graphdrop.devices.cpu.packed import packed_matrices
-from graphdrop.devices.cpu.panels import Matrices, Span, length_of, strip_vectors
-from graphdrop.devices.cpu.segments import SEGMENT
-from graphdrop.devices.cpu.target import Target
-from graphdrop.devices.cpu.tiles import TileArguments, tile_height, tile_routines
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import FLOAT32, INT64
 
-_FEWEST_CHANNELS = 12
 _FEWEST_SQUARES, _MOST_SQUARES = 12, 32
 # In elements of one plane: of transformed filters at a time, and of a block's squares and sums.
 _FILTERS_AT_ONCE, _BLOCK_ELEMENTS = 4096, 2048
-
-
-class Image(NamedTuple):
-    """Where 3 x 3 patches lie that are one step apart. The sizes count patches."""
-
-    batch: int
-    stride: int
-    height: int
-    row_stride: int
-    width: int
-    column_stride: int
-    channels: int
-
-    @classmethod
-    def of(cls, places: Span, window: Span) -> Image | None:
-        """None unless the spans are those of such patches, and Winograd saves enough on them."""
-        (others, _), (batch, stride), (height, down), (width, across) = places
-        channels, axes = length_of(window) // 9, [axis for axis in window if axis[0] != 1]
-        apart = [(3, down), (3, across), (channels, 1)]
-        merged = [(3, down), (3 * channels, 1)] if across == channels else apart
-        image = cls(batch, stride, height, down, width, across, channels)
-        # By one image's shape alone, so that a result does not depend on its batch.
-        is_worth = (
-            _FEWEST_CHANNELS <= channels <= SEGMENT and 0 < 6 * image.squares <= height * width
-        )
-        return image if is_worth and others == 1 and axes in (apart, merged) else None
-
-    @property
-    def squares(self) -> int:
-        return -(-self.height // 4) * -(-self.width // 4)
-
-
-class Squares(Record):
-    """An `Image` as the code sees it, cut into squares of 4 x 4 patches."""
-
-    batch: Value
-    stride: Value
-    height: Value
-    row_stride: Value
-    width: Value
-    column_stride: Value
-    channels: Value
-
-    def each(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Loops over some squares. Gives the turn, the image, and the top left patch."""
-        across, down = (self.width + 3) >> 2, (self.height + 3) >> 2
-        line = first // across
-        image, top, left = Cell(line // down), Cell(line % down * 4), Cell(first % across * 4)
-        with first.code.loop(0, count) as turn:
-            yield turn, image.value, top.value, left.value
-            left.value += 4
-            top.value += (left.value >= self.width).select(4, 0)
-            left.value = (left.value >= self.width).select(0, left.value)
-            image.value += (top.value >= self.height).select(1, 0)
-            top.value = (top.value >= self.height).select(0, top.value)
-
-    def lines(
-        self, x: Pointer, image: Value, top: Value, left: Value
-    ) -> tuple[list[Pointer], list[Value]]:
-        """The 6 rows of a square and its 6 columns. Those past the edge repeat the last."""
-        rows = [(top + i).at_most(self.height + 1) * self.row_stride for i in range(6)]
-        columns = [(left + j).at_most(self.width + 1) * self.column_stride for j in range(6)]
-        return [x + (image * self.stride + row) for row in rows], columns
 
 
 class _Arguments(Squares):
@@ -129,13 +56,13 @@ class _Arguments(Squares):
 def image_of(step: MatMul, sizes: Sizes) -> Image | None:
     """The image of a product that this method suits."""
     outer, _, _, columns = sizes.of(step.out.shape)
-    if not step.packed or step.packed.dtype != FLOAT32 or outer != 1 or columns < _FEWEST_CHANNELS:
+    if not step.packed or step.packed.dtype != FLOAT32 or outer != 1 or columns < FEWEST_CHANNELS:
         return None
     a = Matrices.of(step.a, sizes)
     return Image.of(a.rows, a.columns)
 
 
-def winograd_call(
+def call(
     step: MatMul, image: Image, epilogue: list[Argument], target: Target, threads: int, sizes: Sizes
 ) -> Call:
     """An item is a block of squares, for some strips of filters."""
@@ -194,9 +121,13 @@ class _Convolver(_Arguments):
         self.lanes = lanes = target.lanes(FLOAT32)
         strip = strip_vectors(target) * lanes
         self.image_pitch = (self.channels + lanes - 1) & -lanes
-        self.images = Planes(code, _MOST_SQUARES * SEGMENT, self.block_squares * self.image_pitch)
-        self.filters = Planes(code, _FILTERS_AT_ONCE + strip, self.channels_at_once * self.b_pitch)
-        self.sums = Planes(code, _MOST_SQUARES * strip, self.block_squares * self.b_pitch)
+        self.images = Planes(
+            code, lanes, _MOST_SQUARES * SEGMENT, self.block_squares * self.image_pitch
+        )
+        self.filters = Planes(
+            code, lanes, _FILTERS_AT_ONCE + strip, self.channels_at_once * self.b_pitch
+        )
+        self.sums = Planes(code, lanes, _MOST_SQUARES * strip, self.block_squares * self.b_pitch)
         # Four rows of the result, each with four patches for every square.
         self.outputs = code.scratch(FLOAT32, 16 * (_MOST_SQUARES + 1) * strip)
         self.output_stride = (4 * self.block_squares + 1) * self.b_pitch
@@ -221,7 +152,8 @@ class _Convolver(_Arguments):
                 (self.squares - first).at_most(size),
                 self.a + (self.a_offset + group * self.a_stride),
             )
-            self.transform_squares(x, first, count)
+            for square, *place in self.each(first, count):
+                self.transform(x, place, self.channels, self.images, square * self.image_pitch)
             for column in _steps(
                 part, (part + self.block_columns).at_most(self.columns), self.b_pitch
             ):
@@ -238,15 +170,6 @@ class _Convolver(_Arguments):
                     self.multiply(count, channel, depth, width, self.b + ahead)
                 self.finish_squares(x, self.b + strip, group, first, count, column, width)
         return str(code)
-
-    def transform_squares(self, x: Pointer, first: Value, count: Value) -> None:
-        for square, *place in self.each(first, count):
-            rows, columns = self.lines(x, *place)
-            for at, mask in self.code.vectors(0, self.channels, self.lanes):
-                values = (
-                    [(row + (j + at)).load(self.lanes, mask) for j in columns] for row in rows
-                )
-                self.images.store(square * self.image_pitch + at, evaluated(IMAGE, values))
 
     def transform_filters(self, b: Pointer, depth: Value, width: Value) -> None:
         code, tap = self.code, self.channels * self.b_pitch
@@ -300,7 +223,7 @@ class _Convolver(_Arguments):
         for square, image, top, left in self.each(first, count):
             with code.loop(0, width, self.lanes) as at:
                 out = self.outputs + ((square - begun.value) * 4 * pitch + at)
-                results = summed(OUTPUT, self.sums.load(square * pitch + at, self.lanes))
+                results = summed(OUTPUT, self.sums.load(square * pitch + at))
                 for (i, j), value in zip(
                     itertools.product(range(4), repeat=2), results, strict=True
                 ):
