@@ -43,8 +43,7 @@ def ours(case, arrays, cotangent):
     compiled = gd.Executor(threads=1).compile(program)
     values = compiled.feeder.arrange(feed)
     _, sizes = compiled.feeder.convert(values)
-    slots = compiled.executable.plan.slots(sizes)
-    return lambda: compiled(*values), sum(max(sizes[b.nbytes] for b in slot) for slot in slots)
+    return lambda: compiled(*values), compiled.executable.plan.arena(sizes).nbytes
 
 
 def theirs(case, arrays, cotangent):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from graphdrop.base.memory import CACHE_LINE
 from graphdrop.compiler.steps import Kernel, MatMul, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.ir.sizes import Sizes
@@ -37,24 +38,40 @@ def lifetimes(steps: Sequence[Step]) -> list[Lifetime]:
     return [life for buffer, life in found.items() if life.buffers[0] is buffer]
 
 
-def allocate(lives: Sequence[Lifetime], sizes: Sizes) -> list[list[Buffer]]:
-    """Slots of memory, each with the temporaries of about one size that take turns in it."""
-    slots: list[list[Buffer]] = []
-    free: dict[int, list[int]] = defaultdict(list)
-    taken: list[tuple[int, int, int]] = []  # A heap of (last step, magnitude, slot).
+class Arena(NamedTuple):
+    """Where each temporary begins, in one block of memory."""
+
+    offsets: dict[Buffer, int]
+    nbytes: int
+
+
+def allocate(lives: Sequence[Lifetime], sizes: Sizes) -> Arena:
+    """Each takes the smallest gap that it fits, or else the end of the block."""
+    offsets, top, nbytes = dict[Buffer, int](), 0, 0
+    # The gaps below `top`: each one's stop by its start, and its start by its stop.
+    stops, starts = dict[int, int](), dict[int, int]()
+    taken: list[tuple[int, int, int]] = []  # A heap of (last step, start, stop).
     for life in lives:
         while taken and taken[0][0] < life.first:
-            _, magnitude, slot = heapq.heappop(taken)
-            free[magnitude].append(slot)
-        magnitude = sizes[life.buffers[0].nbytes].bit_length()
-        magnitude += not free[magnitude] and bool(free[magnitude + 1])
-        if not free[magnitude]:
-            free[magnitude].append(len(slots))
-            slots.append([])
-        slot = free[magnitude].pop()  # The one freed last is the likeliest to be in the cache.
-        slots[slot] += life.buffers
-        heapq.heappush(taken, (life.last, magnitude, slot))
-    return slots
+            _, start, stop = heapq.heappop(taken)
+            start, stop = starts.pop(start, start), stops.pop(stop, stop)
+            stops[start], starts[stop] = stop, start
+        if top in starts:
+            del stops[top := starts.pop(top)]
+        # The spare line keeps buffers whose size is a power of two out of each other's sets.
+        length = (sizes[life.buffers[0].nbytes] // CACHE_LINE + 2) * CACHE_LINE
+        fits = ((stop - start, start) for start, stop in stops.items() if stop - start >= length)
+        room, start = min(fits, default=(0, top))
+        if not room:
+            top += length
+        else:
+            del starts[stop := stops.pop(start)]
+            if room > length:
+                stops[start + length], starts[stop] = stop, start + length
+        offsets.update(dict.fromkeys(life.buffers, start))
+        heapq.heappush(taken, (life.last, start, start + length))
+        nbytes = max(nbytes, top)
+    return Arena(offsets, nbytes)
 
 
 def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:

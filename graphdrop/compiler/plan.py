@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphdrop.compiler.abilities import Abilities
-from graphdrop.compiler.allocation import Lifetime, allocate, lifetimes
+from graphdrop.compiler.allocation import Arena, Lifetime, allocate, lifetimes
 from graphdrop.compiler.epilogues import with_epilogues
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
@@ -32,7 +32,7 @@ class Plan:
     results: list[View]
     lifetimes: list[Lifetime]
 
-    def slots(self, sizes: Sizes) -> list[list[Buffer]]:
+    def arena(self, sizes: Sizes) -> Arena:
         return allocate(self.lifetimes, sizes)
 
     @property

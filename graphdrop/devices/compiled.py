@@ -199,11 +199,7 @@ class CompiledPlan(ABC):
     def _bind(self, sizes: Sizes) -> _Binding:
         memory, steps = self._memory, self.plan.steps
         self._thread.bindings.make_room()
-        offsets, end = {}, 0
-        for slot in self.plan.slots(sizes):
-            offsets.update({self.places[buffer]: end for buffer in slot})
-            # The spare line keeps buffers whose size is a power of two out of each other's sets.
-            end += (max(sizes[buffer.nbytes] for buffer in slot) // CACHE_LINE + 2) * CACHE_LINE
+        offsets, end = self.plan.arena(sizes)
         addresses = (ctypes.c_int64 * len(self.places))()
         for buffer, array in self._constants.items():
             addresses[self.places[buffer]] = memory.address(array)
@@ -224,7 +220,7 @@ class CompiledPlan(ABC):
                 (self.places[y.buffer], memory.allocator(sizes.of(y.shape), y.buffer.dtype))
                 for y in self.plan.results
             ],
-            places=np.array(list(offsets), np.int64),
+            places=np.array([self.places[buffer] for buffer in offsets], np.int64),
             offsets=np.array(list(offsets.values()), np.int64),
             arena_bytes=end + CACHE_LINE,
             scalars=scalars,

@@ -1,5 +1,7 @@
 """Fusion, ordering and generated code, against the node-by-node reference and NumPy."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from llvmlite import binding as llvm
@@ -9,7 +11,9 @@ from targets import AVX512, each_target
 
 import graphdrop as gd
 from graphdrop import layers, ops
+from graphdrop.compiler.allocation import Lifetime, allocate
 from graphdrop.compiler.steps import Guard, Kernel
+from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.device import Cpu
 from graphdrop.ir.sizes import Sizes
@@ -82,9 +86,9 @@ def kernels_of(program):
     return [step for step in steps if isinstance(step, Kernel)]
 
 
-def slots_of(program, fetches=None):
+def arena_of(program, fetches=None):
     plan = gd.Executor().compile(program, fetches).executable.plan
-    return plan.slots(Sizes({"n0": 100, "n1": 100}))
+    return plan.arena(Sizes({"n0": 100, "n1": 100}))
 
 
 def test_a_chain_with_dropout_and_row_reductions_is_one_kernel(program):
@@ -105,12 +109,43 @@ def test_temporaries_share_memory(program):
     h = gd.data("x", [None, 64])
     for _ in range(20):
         h = layers.fc(h, 64, act="relu")
-    assert len(slots_of(program)) == 2
+    assert arena_of(program).nbytes // (100 * 64 * 4) == 2
 
 
 def test_a_kernel_writes_over_the_input_that_it_has_finished_with(program):
     layers.fc(layers.fc(gd.data("x", [None, 64]), 64, act="softmax"), 5)
-    assert [len(slot) for slot in slots_of(program)] == [2, 1]
+    assert list(Counter(arena_of(program).offsets.values()).values()) == [2, 1]
+
+
+def test_temporaries_that_live_at_once_never_overlap():
+    rng = np.random.default_rng(0)
+    lives = [
+        Lifetime([Buffer("temporary", np.dtype("float32"), int(size))], i, i + int(length))
+        for i, (size, length) in enumerate(
+            zip(2 ** rng.uniform(0, 16, 400), rng.geometric(0.05, 400), strict=True)
+        )
+    ]
+    offsets, nbytes = allocate(lives, Sizes({}))
+    most = 0
+    for time in range(400):
+        live = [life.buffers[0] for life in lives if life.first <= time <= life.last]
+        spans = sorted((offsets[b], offsets[b] + b.nbytes) for b in live)
+        edges = [0, *(edge for span in spans for edge in span), nbytes]
+        assert edges == sorted(edges)
+        most = max(most, sum(b.nbytes for b in live))
+    assert nbytes < 1.5 * most
+
+
+def test_normalization_and_rectifier_keep_only_their_input_for_the_gradient(program):
+    h = x = gd.data("x", [None, 16, 16, 32])
+    for _ in range(6):
+        h = layers.relu6(layers.batch_norm(layers.tanh(h), data_layout="NHWC"))
+    fetches = gd.gradients(h * h, [x, *program.parameters()])
+    assert arena_of(program, fetches).nbytes < 9 * (100 * 16 * 16 * 32 * 4)
+    feed = {"x": np.random.default_rng(0).standard_normal((3, 16, 16, 32))}
+    results = [gd.Executor(jit=jit).run(program, feed, fetches) for jit in (True, False)]
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4 * abs(expected).max())
 
 
 def test_a_large_dropouts_result_is_computed_again_rather_than_kept(program):
@@ -118,8 +153,7 @@ def test_a_large_dropouts_result_is_computed_again_rather_than_kept(program):
     for _ in range(6):
         h = layers.fc(layers.dropout(layers.tanh(h), 0.3), 64, num_flatten_dims=2)
     fetches = gd.gradients(h * h, [x, *program.parameters()])
-    slots = slots_of(program, fetches)
-    assert sum(slot[0].size == x.shape[0] * x.shape[1] * 64 for slot in slots) < 2 * 6
+    assert arena_of(program, fetches).nbytes < 2 * 6 * (100 * 100 * 64 * 4)
     feed, results = {"x": np.random.default_rng(0).standard_normal((3, 5, 64))}, []
     for executor in (gd.Executor(), gd.Executor(jit=False)):
         program.state.iteration = 0

@@ -21,7 +21,7 @@ NAN, INF = np.nan, np.inf
 
 def scratch_bytes(program, fetches, **sizes):
     plan, sizes = make_plan(lower(program, fetches), Abilities()), Sizes(sizes)
-    return sum(max(sizes[buffer.nbytes] for buffer in slot) for slot in plan.slots(sizes))
+    return plan.arena(sizes).nbytes
 
 
 @on_every_device

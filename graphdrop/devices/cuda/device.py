@@ -11,7 +11,7 @@ import numpy as np
 
 from graphdrop import ops
 from graphdrop.base.interruptions import NativeCall, in_one_go
-from graphdrop.base.memory import CACHE_LINE, HOST
+from graphdrop.base.memory import HOST
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.allocation import Lifetime, allocate
 from graphdrop.compiler.plan import make_plan
@@ -112,12 +112,8 @@ class GpuPlan(CompiledPlan):
             for buffer in () if isinstance(call, Guard) else call.buffers:
                 if buffer not in self.places:
                     lives.setdefault(buffer, Lifetime([buffer], i, i)).last = i
-        spans, end = dict[Buffer, range](), 0
-        for slot in allocate(list(lives.values()), sizes):
-            length = max(sizes[buffer.nbytes] for buffer in slot)
-            start, end = end, end + length + -length % CACHE_LINE
-            spans.update(dict.fromkeys(slot, range(start, end)))
-        return spans
+        offsets = allocate(list(lives.values()), sizes).offsets
+        return {b: range(start, start + sizes[b.nbytes]) for b, start in offsets.items()}
 
     def _wait(self) -> None:
         self._device.memory.synchronize()

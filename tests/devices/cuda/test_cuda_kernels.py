@@ -25,7 +25,7 @@ def calls_of(compiled, *feeds):
 def working_bytes(compiled, **symbols):
     """The memory of a plan's temporaries, and the scratch that the GPU adds to it."""
     plan, sizes = compiled.executable, Sizes(symbols)
-    arena = sum(max(sizes[buffer.nbytes] for buffer in slot) for slot in plan.plan.slots(sizes))
+    arena = plan.plan.arena(sizes).nbytes
     scratch = plan.scratch(plan.calls(plan.plan.steps, sizes), sizes)
     return arena, max(span.stop for span in scratch.values())
 
