@@ -109,7 +109,7 @@ def _repeat(
         group, copy = fused[position], node.in_step_with(there[0]) if there[0] else node
         if not isinstance(group, Group) or group.is_full or copy.gathers:
             return []
-        added = sources.of(node) - sources.among(group.buffers - {node.buffer})
+        added = sources.of(node) - sources.among(group.buffers - {node.buffer}, node)
         is_in_step = all(view and copy.is_read_in_step_by(view) for view in there)
         if not is_in_step or (len(added) > 1 and position != max(views)):
             return []

@@ -35,7 +35,7 @@ class Sources:
         self._last_read: dict[Buffer, int] = {}
         for node in filter(_is_plain, nodes):
             depth = 1 + max((self._depths.get(x.buffer, 0) for x in node.arguments), default=0)
-            if _is_large(node.buffer) and depth <= _LONGEST_REPEATED:
+            if typical(node.buffer.size) >= _FEWEST_REPEATED and depth <= _LONGEST_REPEATED:
                 self._depths[node.buffer], found = depth, self.of(node)
                 if len(found) == 1:
                     (self._sources[node.buffer],) = found
@@ -43,10 +43,13 @@ class Sources:
                     self._depths[node.buffer] = 0
 
     def of(self, node: Node) -> set[Buffer]:
-        return self.among(view.buffer for view in node.arguments)
+        return self.among((view.buffer for view in node.arguments), node)
 
-    def among(self, buffers: Iterable[Buffer]) -> set[Buffer]:
-        return {self._sources.get(buffer, buffer) for buffer in buffers if _is_large(buffer)}
+    def among(self, buffers: Iterable[Buffer], node: Node) -> set[Buffer]:
+        """Those of the `buffers` that are not small beside the node's own."""
+        least = typical(node.buffer.size) // 4
+        large = (b for b in buffers if not b.is_packed and typical(b.size) >= least)
+        return {self._sources.get(buffer, buffer) for buffer in large}
 
     def note_read(self, buffer: Buffer, position: int) -> None:
         """Positions count from the end."""
@@ -59,10 +62,6 @@ class Sources:
         wider = (b for b in self.of(node) if b.dtype.itemsize > node.buffer.dtype.itemsize)
         is_free = all(self._last_read.get(source, math.inf) <= last_read for source in wider)
         return node.buffer in self._depths and is_free
-
-
-def _is_large(buffer: Buffer) -> bool:
-    return not buffer.is_packed and typical(buffer.size) >= _FEWEST_REPEATED
 
 
 def rematerialize(work: Sequence[Work]) -> list[Work]:
