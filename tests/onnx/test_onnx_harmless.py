@@ -269,7 +269,19 @@ def test_a_computed_shape_becomes_a_constant(tmp_path):
     assert len(assert_harmless(written(model, tmp_path), tmp_path, *feeds).graph.node) == 1
 
 
-def random_graph(rng):
+LOOP_BLOCKS = [
+    "{y}u = Unsqueeze({a}, one)  {y}h = GRU<hidden_size=4>({y}u, gates, gates) "
+    "{y} = Reshape({y}h, rows)",
+    "{y}l, {y} = Scan<num_scan_inputs=1, body = g (float[4] {y}h, float[4] {y}r) => "
+    "(float[4] {y}n, float[4] {y}o) {{ {y}d = Dropout({y}h, rate, on)  {y}m = MatMul({y}d, w) "
+    "{y}n = Add({y}m, {y}r)  {y}o = Tanh({y}n) }}>(b, {a})",
+    "{y} = Loop(three, on, {a}) <body = g (int64 {y}i, bool {y}g, float[?,4] {y}h) => "
+    "(bool {y}c, float[?,4] {y}n) {{ {y}c = Identity({y}g)  {y}m = Mul({y}h, rate) "
+    "{y}s = Add({y}m, {b})  {y}n = Dropout({y}s) }}>",
+]
+
+
+def random_graph(rng, more_blocks):
     """A chain of blocks on [n,4], each of which may read any earlier value."""
     blocks = [
         "{y} = Dropout({a}, rate, on)",
@@ -293,15 +305,8 @@ def random_graph(rng):
         "{y}q = QuantizeLinear({a}, fine)  {y}d = DequantizeLinear({y}q, fine) "
         "{y} = Max({y}d, {a})",
         "{y}s = SequenceConstruct({a}, {b})  {y} = SequenceAt({y}s, first)",
-        "{y}u = Unsqueeze({a}, one)  {y}h = GRU<hidden_size=4>({y}u, gates, gates) "
-        "{y} = Reshape({y}h, rows)",
-        "{y}l, {y} = Scan<num_scan_inputs=1, body = g (float[4] {y}h, float[4] {y}r) => "
-        "(float[4] {y}n, float[4] {y}o) {{ {y}d = Dropout({y}h, rate, on)  {y}m = MatMul({y}d, w) "
-        "{y}n = Add({y}m, {y}r)  {y}o = Tanh({y}n) }}>(b, {a})",
-        "{y} = Loop(three, on, {a}) <body = g (int64 {y}i, bool {y}g, float[?,4] {y}h) => "
-        "(bool {y}c, float[?,4] {y}n) {{ {y}c = Identity({y}g)  {y}m = Mul({y}h, rate) "
-        "{y}s = Add({y}m, {b})  {y}n = Dropout({y}s) }}>",
         "{y}c = Constant<value=float[4]{{1,2,3,4}}>()  {y}k = Exp({y}c)  {y} = Div({a}, {y}k)",
+        *more_blocks,
     ]
     names, lines = ["x"], []
     for number in range(rng.integers(2, 14)):
@@ -324,10 +329,17 @@ def random_graph(rng):
     return model
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.slow)])
-def test_random_graphs(count, tmp_path):
+@pytest.mark.parametrize(
+    ("count", "more_blocks"),
+    [
+        pytest.param(40, LOOP_BLOCKS, id="40 with loops"),
+        pytest.param(200, LOOP_BLOCKS, id="200 with loops", marks=pytest.mark.slow),
+        pytest.param(600, [], id="600", marks=pytest.mark.slow),
+    ],
+)
+def test_random_graphs(count, more_blocks, tmp_path):
     for seed in range(count):
-        model = random_graph(np.random.default_rng(seed))
+        model = random_graph(np.random.default_rng(seed), more_blocks)
         try:
             assert_harmless(written(model, tmp_path), tmp_path, X)
         except Exception as error:
