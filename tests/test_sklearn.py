@@ -103,6 +103,7 @@ def test_a_large_table_and_a_category_that_it_lacked():
     assert 0 < model.predict([[0, 0, 0]]).item() < 4
 
 
+@pytest.mark.slow
 def test_scikit_learn_is_loaded_on_first_use():
     code = "import sys, graphdrop as gd; print('sklearn' in sys.modules, gd.sklearn.__all__[0])"
     assert run_python(code).split() == ["False", "DropoutClassifier"]

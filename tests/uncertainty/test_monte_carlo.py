@@ -13,6 +13,7 @@ from support import UPSCALE, assert_same_state, batch, classifier, onnx_runner, 
 import graphdrop as gd
 from graphdrop import layers, mc_predict, ops
 from graphdrop.schedules import Linear
+from graphdrop.training.rows import Cut
 from graphdrop.uncertainty import monte_carlo
 
 
@@ -144,6 +145,15 @@ def test_rows_keep_their_masks_on_any_axis(exe, program, is_transposed_first, mo
     h = layers.concrete_dropout(layers.fc(gd.data("x", [None, 20], "float64"), 7), 0.3)
     y = layers.dropout(h.T, 0.5) if is_transposed_first else layers.dropout(h, 0.5).T
     assert_samples_are_the_runs(exe, program, {"x": batch(17)["x"]}, y, 3)
+
+
+def test_attention_and_batch_norm_run_by_rows_too(program, monkeypatch):
+    monkeypatch.setattr(monte_carlo, "CHUNK_BYTES", 4000)
+    h = layers.batch_norm(gd.data("x", [None, 5, 4], "float64"))
+    y = gd.nets.scaled_dot_product_attention(h, h, h, num_heads=2, dropout_rate=0.3)
+    feed = {"x": batch(23)["x"].reshape(23, 5, 4)}
+    assert Cut.of(program.clone(keep_dropout=True), [y.name], None)
+    assert_samples_are_the_runs(gd.Executor(), program, feed, y, 2, [None])
 
 
 def test_memory_does_not_grow_with_the_rows(exe, program, monkeypatch, capsys):
