@@ -59,6 +59,7 @@ ALIGNED = {
         lambda: layers.gather(
             layers.reshape(x := data("x", None, 4), [-1]),
             (layers.arange(x.shape[0]) * 4 + data("column", None, dtype="int64"))[:, None],
+            axis=0,
         ),
         {"x": X, "column": ORDER % 4},
         X[np.arange(N), ORDER % 4, None],
