@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from graphdrop.torch.tensors import private_copy
 
@@ -41,6 +43,8 @@ def borrowed(module: Any, is_training: bool) -> Iterator[dict[int, Any]]:
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.enable_grad(),
+            # It only saves memory, and a trace would take its `no_grad` at its word.
+            mock.patch.object(CheckpointFunction, "apply", lambda run, _, *args: run(*args)),
         ):
             for attributes, originals in saved:
                 attributes.update({name: copied(value) for name, value in originals.items()})

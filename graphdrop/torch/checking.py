@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ LEAST_TOLERANCE = 1e-3
 _DROPOUTS = {
     *(functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d),
     *(functional.alpha_dropout, functional.feature_alpha_dropout),
+    *(torch.dropout, torch.feature_dropout, torch.alpha_dropout, torch.feature_alpha_dropout),
 }
 
 
@@ -57,39 +58,30 @@ class Reference:
             draws = torch.get_rng_state()
             results = self._run()
             self.is_random = not torch.equal(draws, torch.get_rng_state())
-            self.outputs = [array_of(y) for y in results]
-            self.own_backwards = _own_backwards(results)
-            self.weights, self.gradients = (
-                self._gradients(results) if self.own_backwards else ({}, {})
-            )
+        if not results:
+            raise ValueError("the module gives no tensor, alone or in a tuple, dict or dataclass")
+        self.outputs = [array_of(y) for y in results]
+        self.own_backwards = _own_backwards(results)
 
     def complaint(self, translation: Translation) -> str | None:
-        """How the program differs, if it does."""
+        """How the program differs, if it does.
+
+        One mode may give more results after those of the other, as auxiliary heads and caches do.
+        """
         program = translation.program.clone(for_test=True)
-        outputs = program.outputs
-        if len(outputs) != len(self.outputs):
-            return (
-                f"it gives {len(outputs)} tensors in training and {len(self.outputs)} in eval mode"
-            )
-        if found := self._difference(program, outputs, self.outputs, "the output"):
+        outputs = program.outputs[: len(self.outputs)]
+        actual = Executor(jit=False).run(program, self.feed, outputs)
+        labels = [f"the output {y.name!r}" for y in outputs]
+        if found := _difference(labels, actual, self.outputs, _tolerance(program, outputs)):
             hint = "\n  in eval mode the module draws random numbers, which a test clone does not"
             return found + self._parting(program, translation) + hint * self.is_random
-        if not (names := [name for name in self.gradients if name in program.variables]):
-            return None
-        with program_guard(program):
-            weights = [
-                constant(w.reshape(self._shape(program, i))) for i, w in self.weights.items()
-            ]
-            slopes = gradients([outputs[i] for i in self.weights], program.fetches(names), weights)
-        expected = [self.gradients[name] for name in names]
-        found = self._difference(program, slopes, expected, "the gradient", names)
-        return found and (
-            f"{found}\n  torch.export leaves out the backward of {', '.join(self.own_backwards)}; "
-            "write it with detach(), as in x + (x.round() - x).detach()"
-        )
-
-    def _shape(self, program: Program, position: int) -> tuple[int, ...]:
-        return tuple(Executor(jit=False).run(program, self.feed)[position].shape)
+        if self.own_backwards and (found := self._gradients_difference(program, actual)):
+            names = ", ".join(self.own_backwards)
+            return (
+                f"{found}\n  torch.export leaves out the backward of {names}; "
+                "write it with detach(), as in x + (x.round() - x).detach()"
+            )
+        return None
 
     def _run(self) -> list[Any]:
         try:
@@ -99,39 +91,23 @@ class Reference:
             name = type(self.example.module).__name__
             raise ValueError(f"{name} fails on the example, in eval mode: {error!r}") from error
 
-    def _gradients(self, results: Sequence[Any]) -> tuple[dict[int, Array], dict[str, Array]]:
-        """Random weights for the outputs, and the gradients of the weighted sum."""
-        weights = {i: torch.randn_like(y) for i, y in enumerate(results) if y.requires_grad}
-        named = {n: p for n, p in self.example.module.named_parameters() if p.requires_grad}
-        targets = [results[i] for i in weights]
-        sources, seeds = list(named.values()), list(weights.values())
-        found = torch.autograd.grad(targets, sources, seeds, materialize_grads=True)
-        slopes = dict(zip(named, found, strict=True))
-        return {i: array_of(w) for i, w in weights.items()}, {n: array_of(slopes[n]) for n in named}
-
-    def _difference(
-        self,
-        program: Program,
-        values: Sequence[Variable],
-        expected: Sequence[Array],
-        kind: str,
-        names: Sequence[str] = (),
-    ) -> str | None:
-        actual = Executor(jit=False).run(program, self.feed, values)
-        labels = [f"{kind} {name!r}" for name in names or [y.name for y in values]]
-        # With one row, a `squeeze()` takes the batch's axis too.
-        expected = [
-            e.reshape(a.shape) if np.squeeze(e).shape == np.squeeze(a).shape else e
-            for e, a in zip(expected, actual, strict=True)
-        ]
-        tolerance = max(tolerance_of(program, values), LEAST_TOLERANCE)
-        # Gradients are sized as a whole, since some are only rounding noise.
-        apart = 0 if names else len(values)
-        try:
-            assert_close(labels, [{}], [expected], [actual], tolerance, None, None, apart)
-        except AssertionError as error:
-            return str(error)
-        return None
+    def _gradients_difference(self, program: Program, actual: Sequence[Array]) -> str | None:
+        """Of the outputs' sum, with a random weight for each element."""
+        names = [weight.name for weight in program.parameters()]
+        with borrowed(self.example.module, is_training=False):
+            results = dict(enumerate(self._run()[: len(actual)]))
+            weights = {i: torch.randn_like(y) for i, y in results.items() if y.requires_grad}
+            known = self.example.module.state_dict(keep_vars=True)
+            sources = [known[name] for name in names]
+            targets, seeds = [results[i] for i in weights], list(weights.values())
+            expected = torch.autograd.grad(targets, sources, seeds, materialize_grads=True)
+        with program_guard(program):
+            seeds = [constant(array_of(w).reshape(actual[i].shape)) for i, w in weights.items()]
+            slopes = gradients([program.outputs[i] for i in weights], program.fetches(names), seeds)
+        found = Executor(jit=False).run(program, self.feed, slopes)
+        labels = [f"the gradient of {name!r}" for name in names]
+        tolerance = _tolerance(program, slopes)
+        return _difference(labels, found, list(map(array_of, expected)), tolerance, as_a_whole=True)
 
     def _parting(self, program: Program, translation: Translation) -> str:
         """The first submodule to finish whose result is none of the values that leave it."""
@@ -141,7 +117,7 @@ class Reference:
         }
         wanted = [value for values in results.values() for value in values]
         arrays = dict(zip(wanted, Executor(jit=False).run(program, self.feed, wanted), strict=True))
-        tolerance, agreed = max(tolerance_of(program, wanted), LEAST_TOLERANCE), ""
+        tolerance, agreed = _tolerance(program, wanted), ""
         for path, expected in self._submodule_results():
             alike = [y for y in results.get(path, ()) if arrays[y].shape == expected.shape]
             allowance = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
@@ -151,7 +127,7 @@ class Reference:
                 return f"{agreed}\n  they have parted by {described(path, alike[-1].location)}"
         return f"{agreed}\n  they part in {described('', program.outputs[0].location)}"
 
-    def _submodule_results(self) -> Iterator[tuple[str, Array]]:
+    def _submodule_results(self) -> list[tuple[str, Array]]:
         found = []
 
         def keep(path: str, module: Any, args: Any, result: Any) -> None:
@@ -161,7 +137,32 @@ class Reference:
             for path, part in self.example.module.named_modules():
                 part.register_forward_hook(partial(keep, path))
             self._run()
-        return iter(found)
+        return found
+
+
+def _tolerance(program: Program, values: Sequence[Variable]) -> float:
+    return max(tolerance_of(program, values), LEAST_TOLERANCE)
+
+
+def _difference(
+    labels: Sequence[str],
+    actual: Sequence[Array],
+    expected: Sequence[Array],
+    tolerance: float,
+    as_a_whole: bool = False,
+) -> str | None:
+    """Gradients are sized `as_a_whole`, since some are nothing but rounding noise."""
+    # With one row, a `squeeze()` takes the batch's axis too.
+    expected = [
+        e.reshape(a.shape) if np.squeeze(e).shape == np.squeeze(a).shape else e
+        for e, a in zip(expected, actual, strict=False)
+    ]
+    apart = 0 if as_a_whole else len(labels)
+    try:
+        assert_close(labels, [{}], [expected], [actual], tolerance, None, None, apart)
+    except AssertionError as error:
+        return str(error)
+    return None
 
 
 def _own_backwards(results: Sequence[Any]) -> list[str]:

@@ -58,6 +58,8 @@ class Example:
     def of(cls, module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Example:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"expected a torch.nn.Module, got {type(module).__name__}")
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            raise TypeError("TorchScript cannot be traced; load the module that it was made from")
         args = (args,) if isinstance(args, torch.Tensor | np.ndarray) else args
         if not isinstance(args, tuple | list):
             raise TypeError(

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import combinations, islice
 
-from graphdrop.base.errors import ShapeError
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size
-from graphdrop.ir.variable import Variable
 from graphdrop.torch.checking import Reference
 from graphdrop.torch.example import Example, Input
 from graphdrop.torch.masks import readings
@@ -59,27 +57,19 @@ def _for_one_row(
     example: Example, trace: Trace, translation: Translation, reference: Reference
 ) -> Translation:
     """The trace takes each size to be at least 2, and leaves no guard where a branch asks."""
-    declared = translation.program.inputs
-    inputs = [
-        each._replace(
-            tensor=each.tensor[tuple(slice(1 if n in _rows(declared) else None) for n in x.shape)]
-        )
-        for each, x in zip(example.inputs, declared, strict=True)
-    ]
-    is_same = all(
-        a.tensor.shape == b.tensor.shape for a, b in zip(inputs, example.inputs, strict=True)
-    )
-    single = None if is_same else _reference(example.with_inputs(inputs))
+    declared, inputs = translation.program.inputs, []
+    rows = {x.shape[0] for x in declared if x.ndim and isinstance(x.shape[0], Size)}
+    for each, x in zip(example.inputs, declared, strict=True):
+        first_row = tuple(slice(1 if size in rows else None) for size in x.shape)
+        inputs.append(each._replace(tensor=each.tensor[first_row]))
+    if all(a.tensor.shape == b.tensor.shape for a, b in zip(inputs, example.inputs, strict=True)):
+        return translation
     try:
-        if single is None or not single.complaint(translation):
+        if not Reference(example.with_inputs(inputs)).complaint(translation):
             return translation
-    except ShapeError:  # The program refuses one row as it is.
+    except ValueError:  # The module refuses one row, or the program does already.
         return translation
     return _agreeing(translated(example, trace, least_rows=2), reference)
-
-
-def _rows(inputs: list[Variable]) -> set[Size]:
-    return {x.shape[0] for x in inputs if x.ndim and isinstance(x.shape[0], Size)}
 
 
 def _grown(example: Example) -> Example:
@@ -91,7 +81,7 @@ def _growable(example: Example) -> Example:
     if not any(each.single_axes for each in example.inputs):
         return example
     for inputs in islice(_choices(example.inputs), _MOST_CHOICES):
-        if _reference(_grown(choice := example.with_inputs(inputs))):
+        if _runs(_grown(choice := example.with_inputs(inputs))):
             return choice
     return example.with_inputs(each.fixed(each.single_axes) for each in example.inputs)
 
@@ -103,9 +93,9 @@ def _choices(inputs: list[Input]) -> Iterator[list[Input]]:
             yield [each.fixed(each.axes) if i in fixed else each for i, each in enumerate(inputs)]
 
 
-def _reference(example: Example) -> Reference | None:
-    """None if the module refuses these inputs."""
+def _runs(example: Example) -> bool:
     try:
-        return Reference(example)
+        Reference(example)
     except ValueError:
-        return None
+        return False
+    return True

@@ -51,7 +51,6 @@ class Symbols:
 
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self.aliases = aliases
-        self.names: set[str] = set()
         self.values: dict[Any, Dim | Variable] = {}
 
     def bind(self, size: Any, name: str) -> Size:
@@ -59,7 +58,6 @@ class Symbols:
         known = self.values.get(expression := size.node.expr)
         if isinstance(known, Size) and known.name:
             return known
-        self.names.add(name)
         self.values[expression] = declared = sizes.symbol(self.aliases.get(name, name))
         for symbol in expression.free_symbols - self.values.keys():  # Such as the n of 2*n + 1.
             offset, slope = (int(expression.coeff(symbol, power)) for power in (0, 1))

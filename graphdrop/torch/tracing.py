@@ -6,11 +6,12 @@ operator that has no reader. Beforehand, we mark what that step would lose.
 
 from __future__ import annotations
 
+import inspect
 import io
 import random
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch._decomp import decomposition_table
+from torch._decomp import get_decompositions
 from torch.export import Dim
 
+from graphdrop.torch.aliases import Aliases
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.branches import Branches, check_layer_drop
 from graphdrop.torch.example import Example
@@ -31,12 +33,16 @@ from graphdrop.torch.weights import named_tensors
 
 aten = torch.ops.aten
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_BY_REFERENCE = """
+    addmv bucketize dist grid_sampler_2d ldexp narrow_copy permute_copy tril_indices triu_indices
+    unbind_copy view_copy
+"""
 _TORCH, _OURS = Path(torch.__file__).parent, Path(__file__).parent
 
 
 class Trace(NamedTuple):
     exported: Any
-    # What the module stores, by name, and the keys of its `state_dict`.
+    # What is to be state, by name, and the keys of its `state_dict`.
     stored: dict[str, Any]
     keys: list[str]
     # The tensor behind each placeholder that is no input, by the placeholder's name.
@@ -62,17 +68,17 @@ def traced(example: Example) -> Trace:
     paths: list[tuple[Any, ...]] = []
 
     def call(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        with branches, recurrences:
+        with aliases, branches, recurrences:
             results = example.call(tensors)
         paths.extend(results)
         return tuple(results.values())
 
     with borrowed(example.module, is_training=True) as copies:
         flat, branches = _Flat(example.module, call), Branches(example.module)
-        recurrences = Recurrences(example.module)
+        aliases, recurrences = Aliases(example.module, copies), Recurrences(example.module)
         # Given a named Dim, export refuses many a model for guards that only choose a kernel.
         shapes = (tuple(dict.fromkeys(x.axes, Dim.AUTO) or None for x in example.inputs),)
-        with _explained(example.module):
+        with _explained(example.module), _with_symbolic_len(example.module):
             exported = torch.export.export(
                 flat, example.tensors(), dynamic_shapes=shapes if example.inputs else None
             )
@@ -81,15 +87,13 @@ def traced(example: Example) -> Trace:
                 _mark(part)
             exported = exported.run_decompositions(_decompositions())
         exported.graph.eliminate_dead_code()
-        known = {**exported.constants, **flat.state_dict(keep_vars=True)}
-        known |= dict(flat.named_parameters(remove_duplicate=False))
+        known = exported.constants | dict(flat.named_parameters(remove_duplicate=False))
         known |= dict(flat.named_buffers(remove_duplicate=False))
-        tensors = {
-            spec.arg.name: copies.get(id(known[spec.target]), known[spec.target])
-            for spec in exported.graph_signature.input_specs
-            if spec.target is not None
-        }
-        trace = Trace(exported, *named_tensors(example.module), tensors, paths, guards)
+        specs = exported.graph_signature.input_specs
+        tensors = {spec.arg.name: known[spec.target] for spec in specs if spec.target is not None}
+        mutated = exported.graph_signature.buffers_to_mutate.values()
+        written = {name.removeprefix("module.") for name in mutated}
+        trace = Trace(exported, *named_tensors(example.module, written), tensors, paths, guards)
     if branches.has_layer_drop:
         check_layer_drop(example)
     return trace
@@ -120,6 +124,21 @@ def _explained(module: Any) -> Iterator[None]:
         )
 
 
+@contextmanager
+def _with_symbolic_len(module: Any) -> Iterator[None]:
+    """`len(x)` must give an int, which would fix the batch. So the model's files get another."""
+    forwards = (inspect.unwrap(part.forward) for part in module.modules())
+    codes = [
+        f for f in forwards if hasattr(f, "__code__") and is_the_models(f.__code__.co_filename)
+    ]
+    with ExitStack() as restoring:
+        for names in (forward.__globals__ for forward in codes):
+            if "len" not in names:
+                names["len"] = lambda x: x.shape[0] if torch.is_tensor(x) and x.ndim else len(x)
+                restoring.callback(names.pop, "len")
+        yield
+
+
 def _causal_if_told(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
     return is_causal is True
 
@@ -141,7 +160,7 @@ def _complaint(module: Any, error: Exception) -> str:
             "what it does next depends on a tensor's values, which a static graph cannot follow"
         )
     else:
-        reason = f"{type(error).__name__}: {error}"
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
     where = f" in {described(*frames[-1])}" if frames else ""
     return f"cannot read {type(module).__name__}: torch.export stopped{where}: {reason}"
 
@@ -191,13 +210,7 @@ def _mark(part: Any) -> None:
 
 @cache
 def _decompositions() -> dict[Any, Any]:
-    """Those to Core ATen, and PyTorch's reference implementations of what that leaves."""
-    references = {
-        operator: function
-        for operator, function in decomposition_table.items()
-        if isinstance(operator, torch._ops.OpOverload)
-        and operator.namespace == "aten"
-        and not (operator._schema.is_mutable or operator.is_view)
-    }
-    table = references | torch.export.default_decompositions().materialize()
+    """Those to Core ATen, and PyTorch's reference implementations of some that it leaves."""
+    table = get_decompositions([getattr(aten, name) for name in _BY_REFERENCE.split()])
+    table |= torch.export.default_decompositions().materialize()
     return {operator: table[operator] for operator in table if not reader_of(operator)}

@@ -128,7 +128,7 @@ class _Translator:
                     )
                 shape.append(int(size))
                 continue
-            is_batch = axis == 0 and "batch" not in self.symbols.names
+            is_batch = axis == 0 and not self.symbols.values
             own = "batch" if is_batch else f"{given.name}_{axis}"
             name = getattr(given.axes[axis], "__name__", "")
             shape.append(self.symbols.bind(size, name if name.isidentifier() else own))
@@ -237,8 +237,6 @@ class _Translator:
                         )
                     if value is not target:
                         ops.assign.apply(target, value)
-        if not outputs:
-            raise ValueError("the module gives no tensor, alone or in a tuple, dict or dataclass")
         return outputs
 
     def _output(self, value: Variable, path: tuple[Any, ...]) -> Variable:

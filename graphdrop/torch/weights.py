@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,14 @@ from graphdrop.torch.tensors import array_of
 KEYS = "torch.state_dict"
 
 
-def named_tensors(module: Any) -> tuple[dict[str, Any], list[str]]:
-    """All that the module stores, and the keys of its `state_dict`, which lacks some buffers."""
+def named_tensors(module: Any, written: Container[str]) -> tuple[dict[str, Any], list[str]]:
+    """What is to be state, and the keys of the `state_dict`.
+
+    A buffer that is not among those is a constant, unless it is `written`.
+    """
     saved = module.state_dict(keep_vars=True)
-    return {**saved, **dict(module.named_buffers())}, list(saved)
+    buffers = {name: buffer for name, buffer in module.named_buffers() if name in written}
+    return {**saved, **buffers}, list(saved)
 
 
 def declare_state(program: Program, stored: dict[str, Any], keys: list[str]) -> dict[int, Variable]:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import random
 import re
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from comparing import EXECUTOR, Function, assert_close, assert_same_function, dr
 from support import onnx_runner, op_types
 from torch import nn
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 
 import graphdrop as gd
 
@@ -68,6 +69,7 @@ def test_names_ties_buffers_and_frozen_weights_survive_a_file(tmp_path):
     module.register_buffer("shift", torch.rand(4), persistent=False)
     ids = torch.tensor([[1, 2]])
     program = gd.torch.load(module, ids)
+    assert set(program.state) == module.state_dict().keys() - {"head.weight"}
     assert_same_function(program, module, (ids.repeat(3, 1),))
     with gd.program_guard(program):
         gd.optimizer.SGD(0.1).minimize(gd.layers.mean(program.outputs[0] ** 2))
@@ -79,6 +81,32 @@ def test_names_ties_buffers_and_frozen_weights_survive_a_file(tmp_path):
     torch.optim.SGD([module.table.weight], 0.1).step()
     torch.testing.assert_close(saved, dict(module.state_dict()))
     module.load_state_dict(saved, strict=True)
+
+
+def test_buffers_that_forward_writes_move_with_each_step():
+    def function(self, x):
+        if self.training:
+            self.average.lerp_(x.mean(0).detach(), 0.5)
+            self.calls = self.calls + 1
+            self.total.data = self.total + x.sum()
+            self.total.data.mul_(0.9)
+        return x.tanh()
+
+    module = Function(function)
+    module.register_buffer("average", torch.zeros(3))
+    module.register_buffer("total", torch.zeros(()))
+    module.register_buffer("calls", torch.tensor(0), persistent=False)
+    program = gd.torch.load(module, torch.randn(1, 3))
+    for rows in (2, 5):
+        assert_same_function(program, module, (torch.randn(rows, 3),))
+    torch.testing.assert_close(gd.torch.state_dict(program), dict(module.state_dict()))
+    assert program.state["calls"] == 2
+
+
+def test_a_weight_trains_however_it_is_reached():
+    first, second = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3))
+    module = Function(lambda self, x: x * first + self.plain[0], a=first, b=second, plain=[second])
+    assert_same_function(gd.torch.load(module, torch.randn(1, 3)), module, (torch.randn(4, 3),))
 
 
 def test_bfloat16_comes_in_as_float32_and_goes_back():
@@ -187,7 +215,32 @@ def test_no_grad_and_detach_stop_gradients():
     assert_same_function(gd.torch.load(module, (torch.randn(2, 3),)), module, (torch.randn(4, 3),))
 
 
+def test_a_checkpointed_part_has_its_gradient():
+    def function(self, x):
+        return checkpoint(self.second, self.first(x), use_reentrant=True)
+
+    module = Function(function, first=nn.Linear(3, 3), second=nn.Linear(3, 3))
+    plain = nn.Sequential(OrderedDict(module.named_children()))
+    assert_same_function(gd.torch.load(module, torch.randn(1, 3)), plain, (torch.randn(4, 3),))
+
+
+def test_training_may_give_more_results():
+    module = Function(lambda self, x: (x.sin(), x.cos()) if self.training else x.sin())
+    assert_same_function(gd.torch.load(module, torch.randn(1, 3)), module, (torch.randn(4, 3),))
+
+
 # Sizes.
+
+
+class Counting(nn.Module):
+    def forward(self, x):
+        return (x.view(len(x), -1).sum(1, keepdim=True) / len(x)).squeeze()
+
+
+def test_len_and_squeeze_leave_the_batch_free():
+    program = gd.torch.load(Counting(), torch.randn(1, 2, 3))
+    assert_same_function(program, Counting(), (torch.randn(4, 2, 3),))
+    assert "len" not in globals()
 
 
 def test_first_axes_that_the_model_fixes_stay_fixed():
@@ -298,7 +351,7 @@ def test_a_backward_of_ones_own_must_be_the_derivative(slope):
     if slope == 2:
         assert_same_function(gd.torch.load(module, torch.randn(1, 3)), module, (torch.randn(4, 3),))
     else:
-        with pytest.raises(ValueError, match="(?s)gradient 'linear.weight'.*backward of Twice"):
+        with pytest.raises(ValueError, match="(?s)gradient of 'linear.weight'.*backward of Twice"):
             gd.torch.load(module, torch.randn(1, 3))
 
 

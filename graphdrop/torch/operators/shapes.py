@@ -75,6 +75,13 @@ def _cat(result: Result, parts: Sequence[Variable], axis: int) -> Variable:
     return ops.concat(*parts, axis=axis)
 
 
+@reads("stack")
+def _stack(result: Result, parts: Sequence[Variable], axis: int) -> Variable:
+    """PyTorch would join them along an axis that they have, which may be the batch's."""
+    shape = spliced(result.shape, axis % len(result.shape), 1)
+    return _cat(result, [reshaped(part, shape) for part in parts], axis)
+
+
 def _slicing(x: Variable, axis: int, start: Any, end: Any, step: int) -> dict[str, Any]:
     def bound(given: Any) -> Any:
         """Our bounds that are run-time sizes count from the front."""
