@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any, tree_map
 
-_GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
+GET_DATA, SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
 
 
 class Aliases(TorchFunctionMode):  # type: ignore[misc]
@@ -41,9 +41,9 @@ class Aliases(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         if tree_any(lambda x: id(x) in self._names, (args, kwargs)):
             args, kwargs = tree_map(self._as_traced, (args, kwargs))
-        if function == _GET_DATA:
+        if function == GET_DATA:
             return args[0].detach()
-        if function == _SET_DATA:
+        if function == SET_DATA:
             args[0].detach().copy_(args[1].detach())
             return None
         return function(*args, **kwargs or {})

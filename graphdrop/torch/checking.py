@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from graphdrop.layers.declarations import constant
 from graphdrop.runtime.executor import Executor
 from graphdrop.testing.closeness import assert_close
 from graphdrop.testing.outputs import tolerance_of
+from graphdrop.torch.aliases import GET_DATA, SET_DATA
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.example import Example, tensors_in
 from graphdrop.torch.tensors import array_of
@@ -36,15 +38,21 @@ _DROPOUTS = {
 }
 
 
-class _WithoutDropout(TorchFunctionMode):  # type: ignore[misc]
-    """Also switches off what drops in eval mode, as `F.dropout(x, p)` does.
+class _Evaluation(TorchFunctionMode):  # type: ignore[misc]
+    """Switches off what drops in eval mode, as `F.dropout(x, p)` does, and watches for writes.
 
     Under any mode nn.Transformer leaves its fast path, which gives other values at the padding.
     """
 
+    # An activation may have been changed behind autograd's back, as by `x.data.clamp_(0, 1)`.
+    has_unseen_write = False
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        is_write = re.fullmatch(r"[a-z]\w*_|__setitem__", getattr(function, "__name__", ""))
+        if function in (GET_DATA, SET_DATA) or (is_write and not torch.is_grad_enabled()):
+            self.has_unseen_write |= bool(args) and getattr(args[0], "grad_fn", None) is not None
         return args[0] if function in _DROPOUTS else function(*args, **kwargs or {})
 
 
@@ -52,7 +60,7 @@ class Reference:
     """What the module gives for an example, in eval mode."""
 
     def __init__(self, example: Example) -> None:
-        self.example = example
+        self.example, self._mode = example, _Evaluation()
         self.feed = {each.name: array_of(each.tensor) for each in example.inputs}
         with borrowed(example.module, is_training=False):
             draws = torch.get_rng_state()
@@ -61,7 +69,9 @@ class Reference:
         if not results:
             raise ValueError("the module gives no tensor, alone or in a tuple, dict or dataclass")
         self.outputs = [array_of(y) for y in results]
-        self.own_backwards = _own_backwards(results)
+        # What `torch.export` would differentiate in another way than autograd does.
+        self.doubts = [f"the backward of {name}" for name in _own_backwards(results)]
+        self.doubts += ["a write that autograd does not see"] * self._mode.has_unseen_write
 
     def complaint(self, translation: Translation) -> str | None:
         """How the program differs, if it does.
@@ -75,17 +85,16 @@ class Reference:
         if found := _difference(labels, actual, self.outputs, _tolerance(program, outputs)):
             hint = "\n  in eval mode the module draws random numbers, which a test clone does not"
             return found + self._parting(program, translation) + hint * self.is_random
-        if self.own_backwards and (found := self._gradients_difference(program, actual)):
-            names = ", ".join(self.own_backwards)
+        if self.doubts and (found := self._gradients_difference(program, actual)):
             return (
-                f"{found}\n  torch.export leaves out the backward of {names}; "
+                f"{found}\n  torch.export loses {' and '.join(self.doubts)}; "
                 "write it with detach(), as in x + (x.round() - x).detach()"
             )
         return None
 
     def _run(self) -> list[Any]:
         try:
-            with _WithoutDropout():
+            with self._mode:
                 return list(self.example.call(self.example.tensors()).values())
         except Exception as error:
             name = type(self.example.module).__name__

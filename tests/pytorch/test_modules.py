@@ -355,6 +355,15 @@ def test_a_backward_of_ones_own_must_be_the_derivative(slope):
             gd.torch.load(module, torch.randn(1, 3))
 
 
+def test_a_straight_through_write_is_refused():
+    def function(self, x):
+        (y := self.linear(x) + 1).data.round_()
+        return y
+
+    with pytest.raises(ValueError, match="a write that autograd does not see"):
+        gd.torch.load(Function(function, linear=nn.Linear(3, 3)), torch.randn(1, 3))
+
+
 def test_an_overflow_check_fails_the_run_that_it_would_have_caught():
     module = Function(lambda self, x: y if torch.isfinite(y := x.exp()).all() else y.clamp(max=9))
     program = gd.torch.load(module, (torch.randn(2, 3),))
