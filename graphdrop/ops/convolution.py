@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import OpDef, require_equal
-from graphdrop.ir.sizes import Dim, Shape, ceil_divide, product
+from graphdrop.ir.sizes import Dim, Shape, ceil_divide, product, typical
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, common_dtype, same_shape
 from graphdrop.ops.padding import padded_or_cropped
-from graphdrop.ops.primitives.products import dot
+from graphdrop.ops.primitives.products import dot, transposed
 from graphdrop.ops.primitives.reductions import reduce_sum
 from graphdrop.ops.primitives.slices import concat
 from graphdrop.ops.primitives.views import broadcast_to, moved_axis, reshaped, transpose
@@ -149,8 +149,10 @@ def _taps_back(g: Variable, patches: Variable, groups: int) -> Variable:
         spread = reshaped(g, (*places, *[1] * len(window), filters))
         return moved_axis(reduce_sum(patches * spread, dim=range(len(places))), -1, 0)[:, None]
     g = moved_axis(reshaped(g, (product(places), groups, filters // groups)), 0, -1)
-    # `g` goes first, where the zeros that ReLU and pooling leave in it can be skipped.
-    taps = dot(g, _by_group(patches, groups))
+    patches = _by_group(patches, groups)
+    # Shallow patches would be slow to pack. Else `g` goes first, where its zeros can be skipped.
+    is_shallow = typical(channels // groups) <= _FEWEST_CHANNELS_LAST
+    taps = transposed(dot(transposed(patches), transposed(g))) if is_shallow else dot(g, patches)
     return moved_axis(reshaped(taps, (filters, *window, channels // groups)), -1, 1)
 
 
@@ -172,8 +174,7 @@ def _channels_last(x: Variable) -> Variable:
 
 def _patches(image: Variable, paths: Sequence[Slide]) -> Variable:
     """[batch, *places, *window, channels]"""
-    channels = image.shape[-1]
-    is_deep = not isinstance(channels, int) or channels >= _FEWEST_CHANNELS_LAST
+    is_deep = typical(image.shape[-1]) >= _FEWEST_CHANNELS_LAST
     if is_deep and any(path.size > path.stride for path in paths):
         image = _channels_last(image)
     return moved_axis(windowed(image, paths), len(paths) + 1, -1)
