@@ -131,5 +131,8 @@ class Sums:
                 yield from column(at, None)
         with code.when(~self.is_whole, likely=False):
             for at in rest:
-                with code.when(width > at):
+                if at != rest[-1]:
+                    with code.when(width >= at + lanes):
+                        yield from column(at, None)
+                with code.when((width > at) & (width < at + lanes)):
                     yield from column(at, code.first_lanes(width - at, lanes))
