@@ -37,6 +37,9 @@ _SHORT_SWEEP = 16
 # Along a row no longer than this, what one phase computes is kept for the next.
 LONGEST_KEPT_ROW = 4096
 
+# Larger sizes and strides are arguments, so that layers of other widths share their code.
+_LARGEST_CONSTANT = 16
+
 # Writes a loop around the code that its argument writes.
 _Loop: TypeAlias = Callable[[Callable[[], None]], None]
 _Totals: TypeAlias = "Mapping[int, Cell | _Kept]"
@@ -69,7 +72,13 @@ class Renderer:
         accesses = [step.access for step in kernel.body if step.access]
         dims = [*kernel.shape, kernel.limit, *self.item_counts.values()]
         dims += [dim for a in accesses for dim in (a.offset, *a.strides, a.step)]
-        sizes = dict.fromkeys(dim for dim in dims if isinstance(dim, Size))
+        # A tile's offsets and the divisors that locate an item are worth having as constants.
+        fixed = dims if variant.tile else list(self.item_counts.values())[1:]
+        sizes = dict.fromkeys(
+            dim
+            for dim in dims
+            if isinstance(dim, Size) or (dim and dim > _LARGEST_CONSTANT and dim not in fixed)
+        )
         self.pointers = {b: table.next_buffer(_stored_as(b.dtype)) for b in kernel.buffers}
         self.sizes: dict[Dim, Value] = {size: table.next_integer() for size in sizes}
         # Where the code being written stands: its loops' counters, the lanes in range, and
@@ -309,7 +318,8 @@ class Renderer:
             address.store(value.lane(0))
 
     def integer(self, dim: Dim) -> Value:
-        return self.code.value(dim, INT64) if isinstance(dim, int) else self.sizes[dim]
+        is_constant = isinstance(dim, int) and dim not in self.sizes
+        return self.code.value(dim, INT64) if is_constant else self.sizes[dim]  # type: ignore[arg-type]
 
 
 class _Kept:
