@@ -181,7 +181,8 @@ class Optimizer(ABC):
 
             def slot(suffix: str, start: Array = 0, param: Variable = param) -> Variable:
                 # At least float32: a squared gradient underflows float16 at once.
-                value = np.full(param.shape, start, np.promote_types(param.dtype, FLOAT32))  # type: ignore[type-var]
+                start = np.asarray(start, np.promote_types(param.dtype, FLOAT32))
+                value = np.broadcast_to(start, param.shape)  # type: ignore[arg-type]
                 return program.store(f"{name}.{param.name}.{suffix}", value, "state", here)
 
             master = [slot("master", program.state[param.name])] if param.dtype == FLOAT16 else []

@@ -167,6 +167,7 @@ def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -
         outside=[tensors[key] for key in sorted(tensors)],
         is_kept=lambda program: len(program.ops) >= _OPS_WORTH_REMEMBERING,
     )
+    program.state.take_over()
     notes = (key for key in tensors if key.startswith(_NOTE))
     extras(program.state).notes = {key.removeprefix(_NOTE): tensors[key].copy() for key in notes}
     try:

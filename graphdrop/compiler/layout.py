@@ -55,7 +55,7 @@ CHUNK_ELEMENTS = 4096
 CHUNK_ROWS = 32
 SCAN_CHUNK = 1024
 # In a smaller or narrower table, finding the rows that get a term costs more than it saves.
-_SPARSE_ELEMENTS, _SPARSE_WIDTH = 1 << 20, 8
+_SPARSE_ELEMENTS, _SPARSE_WIDTH = 1 << 18, 8
 # Around fewer elements, margins are not worth kernels of their own.
 _WORTH_MARGINS = 1 << 15
 _MOST_PARTS_MOVED = 8

@@ -187,6 +187,12 @@ class State(Mapping[str, Array]):
             array = value if is_kept else HOST.copy_in(value)
             self._entries[name] = _Entry(type_of(value), location, {HOST: array}, is_kept)
 
+    def take_over(self) -> None:
+        """Nobody else has the arrays that were created as fixed, so a step may write them."""
+        for name, entry in self._entries.items():
+            is_writeable = all(array.flags.writeable for array in entry.copies.values())
+            self._entries[name] = entry._replace(is_shared=not is_writeable)
+
     def branch(self, names: Iterable[str]) -> State:
         """A state of its own, that starts with these arrays and this one's counters."""
         branch = State()

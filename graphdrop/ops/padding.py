@@ -11,13 +11,13 @@ from graphdrop.ir import sizes
 from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, common_dtype, shape_of
+from graphdrop.ops.checks import ANY, common_dtype, shape_of, spliced
 from graphdrop.ops.indexing import gather
 from graphdrop.ops.primitives import slices
 from graphdrop.ops.primitives.scalar import maximum, minimum, where
 from graphdrop.ops.primitives.slices import unslice
 from graphdrop.ops.primitives.sources import fill_constant, iota
-from graphdrop.ops.primitives.views import reshaped
+from graphdrop.ops.primitives.views import broadcast_to, reshaped
 
 MODES = ("constant", "edge", "reflect", "wrap")
 # By axis, how many positions to add before and after.
@@ -51,9 +51,30 @@ def pad(
         require_at_least(x.shape[axis], 1, "an empty axis has nothing to repeat")
         for margin in (before, after) if flag("reflects_once", reflects_once) else ():
             require_at_least(x.shape[axis], margin + 1, "the axis is too short to reflect")
-        position = iota(shape=(before + x.shape[axis] + after,)) - before
-        x = gather(x, _folded_inside(position, x.shape[axis], mode), axis=axis)
+        is_short = all(sizes.is_nonnegative(x.shape[axis] - 1 - n) for n in (before, after))
+        if mode == "edge" or is_short or (reflects_once and mode == "reflect"):
+            x = _between_its_ends(x, axis, before, after, mode)
+        else:
+            position = iota(shape=(before + x.shape[axis] + after,)) - before
+            x = gather(x, _folded_inside(position, x.shape[axis], mode), axis=axis)
     return x
+
+
+def _between_its_ends(x: Variable, axis: int, before: Dim, after: Dim, mode: str) -> Variable:
+    """Margins that repeat no stretch of `x` twice are slices of it, which copy by whole vectors."""
+
+    def margin(length: Dim, start: Dim) -> Variable:
+        count = 1 if mode == "edge" else length
+        part = slices.slice(x, axes=[axis], starts=[start], ends=[start + count])
+        if mode == "reflect":
+            part = slices.slice(part, axes=[axis], starts=[None], ends=[None], strides=[-1])
+        shape = spliced(x.shape, axis, length)
+        return broadcast_to(reshaped(part, spliced(x.shape, axis, count)), shape=shape)
+
+    size = x.shape[axis]
+    starts = {"edge": (0, size - 1), "reflect": (1, size - 1 - after), "wrap": (size - before, 0)}
+    first, last = map(margin, (before, after), starts[mode])
+    return slices.concat(first, x, last, axis=axis)
 
 
 def padded(x: Variable, margins: Margins, value: float = 0) -> Variable:

@@ -22,10 +22,14 @@ _FEWEST_OPS, _FEWEST_PRIMITIVES = 8, 100
 def remembered_lowering(
     program: Program, fetches: Sequence[Variable], whole: Collection[OpDef]
 ) -> Lowered:
-    """`lower`, with a `key` unless the text form leaves something out, as a user's formula."""
+    """`lower`, with a `key` unless the text form leaves something out, as a user's formula.
+
+    A training step has none either. Its plan is large, and writing it would delay the first step.
+    """
     ops = list(nested_ops(program.ops))
     is_told = (is_built_in(op.definition) and (op.body or has_text_form(op.attrs)) for op in ops)
-    if len(ops) < _FEWEST_OPS or not all(is_told):
+    trains = not program.is_test and any(op.signature.writes for op in ops)
+    if trains or len(ops) < _FEWEST_OPS or not all(is_told):
         return lower(program, fetches, whole=whole)
     key = cache.key_of(
         repr((program.is_test, [x.name for x in fetches], whole)),

@@ -52,17 +52,14 @@ def plain(program, feed=FEED):
     return gd.Executor(jit=False).run(program, feed)
 
 
-def test_a_checkpoint_goes_on_training_with_no_parsing_or_planning(tmp_path, no_more_work):
-    program = model(0.01)
-    gd.optimizer.Adam().minimize(program.var("loss"))
-    gd.save(program, tmp_path / "model")
+def test_a_saved_model_runs_again_with_no_parsing_or_planning(tmp_path, no_more_work):
+    gd.save(program := model(0.01), tmp_path / "model")
     first = gd.load(tmp_path / "model")
     losses = [gd.Executor().run(first, FEED) for _ in range(3)]
     no_more_work()
     second = gd.load(tmp_path / "model")
     assert [gd.Executor().run(second, FEED) for _ in range(3)] == losses
     assert str(second) == str(program)
-    assert all((second.state[name] == first.state[name]).all() for name in first.state)
     with pytest.raises(OutOfRangeError, match="index 12 .*\n.*line .* of .*model"):
         gd.Executor().run(second, {"ids": FEED["ids"] + 1})
 

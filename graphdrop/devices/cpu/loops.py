@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphdrop.compiler.steps import WRITES, Kernel
 from graphdrop.devices.cpu.scalars import SERIES
+from graphdrop.ir.sizes import typical
 
 # A load at up to this stride is one wide load and a shuffle. Past it, it is a gather.
 LONGEST_SHUFFLED_STRIDE = 4
@@ -21,7 +22,9 @@ def vector_axis(kernel: Kernel, lanes: int) -> int | None:
         for function, access in used:
             if (stride := access.strides[axis]) not in (0, 1):
                 is_short = function == "load" and stride in range(LONGEST_SHUFFLED_STRIDE + 1)
-                total += 4 if is_short and not access.buffer.is_packed else 2 * lanes
+                total += (
+                    4 if (is_short or stride == -1) and not access.buffer.is_packed else 2 * lanes
+                )
         vectors = -(-size // lanes) if isinstance(size, int) else 0
         # A reduction along the lanes has to fold them at the end.
         total += lanes * (axis in kernel.serial) // vectors if vectors else 0
@@ -29,6 +32,9 @@ def vector_axis(kernel: Kernel, lanes: int) -> int | None:
 
     # Two lanes must never add to one element, and chunks are told apart by a scalar.
     axes = [axis for axis in range(len(kernel.shape)) if all(a.strides[axis] != 0 for a in sums)]
+    # To add by index in lanes that lie far apart is slower than to do without vectors.
+    indexed = [access for access in sums if access.step is not None]
+    axes = [a for a in axes if all(abs(typical(each.strides[a])) < lanes for each in indexed)]
     if any(step.is_scan for step in kernel.body):
         # A scan takes its terms one by one, and does so faster than it could scatter vectors.
         stores = [access for function, access in used if function == "store"]

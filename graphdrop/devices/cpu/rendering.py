@@ -280,6 +280,9 @@ class Renderer:
         stride = 0 if self.axis is None or step.arguments else strides[self.axis]
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
             value = self.load_every(stride, self.pointers[buffer] + element.lane(0))
+        elif stride == -1:
+            last = self.pointers[buffer] + element.lane(self.lanes - 1)
+            value = _reversed(last.load(self.lanes, self.mask and _reversed(self.mask)))
         else:
             value = self.load(self.pointers[buffer] + element, is_run)
         return value.differs(0) if step.dtype == BOOL else value
@@ -312,7 +315,11 @@ class Renderer:
         if step.function == "accumulate":
             value = FUNCTIONS[step.combiner](self.load(address, is_run), value)
         value = value.resized(UINT8) if step.dtype == BOOL else value
-        if is_run or address.lanes:
+        buffer, _, strides, index_step = access_of(step)
+        if self.axis is not None and index_step is None and strides[self.axis] == -1:
+            last = self.pointers[buffer] + element.lane(self.lanes - 1)
+            last.store(_reversed(value), self.mask and _reversed(self.mask))
+        elif is_run or address.lanes:
             address.store(value, self.mask)
         else:
             address.store(value.lane(0))
@@ -336,6 +343,10 @@ class _Kept:
     @value.setter
     def value(self, value: Value) -> None:
         self._address().store(value.resized(UINT8) if self._is_bool else value)
+
+
+def _reversed(value: Value) -> Value:
+    return value.shuffled(reversed(range(value.lanes)))
 
 
 def _stored_as(dtype: DType) -> DType:

@@ -1,90 +1,19 @@
-"""The scalar primitives on vectors. LLVM has no vector exp, log or tanh, so they are here."""
+"""The scalar primitives on vectors."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Callable
+from functools import partial
 
 from graphdrop import ops
+from graphdrop.devices.cpu import trigonometry
 from graphdrop.devices.cpu.emit import UINT16, UINT32, Value, mangled
+from graphdrop.devices.cpu.series import by_libm, by_libm_where, exp, log, tanh
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.primitive import Primitive, Rules, is_elementwise
-from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
-
-# ln 2 in two parts. The first is short, so its product with any exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Lowest power first."""
-    total = x.code.value(coefficients[-1], x.dtype, x.lanes)
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.intrinsic("fmuladd", x, coefficient)
-    return total
-
-
-def _integer_twin(x: Value) -> DType:
-    return INT32 if x.dtype == FLOAT32 else INT64
-
-
-def _power_of_two(biased: Value, dtype: DType) -> Value:
-    """The float whose exponent field is the low bits of `biased`."""
-    return (biased << np.finfo(dtype).nmant).bits_as(dtype)
-
-
-def _reduced_exp(x: Value, biases: int) -> tuple[Value, Value]:
-    """With exp(x) = 2**n * (1 + q): n plus that many exponent biases, in the low bits, and q."""
-    format = np.finfo(x.dtype)
-    # Adding this pushes the fraction out, and leaves the nearest integer in the low bits.
-    shift = 1.5 * 2.0**format.nmant + biases * (format.maxexp - 1)
-    shifted = x.intrinsic("fmuladd", 1 / math.log(2), shift)
-    n = shifted - shift
-    r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, x))
-    degree = 7 if x.dtype == FLOAT32 else 13
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)])
-    return shifted.bits_as(_integer_twin(x)), (r * r).intrinsic("fmuladd", series, r)
-
-
-def exp(x: Value) -> Value:
-    limit = 110 if x.dtype == FLOAT32 else 750  # Beyond this the result is 0 or infinite.
-    n, q = _reduced_exp(x.at_most(limit).at_least(-limit), biases=2)
-    half = n >> 1  # In two steps, since 2**n itself may be out of range.
-    scale = _power_of_two(half, x.dtype)
-    return q.intrinsic("fmuladd", scale, scale) * _power_of_two(n - half, x.dtype)
-
-
-def decay(x: Value) -> Value:
-    """`exp` of what is not above 0, in fewer steps. What would be subnormal is 0."""
-    n, q = _reduced_exp(x.at_least((1 - np.finfo(x.dtype).maxexp) * math.log(2)), biases=1)
-    scale = _power_of_two(n, x.dtype)
-    return q.intrinsic("fmuladd", scale, scale)
-
-
-def tanh(x: Value) -> Value:
-    n, q = _reduced_exp(x.intrinsic("fabs").at_most(20) * 2, biases=1)
-    scale = _power_of_two(n, x.dtype)
-    grown = scale.intrinsic("fmuladd", q, scale - 1)  # exp(2|x|) - 1, exact near 0.
-    return (grown / (grown + 2)).intrinsic("copysign", x)
-
-
-def log(x: Value) -> Value:
-    """With x = 2**n * m and m near 1, log m = 2 atanh((m - 1) / (m + 1))."""
-    format, twin = np.finfo(x.dtype), _integer_twin(x)
-    is_subnormal = x < float(format.tiny)
-    bits = is_subnormal.select(x * 2.0**64, x).bits_as(twin)
-    n = (bits - x.code.value(math.sqrt(0.5), x.dtype).bits_as(twin)) >> format.nmant
-    f = (bits - (n << format.nmant)).bits_as(x.dtype) - 1
-    s = f / (f + 2)
-    terms = 4 if x.dtype == FLOAT32 else 10
-    series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(terms)])
-    fraction = f - s * (f - s * s * series)
-    whole = is_subnormal.select(n - 64, n).converted("sitofp", x.dtype)
-    result = whole.intrinsic("fmuladd", _LN2_HIGH, whole.intrinsic("fmuladd", _LN2_LOW, fraction))
-    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, special)
+from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 
 
 def _extreme(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -100,16 +29,19 @@ def _divisor(b: Value) -> Value:
     return (b.equals(0) | b.equals(-1)).select(1, b)
 
 
+def _fmod(a: Value, b: Value) -> Value:
+    """In float64, a float32's product with a quotient of 28 bits is exact, and so is the rest."""
+    if a.dtype != FLOAT32:
+        return a % (b if a.dtype.kind == "f" else _divisor(b))
+    wide, by = (x.converted("fpext", FLOAT64) for x in (a, b))
+    quotient = (wide / by).intrinsic("trunc")
+    rest = (wide - quotient * by).converted("fptrunc", FLOAT32).intrinsic("copysign", a)
+    is_easy = (quotient.intrinsic("fabs") < 2.0**28) & (b.intrinsic("fabs") < math.inf)
+    return by_libm_where(~is_easy, "fmod", [a, b], rest)
+
+
 def _from_libm(primitive: Primitive) -> Callable[..., Value] | None:
-    """A call of C's function for each lane."""
-
-    def call(*inputs: Value) -> Value:
-        x = inputs[0]
-        name = f"{primitive.libm}{'f' * (x.dtype == FLOAT32)}"
-        lanes = ([each.lane(i) for each in inputs] for i in range(x.lanes))
-        return x.code.joined([x.code.call(name, scalars, x.dtype) for scalars in lanes])
-
-    return call if primitive.libm else None
+    return partial(by_libm, primitive.libm) if primitive.libm else None
 
 
 # Each is a long chain of instructions, which gains from having others beside it.
@@ -128,7 +60,7 @@ FUNCTIONS.own |= {
     ops.maximum: _extreme(operator.gt),
     ops.minimum: _extreme(operator.lt),
     ops.truncate_divide: lambda a, b: b.equals(_divisor(b)).select(a // _divisor(b), a * b),
-    ops.fmod: lambda a, b: a % (b if a.dtype.kind == "f" else _divisor(b)),
+    ops.fmod: _fmod,
     ops.negative: operator.neg,
     ops.abs: lambda x: x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x),
     ops.floor: lambda x: x.intrinsic("floor"),
@@ -142,7 +74,7 @@ FUNCTIONS.own |= {
     ops.logical_not: operator.invert,
     ops.where: Value.select,
 }
-FUNCTIONS.own.update(SERIES.items())
+FUNCTIONS.own.update([*SERIES.items(), *trigonometry.FUNCTIONS.items()])
 
 
 def cast(x: Value, dtype: DType, target: Target) -> Value:

@@ -15,7 +15,7 @@ from graphdrop.devices.cpu.attention.heads import Form, Heads, Job, Tile, whole_
 from graphdrop.devices.cpu.attention.routines import BLOCK_KEYS, GROUP_ROWS
 from graphdrop.devices.cpu.calling import Call
 from graphdrop.devices.cpu.emit import Cell, Value
-from graphdrop.devices.cpu.scalars import decay
+from graphdrop.devices.cpu.series import decay
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ops.attention import EMPTY_ROWS, NAN_ROWS
