@@ -31,7 +31,8 @@ from graphdrop.ir.state import Counters, State
 from graphdrop.ir.types import SHORT_NAMES, Array, type_of
 from graphdrop.ir.variable import Variable
 
-FORMAT_VERSION = 1
+# Version 2 has loops and the entry `built_in`. A file that needs neither is written as version 1.
+FORMAT_VERSIONS = ("1", "2")
 # The longest header, which holds the program's text, that safetensors reads.
 MAX_HEADER_BYTES = 100_000_000
 # Put before a state's name if safetensors reserves it, or if it could pass for a constant's key.
@@ -87,13 +88,13 @@ def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
         tensors.update({_NOTE + name: array for name, array in extras(state).notes.items()})
     counters = {**state.counters._asdict(), "draws": program.draws}
     metadata = {
-        "graphdrop_format": str(FORMAT_VERSION),
+        "graphdrop_format": "1",
         "program": text,
         "metadata": json.dumps(program.metadata),
         "counters": json.dumps({**counters, "numbering": program.lineage.counters}),
     }
     if built_ins := unreserved_built_ins(op.definition for op in nested_ops(program.ops)):
-        metadata["built_in"] = " ".join(built_ins)
+        metadata |= {"graphdrop_format": "2", "built_in": " ".join(built_ins)}
     return {**metadata, "sha256": _checksum(metadata, tensors)}, tensors
 
 
@@ -223,10 +224,10 @@ def _check_version(path: str, metadata: Mapping[str, str]) -> None:
         )
     if version is None:
         raise FormatError(f"{path} is damaged: it has no format version")
-    if version != str(FORMAT_VERSION):
+    if version not in FORMAT_VERSIONS:
         raise FormatError(
-            f"{path} has format version {version}, but this graphdrop reads version "
-            f"{FORMAT_VERSION}; a newer release may open it"
+            f"{path} has format version {version}, but this graphdrop reads up to version "
+            f"{FORMAT_VERSIONS[-1]}; a newer release may open it"
         )
 
 

@@ -41,6 +41,34 @@ def test_a_format_1_checkpoint_goes_on_with_the_same_masks(exe):
         assert_as_expected(program.state[name.removeprefix("after/")], name)
 
 
+def test_format_2_keeps_loops_their_masks_and_a_calibration(exe):
+    folder = FORMAT_1.with_name("format2")
+    expected = safetensors.numpy.load_file(folder / "expected.safetensors")
+    model, program = (gd.load(folder / f"{n}.safetensors") for n in ("model", "checkpoint"))
+    feed, found = {name: expected[name] for name in ("x", "lengths", "y")}, {}
+    (found["guess"],) = exe.run(model, {x.name: feed[x.name] for x in model.inputs})
+    prediction = gd.mc_predict(exe, program, feed, "guess", 4)
+    found["low"], _ = gd.uncertainty.Regression.of(program).interval(prediction, 0.8)
+    for step in range(2):
+        found[f"loss{step}"], found[f"dropped{step}"] = exe.run(program, feed, ["loss", "dropped"])
+    found |= {f"after/{name}": value for name, value in program.state.items()}
+    assert found.keys() == expected.keys() - feed.keys()
+    for name, value in found.items():
+        np.testing.assert_allclose(value, expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_a_file_has_the_oldest_version_that_can_hold_it(program, tmp_path):
+    def version():
+        gd.save(program, tmp_path / "model")
+        with safetensors.safe_open(tmp_path / "model", "numpy") as file:
+            return file.metadata()["graphdrop_format"]
+
+    x = gd.layers.relu(gd.data("x", [None]))
+    assert version() == "1"
+    gd.layers.scan(lambda total, row: (total + row, None), 0.0, x)
+    assert version() == "2"
+
+
 def test_a_file_cut_or_altered_anywhere_is_refused(tmp_path):
     contents, path = (FORMAT_1 / "model.safetensors").read_bytes(), tmp_path / "model"
     for at, byte in list(enumerate(contents))[::5]:
