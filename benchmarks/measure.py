@@ -24,7 +24,7 @@ LIBRARIES = {
     "graphdrop": ("on_graphdrop", None),
     "PyTorch": ("on_torch", None),
     "torch.compile": ("on_torch", "COMPILED"),
-    "PyTorch, channels last": ("on_torch", "CHANNELS_LAST"),
+    "PyTorch (channels last)": ("on_torch", "CHANNELS_LAST"),
     "JAX": ("on_jax", None),
     "Paddle": ("on_paddle", None),
     "ONNX Runtime": ("on_onnxruntime", None),

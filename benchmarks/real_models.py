@@ -26,7 +26,8 @@ _ALLOWANCE = 50e6
 def inference(name, rounds):
     work = WORKLOADS[name]
     built(name, Path(os.environ[ONNX_FOLDER]))
-    found = compared(name, ["ONNX Runtime", "OpenVINO"], rounds)
+    # OpenVINO refuses EfficientNet's last pool, whose window is larger than the image.
+    found = compared(name, ["ONNX Runtime", *["OpenVINO"] * (name != "efficientnet-b0")], rounds)
     return [Row(work.title, work.target, found, floors.floor(work))]
 
 
@@ -50,7 +51,7 @@ def opening(name, rounds):
 
     def row(title, target, way, figure, extra=0, **options):
         ours, peers = ([each[figure] for each in found[w]] for w in (way, "peer"))
-        peer = "ONNX Runtime" + f" and {megabytes(extra)}," * bool(extra)
+        peer = "ONNX Runtime" + f" (plus {megabytes(extra)})" * bool(extra)
         pair = {"graphdrop": ours, peer: [each + extra for each in peers]}
         return Row(f"{title}, {work.title}", target, pair, **options)
 
@@ -71,7 +72,7 @@ def training(name, rounds):
     work = _exported(name)
     formats = [
         "PyTorch",
-        *["PyTorch, channels last"] * (work.model in ("resnet18", "mobilenet-v2")),
+        *["PyTorch (channels last)"] * (work.model in ("resnet18", "mobilenet-v2")),
     ]
     return [Row(work.title, work.target, compared(name, formats, rounds), floors.floor(work))]
 
