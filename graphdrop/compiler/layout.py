@@ -18,6 +18,7 @@ from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.nodes import Domain, Node, Turns, Work, trimmed
 from graphdrop.compiler.sparse_updates import RowWrite
 from graphdrop.compiler.steps import Guard, Mask, MatMul, Opaque, TopK
+from graphdrop.compiler.thinning import thinned
 from graphdrop.compiler.views import (
     BIT_GROUP,
     Buffer,
@@ -369,6 +370,9 @@ class Layout:
     # Steps that do not fuse.
 
     def _opaque(self, op: Op, inputs: Sequence[View]) -> tuple[View, ...]:
+        if masks := len(op.attrs.get("given", ())):
+            thin = (thinned(x, self._producers, self._compute) for x in inputs[-masks:])
+            inputs = [*inputs[:-masks], *thin]
         read = (self._in_memory(x) if x.shape else View.of(self._scalar(x), ()) for x in inputs)
         # Heads that were split off a row then lie side by side again, ready to be joined.
         order = [*memory_order(inputs[0].strides[:-1]), len(inputs[0].shape) - 1]

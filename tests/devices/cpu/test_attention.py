@@ -13,6 +13,7 @@ from graphdrop.base.memory import HOST
 from graphdrop.devices.cpu.device import Cpu
 from graphdrop.devices.cpu.target import host_target
 from graphdrop.devices.interpreter import Interpreter
+from graphdrop.ir.sizes import Sizes
 from graphdrop.transforms.lowering import as_primitives
 
 PLAIN = gd.Executor(jit=False)
@@ -119,3 +120,36 @@ def test_discarded_queries_and_hidden_keys_leave_no_nan_in_the_gradients():
     for executor in (gd.Executor(), gd.Executor(ByFormula())):
         for actual, expected in zip(run_once(executor, program, feed)[0], wanted, strict=True):
             assert_close(actual, expected)
+
+
+def positions(scores):
+    rows, columns = (ops.iota(shape=(size,)) for size in scores.shape[-2:])
+    return rows[:, None], columns[None]
+
+
+@pytest.mark.parametrize(
+    ("bias_of", "is_linear"),
+    [
+        (lambda i, j, row: layers.where(j - i <= 0, 0.0, -np.inf), True),
+        (lambda i, j, row: layers.where((j <= i + 3) & (i - j < 9), 0.0, -1e9), True),
+        (lambda i, j, row: abs(i - j).astype("float32") * -0.1, True),
+        (
+            lambda i, j, row: layers.where(ops.broadcast_to(row, shape=(i + j).shape), 0.0, -9.0),
+            True,
+        ),
+        (lambda i, j, row: layers.where((j <= i) & row, 0.0, -9.0), False),
+        (lambda i, j, row: layers.where(i + j < 20, 0.0, -9.0), False),
+        (lambda i, j, row: layers.where(j <= 2 * i, 0.0, -9.0), False),
+    ],
+    ids=["causal", "window", "distance", "padding", "both", "antidiagonal", "steeper"],
+)
+def test_a_mask_that_repeats_takes_linear_memory(bias_of, is_linear):
+    program = attention(
+        lambda s, m, b: ops.masked_softmax(s + bias_of(*positions(s), m[0][None])), depth=4
+    )
+    executor = fenced()
+    for lengths in [(1, 0), (1, 1), (5, 19), (70, 33)]:
+        feed = feed_for(program, *lengths)
+        assert_plain(executor, program, feed)
+    buffers, sizes = executor.compile(program).executable.plan.buffers, Sizes({"n": 999, "m": 999})
+    assert all(sizes[b.size] < 999**2 for b in buffers if b.kind == "temporary") == is_linear
