@@ -27,10 +27,11 @@ def with_packed_filters(steps: Sequence[Step], packed_size: PackedSize) -> list[
 
 
 def _is_convolution(step: MatMul) -> bool:
-    """Whether the inner axis is a window's, which spans several, and `b` holds no patches."""
-    window, b = step.a.shape[len(step.a.shape) // 2 + 1 :], step.b
+    """Whether `b` is compact, and has filters that are scattered or that are three taps high."""
+    b, middle = step.b, len(step.a.shape) // 2 + 1
+    window = [size for size in step.a.shape[middle:] if size != 1]
     is_compact = typical(product(b.shape[2:])) <= typical(b.buffer.size)
-    return sum(size != 1 for size in window) > 1 and is_compact
+    return len(window) > 1 and is_compact and (window[0] == 3 or b.strides[-1] != 1)
 
 
 def pack_operands(
