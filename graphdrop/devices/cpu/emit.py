@@ -321,12 +321,12 @@ class Function:
             self._jump(head, land=self._fresh("after"))
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         counter = Cell(self.value(start, INT64))
         with self.repeat(lambda: counter.value < stop):
             index = counter.value
             yield index
-            counter.value = self.emit(f"add nsw {index}, {step}", INT64)
+            counter.value = self.emit(f"add nsw {index}, {self.value(step, INT64).name}", INT64)
 
     def unrolled(self, stop: Value, times: int) -> Iterator[Value]:
         """A counter for each copy of the body of a loop from 0: `times` in a turn, then singly."""

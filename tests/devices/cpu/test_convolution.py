@@ -13,7 +13,9 @@ from test_matmul import whole_numbers
 
 import graphdrop as gd
 from graphdrop import ops
+from graphdrop.compiler.steps import MatMul
 from graphdrop.devices.cpu.target import host_target
+from graphdrop.devices.cpu.winograd import METHODS
 from graphdrop.ir.sizes import Sizes
 
 # Image, filters, window, groups, stride, dilation, and the padding before and after.
@@ -51,14 +53,16 @@ def by_taps(x, w, g, groups, stride, dilation, padding):
 
 
 def convolution(image, filters, window, groups, stride, dilation, padding, sizes=None):
-    """A program of the result and both gradients, which is fed with channels first."""
+    """A program of the result and both gradients. Only `g` is fed with channels last."""
     rank = len(window)
     with gd.program_guard(gd.Program()) as program:
         x = gd.data("x", [None, image[-1], *(sizes or image[1:-1])])
         w = gd.data("w", [filters, image[-1] // groups, *window])
         steps = {"stride": stride, "dilation": dilation, "padding": padding * rank}
         y = getattr(ops, f"conv{rank}d")(x, w, groups=groups, **steps)
-        program.outputs = [y, *gd.gradients(y, [x, w], gd.data("g", y.shape))]
+        g = gd.data("g", [y.shape[0], *y.shape[2:], filters])
+        g = ops.transpose(g, perm=(0, rank + 1, *range(1, rank + 1)))
+        program.outputs = [y, *gd.gradients(y, [x, w], g)]
     return program
 
 
@@ -70,7 +74,7 @@ def check(executor, program, image, filters, window, groups, stride, dilation, p
     x, g = whole_numbers(image), whole_numbers((image[0], *places, filters), seed=1)
     w = whole_numbers((filters, image[-1] // groups, *window), seed=2)
     y, for_x, for_w = by_taps(x, w, g, groups, stride, dilation, padding)
-    x, g, y, for_x = (np.moveaxis(each, -1, 1) for each in (x, g, y, for_x))
+    x, y, for_x = (np.moveaxis(each, -1, 1) for each in (x, y, for_x))
     results = executor.run(program, {"x": x, "w": w, "g": g})
     for actual, expected in zip(results, (y, for_x, for_w), strict=True):
         np.testing.assert_array_equal(actual, expected)
@@ -122,16 +126,26 @@ def three_by_three(channels, filters, groups=1, sizes=(None, None), padding=1):
     return convolution((*sizes, 0, channels), filters, (3, 3), groups, 1, 1, (padding,) * 2, sizes)
 
 
+def by_winograd(program, shapes):
+    """How many of the program's products go that way."""
+    compiled = gd.Executor().compile(program)
+    x, w, g = map(np.zeros, shapes)
+    _, sizes = compiled.feeder.convert([np.moveaxis(x, -1, 1), w, g])
+    products = [step for step in compiled.executable.plan.steps if isinstance(step, MatMul)]
+    return sum(bool(method.image_of(step, sizes)) for step in products for method in METHODS)
+
+
 def normal_results(executor, program, shapes, groups, padding, spoil=None):
     """Pairs of what is computed and what should be, for the result and the two gradients."""
-    x, w, g = (np.random.default_rng(0).standard_normal(s).astype("float32") for s in shapes)
+    rng = np.random.default_rng(0)
+    x, w, g = (rng.standard_normal(shape, "float32") for shape in shapes)
     if spoil:
         spoil(x, w, g)
     with np.errstate(invalid="ignore"):
         y, for_x, for_w = by_taps(
             *(a.astype(float) for a in (x, w, g)), groups, 1, 1, (padding,) * 2
         )
-    x, g, y, for_x = (np.moveaxis(each, -1, 1) for each in (x, g, y, for_x))
+    x, y, for_x = (np.moveaxis(each, -1, 1) for each in (x, y, for_x))
     return zip(executor.run(program, {"x": x, "w": w, "g": g}), (y, for_x, for_w), strict=True)
 
 
@@ -141,17 +155,12 @@ def normal_results(executor, program, shapes, groups, padding, spoil=None):
 )
 def test_winograd_is_within_its_bound(target, channels, filters, groups):
     program = three_by_three(channels, filters, groups)
-    for batch, height, width in [(1, 3, 3), (3, 13, 22), (0, 8, 8), (2, 4, 131)]:
+    for batch, height, width in [(1, 3, 3), (3, 13, 22), (0, 8, 8), (9, 4, 131)]:
         shapes = [(batch, height, width, channels), (filters, channels // groups, 3, 3)]
         shapes.append((batch, height, width, filters))
         for actual, wanted in normal_results(fenced(target), program, shapes, groups, 1):
             assert abs(actual - wanted).max(initial=0) <= 1e-5 * abs(wanted).max(initial=0)
-    feed = {
-        "x": np.ones((1, channels, 8, 8)),
-        "w": np.ones(shapes[1]),
-        "g": np.ones((1, filters, 8, 8)),
-    }
-    assert "vector.reduce.or" in gd.explain(fenced(target), program, feed, code=True)
+    assert by_winograd(program, shapes) == 3
 
 
 @pytest.mark.parametrize("fault", [np.inf, np.nan])
@@ -164,8 +173,23 @@ def test_winograd_leaves_what_is_not_finite_where_it_was(fault, spoiled):
     shapes = [(2, 13, 9, 20), (24, 20, 3, 3), (2, 11, 7, 24)]
     program = three_by_three(20, 24, sizes=(13, 9), padding=0)
     pairs = list(normal_results(fenced(at_end=False), program, shapes, 1, 0, spoil))
+    assert by_winograd(program, shapes) == 3
     for actual, wanted in pairs[:: 2 if spoiled == 1 else 1]:
         np.testing.assert_allclose(actual, wanted, atol=5e-4)
+
+
+@pytest.mark.parametrize("slices", [1, 2, 3])
+def test_winograd_takes_a_volume_slice_by_slice(slices):
+    def spoil(x, w, g):
+        x[1, 2, 3, 4, 5] = np.inf
+
+    shapes = [(2, 5, 9, 10, 21), (13, 21, slices, 3, 3), (2, 6 - slices, 7, 8, 13)]
+    program = convolution(shapes[0], 13, (slices, 3, 3), 1, 1, 1, (0, 0))
+    for actual, wanted in normal_results(fenced(), program, shapes, 1, 0, spoil):
+        np.testing.assert_allclose(
+            actual, wanted, atol=1e-5 * abs(wanted[np.isfinite(wanted)]).max()
+        )
+    assert by_winograd(program, shapes) == 3
 
 
 def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(program):
@@ -184,7 +208,7 @@ def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(program):
 def test_many_terms_cost_a_depthwise_gradient_no_accuracy():
     program = convolution((1, 1_000_000, 8), 8, (3,), 8, 1, 1, (0, 0))
     x = np.full((1, 8, 1_000_000), 0.1, "float32")
-    feed = {"x": x, "w": np.ones((8, 1, 3)), "g": np.ones((1, 8, 999_998), "float32")}
+    feed = {"x": x, "w": np.ones((8, 1, 3)), "g": np.ones((1, 999_998, 8), "float32")}
     (for_w,) = gd.Executor().run(program, feed, program.outputs[2:])
     np.testing.assert_allclose(for_w, 99_999.8, rtol=3e-6)
 

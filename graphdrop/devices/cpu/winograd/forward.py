@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Annotated
 
 from graphdrop.compiler.steps import MatMul
@@ -17,7 +15,7 @@ from graphdrop.devices.cpu.panels import Matrices, strip_vectors
 from graphdrop.devices.cpu.segments import SEGMENT
 from graphdrop.devices.cpu.target import Target
 from graphdrop.devices.cpu.tiles import TileArguments, tile_height, tile_routines
-from graphdrop.devices.cpu.winograd.squares import FEWEST_CHANNELS, Image, Squares
+from graphdrop.devices.cpu.winograd.squares import FEWEST_CHANNELS, Image, Square, Squares
 from graphdrop.devices.cpu.winograd.transforms import (
     FILTER,
     OUTPUT,
@@ -47,6 +45,8 @@ class _Arguments(Squares):
     squares: Value
     block_squares: Value
     block_columns: Value
+    blocks: Value
+    blocks_per_item: Value
     channels_at_once: Value
     tile_rows: Value
     tiles: Annotated[Pointer, 2]
@@ -65,27 +65,25 @@ def image_of(step: MatMul, sizes: Sizes) -> Image | None:
 def call(
     step: MatMul, image: Image, epilogue: list[Argument], target: Target, threads: int, sizes: Sizes
 ) -> Call:
-    """An item is a block of squares, for some strips of filters."""
+    """An item is a block of squares for some strips of filters, or a few that share them all."""
     assert step.packed
     a, b = Matrices.of(step.a, sizes), packed_matrices(step.b, target, sizes)
     _, groups, _, columns = sizes.of(step.out.shape)
     (strips, length), (pitch, _) = b.columns[-2:]
-    lanes, squares = target.lanes(FLOAT32), image.batch * image.squares
+    lanes, squares = target.lanes(FLOAT32), image.squares
     # Filters that do not stay at hand are transformed again for each block, so those are large.
-    is_small = image.channels * strips * pitch <= _FILTERS_AT_ONCE
-    most = _BLOCK_ELEMENTS // (image.channels + pitch) if is_small else _MOST_SQUARES
-    most = min(max(most, _FEWEST_SQUARES), _MOST_SQUARES)
-    height = tile_height(target, pitch // lanes)
-    blocks = max(-(-squares // (most // height * height)), 1)
-    # Threads with no block of their own share one by its strips.
-    parts = min(
-        strips,
-        1 if groups * blocks >= 4 * threads else threads // math.gcd(groups * blocks, threads),
+    channels, height = image.slices * image.channels, tile_height(target, pitch // lanes)
+    is_small = image.slices == strips == 1 and channels * pitch <= _FILTERS_AT_ONCE
+    most = _BLOCK_ELEMENTS // (channels + pitch) if is_small else _MOST_SQUARES
+    most_tiles = min(max(most, _FEWEST_SQUARES), _MOST_SQUARES) // height
+    block_squares = _even_part(-(-squares // height), most_tiles) * height
+    blocks = groups * -(-squares // block_squares)
+    # Where the blocks are few, threads share each by its strips.
+    block_strips = (
+        strips if blocks >= 4 * threads else -(-strips * math.gcd(blocks, threads) // threads)
     )
-    block_squares, block_strips = (
-        -(-max(squares, 1) // (blocks * height)) * height,
-        -(-strips // parts),
-    )
+    blocks *= -(-strips // block_strips)
+    per_item = min(max(blocks // (4 * threads), 1), 4) if is_small else 1
     arguments = _Arguments.pack(
         **image._asdict(),
         a=step.a.buffer,
@@ -99,14 +97,20 @@ def call(
         squares=squares,
         block_squares=block_squares,
         block_columns=block_strips * pitch,
-        channels_at_once=-(-image.channels // -(-image.channels * pitch // _FILTERS_AT_ONCE)),
+        blocks=blocks,
+        blocks_per_item=per_item,
+        channels_at_once=_even_part(image.channels, _FILTERS_AT_ONCE // pitch),
         tile_rows=height,
         tiles=tile_routines(target, FLOAT32, columns),
         epilogue=epilogue,
     )
-    items = groups * -(-squares // block_squares) * -(-strips // block_strips)
-    work = PLANES * block_squares * image.channels * block_strips * pitch // lanes // 2
-    return Call(_source(target), arguments, items, work)
+    work = PLANES * block_squares * channels * block_strips * pitch // lanes // 2
+    return Call(_source(target), arguments, -(-blocks // per_item), work * per_item)
+
+
+def _even_part(total: int, most: int) -> int:
+    """The size of the fewest parts that have at `most` so many each."""
+    return -(-total // -(-total // most)) if total else 1
 
 
 @functools.cache
@@ -120,9 +124,11 @@ class _Convolver(_Arguments):
         super().__init__(code, FLOAT32)
         self.lanes = lanes = target.lanes(FLOAT32)
         strip = strip_vectors(target) * lanes
-        self.image_pitch = (self.channels + lanes - 1) & -lanes
+        # The spare lanes of a slice's last vector are written over by the next slice.
+        spare = -self.channels & lanes - 1
+        self.image_pitch = (self.slices * self.channels + spare + lanes - 1) & -lanes
         self.images = Planes(
-            code, lanes, _MOST_SQUARES * SEGMENT, self.block_squares * self.image_pitch
+            code, lanes, _MOST_SQUARES * (SEGMENT + lanes), self.block_squares * self.image_pitch
         )
         self.filters = Planes(
             code, lanes, _FILTERS_AT_ONCE + strip, self.channels_at_once * self.b_pitch
@@ -138,38 +144,43 @@ class _Convolver(_Arguments):
 
     def render(self) -> str:
         code, size = self.code, self.block_squares
-        with code.loop(0, size + 8) as square:
-            (self.a_rows + square).store(square * self.image_pitch)
+        with code.loop(0, size + 8) as row:
+            (self.a_rows + row).store(row * self.image_pitch)
         with code.loop(0, self.channels_at_once) as channel:
             (self.a_depth + channel).store(channel)
         blocks = (self.squares + size - 1) // size
         parts = (self.columns + self.block_columns - 1) // self.block_columns
         at_hand = Cell(code.value(-1, INT64))  # Where the filters that were transformed last lie.
-        with code.loop(code.begin, code.end) as item:
+        begin, end = (each * self.blocks_per_item for each in (code.begin, code.end))
+        with code.loop(begin, end.at_most(self.blocks)) as item:
             group, part = item // parts // blocks, item % parts * self.block_columns
             first = item // parts % blocks * size
-            count, x = (
-                (self.squares - first).at_most(size),
-                self.a + (self.a_offset + group * self.a_stride),
-            )
-            for square, *place in self.each(first, count):
-                self.transform(x, place, self.channels, self.images, square * self.image_pitch)
-            for column in _steps(
-                part, (part + self.block_columns).at_most(self.columns), self.b_pitch
-            ):
+            count = (self.squares - first).at_most(size)
+            x = self.a + (self.a_offset + group * self.a_stride)
+            for square in self.each(first, count):
+                with code.loop(0, self.slices) as i:
+                    start = square.turn * self.image_pitch + i * self.channels
+                    self.transform(
+                        x + i * self.slice_stride, square, self.channels, self.images, start
+                    )
+            stop = (part + self.block_columns).at_most(self.columns)
+            with code.loop(part, stop, self.b_pitch) as column:
                 strip = group * self.b_stride + column // self.b_pitch * self.b_length
                 width = (self.columns - column).at_most(self.b_pitch)
-                for channel in _steps(code.value(0, INT64), self.channels, self.channels_at_once):
-                    depth = (self.channels - channel).at_most(self.channels_at_once)
-                    start = strip + channel * self.b_pitch
-                    with code.when(start.differs(at_hand.value)):
-                        self.transform_filters(self.b + start, depth, width)
-                        at_hand.value = start
-                    is_last = channel + depth >= self.channels
-                    ahead = is_last.select(strip + self.b_length, start + depth * self.b_pitch)
-                    self.multiply(count, channel, depth, width, self.b + ahead)
-                self.finish_squares(x, self.b + strip, group, first, count, column, width)
+                self.sum_planes(strip, count, width, at_hand)
+                self.finish_squares(x, self.b + strip, group, (first, count), column, width)
         return str(code)
+
+    def sum_planes(self, strip: Value, count: Value, width: Value, at_hand: Cell) -> None:
+        code, step, pitch = self.code, self.channels_at_once, self.b_pitch
+        with code.loop(0, self.slices) as i, code.loop(0, self.channels, step) as channel:
+            depth, first = (self.channels - channel).at_most(step), i * self.channels + channel
+            start = strip + (9 * i * self.channels + channel) * pitch
+            with code.when(start.differs(at_hand.value)):
+                self.transform_filters(self.b + start, depth, width)
+                at_hand.value = start
+            rest = (channel + depth < self.channels).select(0, 8 * self.channels)
+            self.multiply(count, first, depth, width, self.b + (start + (depth + rest) * pitch))
 
     def transform_filters(self, b: Pointer, depth: Value, width: Value) -> None:
         code, tap = self.code, self.channels * self.b_pitch
@@ -214,57 +225,48 @@ class _Convolver(_Arguments):
         x: Pointer,
         b: Pointer,
         group: Value,
-        first: Value,
-        count: Value,
+        block: tuple[Value, Value],
         column: Value,
         width: Value,
     ) -> None:
         code, pitch, begun = self.code, self.b_pitch, Cell(self.code.value(0, INT64))
-        for square, image, top, left in self.each(first, count):
+        patches = self.batch * self.depth * self.height * self.width
+        for square in self.each(*block):
+            before = 4 * (square.turn - begun.value)
             with code.loop(0, width, self.lanes) as at:
-                out = self.outputs + ((square - begun.value) * 4 * pitch + at)
-                results = summed(OUTPUT, self.sums.load(square * pitch + at))
-                for (i, j), value in zip(
-                    itertools.product(range(4), repeat=2), results, strict=True
-                ):
-                    (out + (i * self.output_stride + j * pitch)).store(value)
+                out = self.outputs + (before * pitch + at)
+                results = summed(OUTPUT, self.sums.load(square.turn * pitch + at))
+                for i, value in enumerate(results):
+                    (out + (i // 4 * self.output_stride + i % 4 * pitch)).store(value)
                 with code.when(any_not_finite(results), likely=False):
-                    self.sum_directly(out, x + image * self.stride, top, left, b + at)
+                    self.sum_directly(out, x, square, b + at)
             # The epilogue takes the squares that lie side by side, a row of patches at a time.
-            with code.when((left + 4 >= self.width) | (square + 1).equals(count)):
-                start = left - 4 * (square - begun.value)
-                with code.loop(0, (self.height - top).at_most(4)) as line:
+            with code.when((square.left + 4 >= self.width) | (square.turn + 1).equals(block[1])):
+                with code.loop(0, (self.height - square.top).at_most(4)) as line:
                     finish(
                         self.epilogue,
                         code.addresses,
                         sums=self.outputs + line * self.output_stride,
                         pitch=pitch,
-                        row=((group * self.batch + image) * self.height + top + line) * self.width
-                        + start,
-                        rows=(left + 4).at_most(self.width) - start,
+                        row=group * patches + square.number + line * self.width - before,
+                        rows=before + (self.width - square.left).at_most(4),
                         column=column,
                         width=width,
                     )
-                begun.value = square + 1
+                begun.value = square.turn + 1
 
-    def sum_directly(self, out: Pointer, x: Pointer, top: Value, left: Value, b: Pointer) -> None:
-        code, lanes = self.code, self.lanes
-        columns = [(left + j).at_most(self.width - 1) * self.column_stride for j in range(4)]
-        with code.loop(0, (self.height - top).at_most(4)) as i:
+    def sum_directly(self, out: Pointer, x: Pointer, square: Square, b: Pointer) -> None:
+        code, lanes, last = self.code, self.lanes, self.width - 1
+        columns = [(square.left + j).at_most(last) * self.column_stride for j in range(4)]
+        with code.loop(0, (self.height - square.top).at_most(4)) as i:
             sums = [Cell(code.value(0, FLOAT32, lanes)) for _ in columns]
-            with code.loop(0, 9) as tap, code.loop(0, self.channels) as channel:
+            with code.loop(0, 9 * self.slices) as tap, code.loop(0, self.channels) as channel:
                 taps = (b + (tap * self.channels + channel) * self.b_pitch).load(lanes)
-                row = x + (
-                    (top + i + tap // 3) * self.row_stride + tap % 3 * self.column_stride + channel
-                )
+                row = x + (square.start + tap // 9 * self.slice_stride + channel)
+                row += (
+                    square.top + i + tap // 3 % 3
+                ) * self.row_stride + tap % 3 * self.column_stride
                 for at, cell in zip(columns, sums, strict=True):
                     cell.value = taps.intrinsic("fmuladd", (row + at).load(), cell.value)
             for j, cell in enumerate(sums):
                 (out + (i * self.output_stride + j * self.b_pitch)).store(cell.value)
-
-
-def _steps(start: Value, stop: Value, step: Value) -> Iterator[Value]:
-    counter = Cell(start)
-    with start.code.repeat(lambda: counter.value < stop):
-        yield counter.value
-        counter.value += step

@@ -61,7 +61,7 @@ def image_of(step: MatMul, sizes: Sizes) -> Image | None:
     if step.packed or step.out.buffer.dtype != FLOAT32 or filters < FEWEST_CHANNELS or not is_plain:
         return None
     image = Image.of(x.rows, x.columns)
-    return image if image and image.batch * image.squares >= _FEWEST_SQUARES else None
+    return image if image and image.squares >= _FEWEST_SQUARES else None
 
 
 def call(
@@ -70,7 +70,7 @@ def call(
     """An item is a block of filters and of channels, for all the squares."""
     g, x = Matrices.of(step.a, sizes), Matrices.of(step.b, sizes)
     _, groups, filters, _ = sizes.of(step.out.shape)
-    others, squares = groups * -(-image.channels // _BLOCK_CHANNELS), image.batch * image.squares
+    others, squares = groups * image.slices * -(-image.channels // _BLOCK_CHANNELS), image.squares
     lanes, blocks = target.lanes(FLOAT32), max(-(-filters // _BLOCK_FILTERS), -(-threads // others))
     unit = lanes if filters >= blocks * lanes else 1
     block_filters = -(-filters // (blocks * unit)) * unit
@@ -129,12 +129,14 @@ class _Correlator(_Arguments):
         down = (self.filters + self.block_filters - 1) // self.block_filters
         across = (self.channels + _BLOCK_CHANNELS - 1) // _BLOCK_CHANNELS
         with code.loop(code.begin, code.end) as item:
-            group, row = item // across // down, item // across % down * self.block_filters
-            channel = item % across * _BLOCK_CHANNELS
+            rest, channel = item // across, item % across * _BLOCK_CHANNELS
+            rest, slice_number = rest // self.slices, rest % self.slices
+            group, row = rest // down, rest % down * self.block_filters
             self.rows = (self.filters - row).at_most(self.block_filters)
             self.columns = (self.channels - channel).at_most(_BLOCK_CHANNELS)
             g = self.g + (self.g_offset + group * self.g_stride + row)
             x = self.x + (self.x_offset + group * self.x_stride + channel)
+            x += slice_number * self.slice_stride
             with code.loop(0, self.squares, _SEGMENT) as start:
                 stop = (start + _SEGMENT).at_most(self.squares)
                 with code.loop(start, stop, _SQUARES_AT_ONCE) as first:
@@ -150,18 +152,16 @@ class _Correlator(_Arguments):
                     pitch=code.value(9 * _BLOCK_CHANNELS, INT64),
                     row=group * self.filters + row,
                     rows=self.rows,
-                    column=tap * self.channels + channel,
+                    column=(9 * slice_number + tap) * self.channels + channel,
                     width=self.columns,
                 )
         return str(code)
 
     def transform_squares(self, g: Pointer, x: Pointer, first: Value, count: Value) -> None:
         code, lanes = self.code, self.lanes
-        for square, image, top, left in self.each(first, count):
-            self.transform(
-                x, (image, top, left), self.columns, self.x_planes, square * _BLOCK_CHANNELS
-            )
-            corner = g + ((image * self.height + top) * self.width + left) * self.g_pitch
+        for square in self.each(first, count):
+            self.transform(x, square, self.columns, self.x_planes, square.turn * _BLOCK_CHANNELS)
+            corner, top, left = g + square.number * self.g_pitch, square.top, square.left
             with code.loop(0, self.rows, lanes) as at:
                 mask = code.first_lanes(self.rows - at, lanes)
                 for i, j in itertools.product(range(4), range(4, 8)):  # The next square.
@@ -175,7 +175,7 @@ class _Correlator(_Arguments):
                     ]
                     for i in range(4)
                 )
-                self.g_planes.store(square * _BLOCK_FILTERS + at, evaluated(OUTPUT, values))
+                self.g_planes.store(square.turn * _BLOCK_FILTERS + at, evaluated(OUTPUT, values))
 
     def multiply(self, count: Value, resumes: Value) -> None:
         code, pitch = self.code, self.code.value(_BLOCK_CHANNELS, INT64)
@@ -225,18 +225,13 @@ class _Correlator(_Arguments):
         code, lanes = self.code, self.lanes
         for cell in taps:
             cell.value = code.value(0, FLOAT32, lanes)
-        for _, image, top, left in self.each(start, stop - start):
-            with (
-                code.loop(top, (top + 4).at_most(self.height)) as row,
-                code.loop(left, (left + 4).at_most(self.width)) as column,
-            ):
-                factor = (
-                    g + ((image * self.height + row) * self.width + column) * self.g_pitch
-                ).load()
-                for (i, j), cell in zip(itertools.product(range(3), repeat=2), taps, strict=True):
-                    at = (
-                        image * self.stride
-                        + (row + i) * self.row_stride
-                        + (column + j) * self.column_stride
-                    )
+        for square in self.each(start, stop - start):
+            rows, columns = (
+                n.at_most(4) for n in (self.height - square.top, self.width - square.left)
+            )
+            with code.loop(0, rows) as row, code.loop(0, columns) as column:
+                factor = (g + (square.number + row * self.width + column) * self.g_pitch).load()
+                for tap, cell in enumerate(taps):
+                    at = (square.top + row + tap // 3) * self.row_stride
+                    at += square.start + (square.left + column + tap % 3) * self.column_stride
                     cell.value = (x + at).load(lanes, mask).intrinsic("fmuladd", factor, cell.value)

@@ -3,50 +3,66 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphdrop.devices.cpu.calling import Record
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
-from graphdrop.devices.cpu.panels import Span, length_of
+from graphdrop.devices.cpu.panels import Span
 from graphdrop.devices.cpu.segments import SEGMENT
-from graphdrop.devices.cpu.winograd.transforms import (
-    IMAGE,
-    Planes,
-    evaluated,
-)
+from graphdrop.devices.cpu.winograd.transforms import IMAGE, Planes, evaluated
 
 FEWEST_CHANNELS = 12
 
 
 class Image(NamedTuple):
-    """Where 3 x 3 patches lie that are one step apart. The sizes count patches."""
+    """Where 3 x 3 patches lie that are one step apart. The sizes count patches.
+
+    A volume is `depth` images, and its window takes in several of them, its `slices`.
+    """
 
     batch: int
     stride: int
+    depth: int
+    depth_stride: int
     height: int
     row_stride: int
     width: int
     column_stride: int
+    slices: int
+    slice_stride: int
     channels: int
 
     @classmethod
     def of(cls, places: Span, window: Span) -> Image | None:
         """None unless the spans are those of such patches, and Winograd saves enough on them."""
-        (others, _), (batch, stride), (height, down), (width, across) = places
-        channels, axes = length_of(window) // 9, [axis for axis in window if axis[0] != 1]
-        apart = [(3, down), (3, across), (channels, 1)]
-        merged = [(3, down), (3 * channels, 1)] if across == channels else apart
-        image = cls(batch, stride, height, down, width, across, channels)
+        (height, down), (width, across) = places[2:]
+        axes = [axis for axis in window if axis[0] != 1]
+        if axes and axes[-1] == (3 * across, 1):  # A row of the window is one run.
+            axes[-1:] = (3, across), (across, 1)
+        if axes[-3:-1] != [(3, down), (3, across)] or axes[-1][1] != 1 or len(axes) > 4:
+            return None
+        slices, channels = (axes[:-3] or [(1, 0)])[0], axes[-1][0]
+        image = cls._make([*itertools.chain(*places, slices), channels])
         # By one image's shape alone, so that a result does not depend on its batch.
-        is_worth = (
-            FEWEST_CHANNELS <= channels <= SEGMENT and 0 < 6 * image.squares <= height * width
+        fits = channels >= FEWEST_CHANNELS and channels * image.slices <= SEGMENT
+        return (
+            image if fits and 0 < 6 * -(-height // 4) * -(-width // 4) <= height * width else None
         )
-        return image if is_worth and others == 1 and axes in (apart, merged) else None
 
     @property
     def squares(self) -> int:
-        return -(-self.height // 4) * -(-self.width // 4)
+        return self.batch * self.depth * -(-self.height // 4) * -(-self.width // 4)
+
+
+class Square(NamedTuple):
+    turn: Value
+    # Its top left patch: the row and column in its image, and the number among all patches.
+    top: Value
+    left: Value
+    number: Value
+    # Where its image begins.
+    start: Value
 
 
 class Squares(Record):
@@ -54,19 +70,28 @@ class Squares(Record):
 
     batch: Value
     stride: Value
+    depth: Value
+    depth_stride: Value
     height: Value
     row_stride: Value
     width: Value
     column_stride: Value
+    slices: Value
+    slice_stride: Value
     channels: Value
 
-    def each(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Loops over some squares. Gives the turn, the image, and the top left patch."""
+    def each(self, first: Value, count: Value) -> Iterator[Square]:
+        """Loops over some squares."""
         across, down = (self.width + 3) >> 2, (self.height + 3) >> 2
         line = first // across
         image, top, left = Cell(line // down), Cell(line % down * 4), Cell(first % across * 4)
         with first.code.loop(0, count) as turn:
-            yield turn, image.value, top.value, left.value
+            number = (image.value * self.height + top.value) * self.width + left.value
+            start = (
+                image.value // self.depth * self.stride
+                + image.value % self.depth * self.depth_stride
+            )
+            yield Square(turn, top.value, left.value, number, start)
             left.value += 4
             top.value += (left.value >= self.width).select(4, 0)
             left.value = (left.value >= self.width).select(0, left.value)
@@ -74,11 +99,10 @@ class Squares(Record):
             top.value = (top.value >= self.height).select(0, top.value)
 
     def transform(
-        self, x: Pointer, place: Sequence[Value], channels: Value, out: Planes, start: Value
+        self, x: Pointer, square: Square, channels: Value, out: Planes, start: Value
     ) -> None:
-        """The 6 x 6 elements under the square at `place`. Those past the edge repeat the last."""
-        (image, top, left), lanes = place, out.lanes
-        x += image * self.stride
+        """The 6 x 6 elements under a square. Those past the edge repeat the last."""
+        x, top, left, lanes = x + square.start, square.top, square.left, out.lanes
         rows = [x + (top + i).at_most(self.height + 1) * self.row_stride for i in range(6)]
         columns = [(left + j).at_most(self.width + 1) * self.column_stride for j in range(6)]
         for at, mask in x.code.vectors(0, channels, lanes):
