@@ -140,15 +140,22 @@ class OpDef:
         """The op's inputs and attributes, with all that it leaves open taken from `program`."""
         return closed(program, self, inputs, attrs)
 
-    def infer(self, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Signature:
-        """The op's signature for these inputs; raises if they or the attributes are wrong."""
+    def infer(
+        self, types: Sequence[TensorType], attrs: Mapping[str, Any], known: Signature | None = None
+    ) -> Signature:
+        """The op's signature for these inputs; raises if they or the attributes are wrong.
+
+        One that is `known`, from an earlier process, is remembered as if it had been traced.
+        """
         if not self.is_custom and any(isinstance(value, np.ndarray) for value in attrs.values()):
-            return self._trace(types, attrs)  # Not worth keeping a large constant alive for.
+            # It is not worth keeping a large constant alive for.
+            return known or self._trace(types, attrs)
         # Each dropout has a stream of its own, and any valid one gives the same signature.
         is_valid = type(stream := attrs.get("stream")) is int and 0 <= stream < 1 << STREAM_BITS
         is_stream = is_valid and not self.is_custom
         key = (tuple(types), attrs_key({**attrs, "stream": 0} if is_stream else attrs))
-        return self._signatures.get(key) or self._signatures.add(key, self._trace(types, attrs))
+        found = self._signatures.get(key)
+        return found or self._signatures.add(key, known or self._trace(types, attrs))
 
     def expand(self, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> tuple[Variable, ...]:
         """Build the op's formula, one level deep, in the current graph."""

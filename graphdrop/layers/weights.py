@@ -100,9 +100,9 @@ def _declared(attr: ParamAttr, name: str, expected: TensorType, default: Initial
     program, shape = target_program(), cast(tuple[int, ...], expected.shape)
     if attr.name and attr.name in program.variables and program.var(attr.name).is_stored:
         return _shared(program.var(attr.name), expected, attr.trainable)
-    value = (attr.initializer or default)(shape, _fans(shape))
+    value = np.asarray((attr.initializer or default)(shape, _fans(shape)), expected.dtype)
     name = name if attr.name is None else attr.name
-    declared = parameter(name, np.asarray(value, expected.dtype), attr.trainable is not False)
+    declared = parameter(name, value, attr.trainable is not False)
     # Kept as metadata, they follow the weight through clones, passes and files.
     program.metadata.pop(_TUNING + name, None)  # That of a layer that failed.
     if attr.learning_rate != 1 or attr.regularizer is not None:

@@ -34,6 +34,8 @@ def load_file(path: str) -> Program:
         outside=list(parts.held.values()),
         is_kept=lambda imported: imported.is_whole,
     )
+    for op in program.ops:  # Or each pass would trace them all again, to verify its input.
+        op.definition.infer([x.type for x in op.inputs], op.attrs, known=op.signature)
     if program.seed:  # It is 0 for a file with seeds of its own.
         program.seed = Program().seed
     SOURCES[program.lineage] = source
