@@ -33,11 +33,7 @@ class Memory:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """An array that starts on a cache line, so that no vector load straddles two."""
-        size = math.prod(shape) * dtype.itemsize
-        # NumPy asks for huge pages, but gets them only for the aligned parts of a block.
-        alignment = _HUGE_PAGE if size >= _HUGE_PAGE else CACHE_LINE
-        block = np.empty(size + alignment, np.uint8)
-        return np.ndarray(shape, dtype, block, -self.address(block) % alignment)
+        return aligned(np.empty, shape, dtype)
 
     def copy_in(self, array: Any) -> Any:
         """A contiguous copy, here, of an array that is here or on the host."""
@@ -93,6 +89,15 @@ class Memory:
 
 
 HOST = Memory()
+
+
+def aligned(make: Callable[..., Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """A host array within a block from `make`, which is `np.empty` or `np.zeros`."""
+    size = math.prod(shape) * dtype.itemsize
+    # NumPy asks for huge pages, but gets them only for the aligned parts of a block.
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else CACHE_LINE
+    block = make(size + alignment, np.uint8)
+    return np.ndarray(shape, dtype, block, -HOST.address(block) % alignment)
 
 
 def plain_tensor(value: Any) -> Any:

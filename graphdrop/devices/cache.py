@@ -47,6 +47,10 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     return code
 
 
+def has(key: str) -> bool:
+    return os.path.exists(_path(key))
+
+
 def write(key: str, code: bytes) -> None:
     path = _path(key)
     with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ import numpy as np
 from graphdrop.base.arguments import checked_integer
 from graphdrop.base.errors import DTypeError, ShapeError, unknown_name
 from graphdrop.base.interruptions import NativeCall, fork_safe_lock, in_one_go
-from graphdrop.base.memory import CACHE_LINE, HOST, Memory
+from graphdrop.base.memory import CACHE_LINE, HOST, Memory, aligned
 from graphdrop.base.philox import STEP_BITS
 from graphdrop.ir.graph import repeated_name
 from graphdrop.ir.types import Array, TensorType, type_of
@@ -184,7 +184,10 @@ class State(Mapping[str, Array]):
         with self.lock:
             if name in self._entries:
                 raise repeated_name(name, self._entries[name].location, location)
-            array = value if is_kept else HOST.copy_in(value)
+            if value.ndim and not any(value.strides) and not any(value.flat[:1].tobytes()):
+                array = aligned(np.zeros, value.shape, value.dtype)  # Its pages come when used.
+            else:
+                array = value if is_kept else HOST.copy_in(value)
             self._entries[name] = _Entry(type_of(value), location, {HOST: array}, is_kept)
 
     def take_over(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
@@ -40,6 +40,7 @@ from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.packed import pack_call, packed_size, unpacker
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
+from graphdrop.devices.cpu.parallel_jit import load_all
 from graphdrop.devices.cpu.shares import share_count, shares_call
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.cpu.topk import topk_call
@@ -132,14 +133,25 @@ class CpuPlan(CompiledPlan):
         return "\n\n".join(dict.fromkeys([source, *(a for a in arguments if isinstance(a, str))]))
 
     def _bind(self, sizes: Sizes) -> Any:
-        """The first run's calls are kept on disk. Other sizes share most of their source."""
-        if self._key and not self._code:
+        if not self._code:  # Later sizes share most of their code with the first.
             every = nested_steps(self.plan.setup + self.plan.steps)
             steps = [step for step in every if not isinstance(step, Guard | Loop)]
             key = ["calls", self._key, repr((self._device.threads, sorted(sizes.symbols.items())))]
-            calls = remembered(key, lambda: [self.call(s, sizes) for s in steps], [*self.places])
+            build = functools.partial(self._compiled_calls, steps, sizes)
+            calls = remembered(key, build, [*self.places]) if self._key else build()
             self._ahead.update(zip(((step, sizes) for step in steps), calls, strict=True))
         return super()._bind(sizes)
+
+    def _compiled_calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call]:
+        calls: list[Call] = []
+
+        def sources() -> Iterator[str]:
+            for step in steps:
+                calls.append(call := self.call(step, sizes))
+                yield from (a for a in (call.source, *call.arguments) if isinstance(a, str))
+
+        self._code |= load_all(sources(), self._device.target, self._device.threads)
+        return calls
 
     def _unpacker(self, step: Pack) -> Unpacker | None:
         return unpacker(step, self._device.target)
