@@ -134,6 +134,10 @@ class Value:
         parts = (self.shuffled(range(i, i + 64)) for i in range(0, self.lanes, 64))
         return [part.bits_as(UINT64, 0) for part in parts]
 
+    def opaque(self) -> Value:
+        """This integer, hidden from strength reduction, which takes long over many addresses."""
+        return self.code.emit(f'call {self.type} asm "", "=r,0"({self})', self.dtype)
+
     def lane(self, index: int) -> Value:
         return self.code.emit(f"extractelement {self}, i64 {index}", self.dtype)
 

@@ -185,7 +185,7 @@ class _Convolver(_Arguments):
     def transform_filters(self, b: Pointer, depth: Value, width: Value) -> None:
         code, tap = self.code, self.channels * self.b_pitch
         with code.loop(0, depth) as channel, code.loop(0, width, self.lanes) as column:
-            at = channel * self.b_pitch + column
+            at = (channel * self.b_pitch + column).opaque()
             values = (
                 [(b + (at + (3 * i + j) * tap)).load(self.lanes) for j in range(3)]
                 for i in range(3)
@@ -234,7 +234,7 @@ class _Convolver(_Arguments):
         for square in self.each(*block):
             before = 4 * (square.turn - begun.value)
             with code.loop(0, width, self.lanes) as at:
-                out = self.outputs + (before * pitch + at)
+                out = self.outputs + (before * pitch + at).opaque()
                 results = summed(OUTPUT, self.sums.load(square.turn * pitch + at))
                 for i, value in enumerate(results):
                     (out + (i // 4 * self.output_stride + i % 4 * pitch)).store(value)

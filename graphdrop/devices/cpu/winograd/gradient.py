@@ -162,8 +162,8 @@ class _Correlator(_Arguments):
         for square in self.each(first, count):
             self.transform(x, square, self.columns, self.x_planes, square.turn * _BLOCK_CHANNELS)
             corner, top, left = g + square.number * self.g_pitch, square.top, square.left
-            with code.loop(0, self.rows, lanes) as at:
-                mask = code.first_lanes(self.rows - at, lanes)
+            with code.loop(0, self.rows, lanes) as row:
+                at, mask = row.opaque(), code.first_lanes(self.rows - row, lanes)
                 for i, j in itertools.product(range(4), range(4, 8)):  # The next square.
                     (corner + ((i * self.width + j) * self.g_pitch + at)).prefetch()
                 values = (
@@ -203,7 +203,10 @@ class _Correlator(_Arguments):
         code, lanes = self.code, self.lanes
         with code.loop(0, self.rows) as row, code.loop(0, self.columns, lanes) as at:
             results = summed(FILTER, self.sums.load(row * _BLOCK_CHANNELS + at))
-            taps, first = [Cell(value) for value in results], 9 * row * _BLOCK_CHANNELS + at
+            taps, first = (
+                [Cell(value) for value in results],
+                (9 * row * _BLOCK_CHANNELS + at).opaque(),
+            )
             with code.when(any_not_finite(results), likely=False):
                 self.sum_directly(
                     taps, g + row, x + at, code.first_lanes(self.columns - at, lanes), start, stop

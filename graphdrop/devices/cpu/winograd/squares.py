@@ -105,7 +105,8 @@ class Squares(Record):
         x, top, left, lanes = x + square.start, square.top, square.left, out.lanes
         rows = [x + (top + i).at_most(self.height + 1) * self.row_stride for i in range(6)]
         columns = [(left + j).at_most(self.width + 1) * self.column_stride for j in range(6)]
-        for at, mask in x.code.vectors(0, channels, lanes):
+        with x.code.loop(0, channels, lanes) as first:
+            at, mask = first.opaque(), x.code.first_lanes(channels - first, lanes)
             for row, j in itertools.product(rows[2:], range(6, 10)):  # What the next one adds.
                 (row + (columns[0] + j * self.column_stride + at)).prefetch()
             values = ([(row + (j + at)).load(lanes, mask) for j in columns] for row in rows)

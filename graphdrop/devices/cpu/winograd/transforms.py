@@ -99,13 +99,13 @@ class Planes:
         return self._start + plane * self._stride
 
     def load(self, at: Value) -> Iterator[list[Value]]:
-        place = self._start + at
+        place = self._start + at.opaque()
         return (
             [(place + (6 * i + j) * self._stride).load(self.lanes) for j in range(6)]
             for i in range(6)
         )
 
     def store(self, at: Value, values: Iterable[tuple[int, Value]]) -> None:
-        place = self._start + at
+        place = self._start + at.opaque()
         for plane, value in values:
             (place + plane * self._stride).store(value)
