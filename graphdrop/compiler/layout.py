@@ -508,8 +508,10 @@ class Layout:
     ) -> View:
         inputs = tuple(x.broadcast(shape) for x in inputs)
         out = _temporary(dtype, shape, *(() if function == "copy" else inputs))
-        domain, target, inputs = self._after_reduction(out, inputs)
-        self._append(Node(function, inputs, target, domain, self._origin))
+        node = Node(function, inputs, out, Domain.over(shape), self._origin)
+        if function != "copy" or not node.gathers:  # A reduction would scatter its results.
+            node.domain, node.target, node.arguments = self._after_reduction(out, inputs)
+        self._append(node)
         return out
 
     def _after_reduction(
