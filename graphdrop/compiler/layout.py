@@ -60,8 +60,6 @@ _SPARSE_ELEMENTS, _SPARSE_WIDTH = 1 << 18, 8
 # Around fewer elements, margins are not worth kernels of their own.
 _WORTH_MARGINS = 1 << 15
 _MOST_PARTS_MOVED = 8
-# A product with one column would fill one lane of a tile. A sum along each row fills them all.
-_SUMMED_DEPTHS = range(16, 1 << 16)
 
 # (layout, op, *views of its inputs, **attributes) -> the view of its result, or a loop's several.
 RULES: Rules[Callable[..., Any]] = Rules("the layout", covers=reaches_devices)
@@ -441,11 +439,8 @@ class Layout:
     @RULES.of(ops.dot)
     def _dot(self, op: Op, a: View, b: View) -> View:
         (y,) = op.outputs
-        is_by_a_column = b.shape[1:] == (1,) and a.strides[-1] == 1 and a.buffer.dtype == y.dtype
-        if is_by_a_column and typical(b.shape[0]) in _SUMMED_DEPTHS:
-            terms = self._compute(ops.multiply, y.dtype, a.shape, a, b.transposed((1, 0)))
-            return self._reduce(ops.reduce_sum, terms, [y.ndim - 1])
-        if y in self.turned:
+        # A transposed matrix times one column is better read as one row times the matrix.
+        if y in self.turned or (y.ndim == 2 and y.shape[1] == 1 and a.strides[0] == 1):
             a, b = b.transposed((1, 0)), a.transposed((1, 0))
             return self._product(a, b, y.dtype, y.shape[::-1]).transposed((1, 0))
         return self._product(a, b, y.dtype, y.shape)

@@ -1,12 +1,13 @@
-"""Two routines for one block: every term, or only those whose factor in `a` is not 0.
+"""Routines for one block: every term, only those whose factor in `a` is not 0, or few columns.
 
-Both add the terms in the order of the inner axis, so they give the same sums. Zeros are skipped
-only against a finite part of `b`, which keeps 0 * inf a NaN.
+The first two add the terms in the order of the inner axis, so they give the same sums. Zeros are
+skipped only against a finite part of `b`, which keeps 0 * inf a NaN.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 
 from graphdrop.base.memory import CACHE_LINE
 from graphdrop.devices.cpu.calling import Integers, Record, Routine
@@ -160,6 +161,39 @@ def sparse_source(target: Target, dtype: DType, vectors: int) -> str:
                     left.value &= left.value - 1
                     sums.add([a + i], [(panel + i * strip + at).load(lanes) for at in places])
                 sums.store()
+    return block.finished()
+
+
+@functools.cache
+def thin_source(target: Target, dtype: DType, columns: int) -> str:
+    """So few columns would leave most lanes empty. Here the lanes run along the inner axis."""
+    block = _Block(target, dtype, 1)
+    code, lanes, height = block.code, block.lanes, 8 // columns
+    lines = [code.scratch(dtype, BLOCK_DEPTH + lanes) for _ in range(columns)]
+    for j, line in enumerate(lines):
+        (line + (block.depth & -lanes)).store(code.value(0, dtype, lanes))
+        with code.loop(0, block.depth) as k:
+            (line + k).store(
+                (block.b + (block.b_depth + k).load() + (block.b_columns + j).load()).load()
+            )
+    with code.loop(0, block.rows, height) as first:
+        rows = [(first + i).at_most(block.rows - 1) for i in range(height)]
+        a = [block.a + (block.a_rows + row).load() for row in rows]
+        sums = [[Cell(code.value(0, dtype, lanes)) for _ in lines] for _ in rows]
+        for k, mask in code.vectors(0, block.depth, lanes):
+            offset, b = (block.a_depth + k).load(), [(line + k).load(lanes) for line in lines]
+            for start, cells in zip(a, sums, strict=True):
+                factors = (start + offset).load(lanes, mask)
+                for vector, cell in zip(b, cells, strict=True):
+                    cell.value = factors.intrinsic("fmuladd", vector, cell.value)
+        for i, cells in enumerate(sums):
+            with code.when(first + i < block.rows):
+                for j, cell in enumerate(cells):
+                    place, total = (
+                        block.out + ((first + i) * block.out_stride + j),
+                        cell.value.folded(operator.add),
+                    )
+                    place.store(block.resumes.select(place.load() + total, total))
     return block.finished()
 
 

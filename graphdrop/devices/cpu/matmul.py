@@ -89,8 +89,11 @@ def matmul_call(
     lanes, depth, count = target.lanes(dtype), sizes[step.depth], outer * inner
     out = step.a.buffer if step.epilogue else step.out.buffer  # An epilogue leaves it unused.
     b_order = order_of(b.rows, b.columns, lanes)
+    a_order = order_of(a.rows, a.columns, lanes)
+    is_thin = 0 < 4 * columns <= lanes <= depth // 2 and a_order == "rows" and not step.epilogue
     if (
-        0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1)
+        not is_thin
+        and 0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1)
         and count == 1
         and b_order == "rows"
         and not step.packed
@@ -113,7 +116,7 @@ def matmul_call(
             columns=columns,
             epilogue=epilogue,
         )
-    strip, a_order = panels.strip_vectors(target), order_of(a.rows, a.columns, lanes)
+    strip = panels.strip_vectors(target)
     pitch = min(max(-(-columns // lanes), 1), strip) * lanes
     height = tile_height(target, pitch // lanes)
     # Vectors that run down the rows of `a` must not cross from one of its runs into the next.
@@ -145,7 +148,9 @@ def matmul_call(
         tile_rows=height,
         tiles=tile_routines(target, dtype, columns),
         rows_at_once=height * min(max(_DEPTH_AT_ONCE // max(depth, 1), 1), 4),
-        dense=blocks.dense_source(target, dtype),
+        dense=blocks.thin_source(target, dtype, columns)
+        if is_thin
+        else blocks.dense_source(target, dtype),
         dense_a_packer=pack_source(target, dtype, "rows") if is_turned else 0,
         sparse=blocks.sparse_source(target, dtype, vectors) if skips else 0,
         sparse_a_packer=pack_source(target, dtype, a_order) if skips else 0,
