@@ -25,7 +25,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.loops import results_of
 from graphdrop.ops.primitives.slices import Span, spans
-from graphdrop.ops.shards import SHARD, SHARD_START, has_shard
+from graphdrop.ops.shards import SHARD, SHARD_START, SHARD_TOTAL, has_shard
 from graphdrop.transforms.lowering import Expansion
 
 
@@ -112,9 +112,8 @@ def past_other_ranks(
 ) -> dict[str, Any] | None:
     """The attributes with which the op skips the draws of the ranks before this one, if any do."""
     if (body := body_in(attrs)) is None:
-        if (offset := _mask_offset(definition, types, attrs)) is None:
-            return None
-        return {**attrs} if offset == 0 else {**attrs, "offset": attrs["offset"] + offset}
+        changed = _moved_offset(definition, types, attrs)
+        return None if changed is None else {**attrs, **changed}
     moved = {
         op: past_other_ranks(op.definition, [x.type for x in op.inputs], op.attrs)
         for op in body.ops
@@ -124,16 +123,16 @@ def past_other_ranks(
     return {**attrs, BODY: body.with_attrs(lambda op: moved[op] or {})}
 
 
-def _mask_offset(
+def _moved_offset(
     definition: OpDef, types: Sequence[TensorType], attrs: Mapping[str, Any]
-) -> Dim | None:
-    """How far to move the op's `offset` so that it skips the draws of the ranks before this one.
+) -> dict[str, Dim] | None:
+    """The op's `offset`, if it has one, moved past the draws of the ranks before this one.
 
     None if no one offset would do. The op's mode is ignored, since a clone can make it live.
     """
     attrs = in_test_clone(definition, types, attrs, keep_dropout=True)
     if not definition.infer(types, attrs).is_random:
-        return 0
+        return {}
     # A user's `offset` can only be a mask's if the op hands on a stream of its own too.
     if is_composite(attrs) or (definition.is_custom and not takes_stream(definition, types, attrs)):
         return None
@@ -147,10 +146,14 @@ def _mask_offset(
     for draw in (op.attrs for op in graph.ops if op.is_random):
         count = per_row(product(draw["shape"])) if has_shard(draw["shape"]) else 0
         first, second = (substitute(draw["offset"], {_OFFSET: i}) for i in (0, 1))
-        if count != 0 and first == second:
+        if has_shard(first) or (count != 0 and first == second):
             return None
         shifts.add(count if count == 0 or second - first == 1 else count // (second - first))
-    return symbol(SHARD_START) * maximum(shifts.pop(), 0) if len(shifts) == 1 else None
+    if len(shifts) != 1:
+        return None
+    # One that follows the batch's size must follow that of the whole batch.
+    start = substitute(attrs.get("offset", 0), {SHARD: symbol(SHARD_TOTAL)})
+    return dict.fromkeys(moved, start + symbol(SHARD_START) * maximum(shifts.pop(), 0))
 
 
 def per_row(size: Dim) -> Dim:

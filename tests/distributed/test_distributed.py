@@ -16,6 +16,7 @@ from graphdrop import layers
 from graphdrop.distributed import parallelize
 from graphdrop.distributed.parallelize import single_process, split_batch
 from graphdrop.inspection.diffing import diff
+from graphdrop.ir.sizes import substitute
 from graphdrop.optimizer import SGD, Adam
 from graphdrop.transforms.lowering import lower
 
@@ -44,6 +45,15 @@ def test_the_result_is_valid_parses_back_and_is_not_split_twice(name):
     parallel = split_batch(built(name)[0])
     gd.verify(parallel)
     assert str(gd.parse(str(parallel))) == str(split_batch(parallel)) == str(parallel)
+
+
+def test_an_offset_that_follows_the_batch_size_follows_the_whole_batch():
+    with gd.program_guard(gd.Program(seed=1)) as program:
+        x = gd.data("x", [None, 4])
+        gd.ops.dropout(x, dropout_prob=0.5, offset=4 * x.shape[0])
+    (op,) = split_batch(program).ops
+    offset = substitute(op.attrs["offset"], {"shard": 2, "shard_start": 3, "shard_total": 10})
+    assert offset == 4 * 10 + 4 * 3
 
 
 def test_buckets_fill_up_and_a_shared_weight_travels_once(monkeypatch):
