@@ -21,6 +21,7 @@ from graphdrop.runtime.executor import Executor
 from graphdrop.testing.closeness import assert_close
 from graphdrop.testing.outputs import tolerance_of
 from graphdrop.torch.aliases import GET_DATA, SET_DATA
+from graphdrop.torch.backwards import ADVICE
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.example import Example, tensors_in
 from graphdrop.torch.tensors import array_of
@@ -69,9 +70,6 @@ class Reference:
         if not results:
             raise ValueError("the module gives no tensor, alone or in a tuple, dict or dataclass")
         self.outputs = [array_of(y) for y in results]
-        # What `torch.export` would differentiate in another way than autograd does.
-        self.doubts = [f"the backward of {name}" for name in _own_backwards(results)]
-        self.doubts += ["a write that autograd does not see"] * self._mode.has_unseen_write
 
     def complaint(self, translation: Translation) -> str | None:
         """How the program differs, if it does.
@@ -85,11 +83,8 @@ class Reference:
         if found := _difference(labels, actual, self.outputs, _tolerance(program, outputs)):
             hint = "\n  in eval mode the module draws random numbers, which a test clone does not"
             return found + self._parting(program, translation) + hint * self.is_random
-        if self.doubts and (found := self._gradients_difference(program, actual)):
-            return (
-                f"{found}\n  torch.export loses {' and '.join(self.doubts)}; "
-                "write it with detach(), as in x + (x.round() - x).detach()"
-            )
+        if self._mode.has_unseen_write and (found := self._gradients_difference(program, actual)):
+            return f"{found}\n  torch.export loses a write that autograd does not see; {ADVICE}"
         return None
 
     def _run(self) -> list[Any]:
@@ -172,14 +167,3 @@ def _difference(
     except AssertionError as error:
         return str(error)
     return None
-
-
-def _own_backwards(results: Sequence[Any]) -> list[str]:
-    """The names of the `autograd.Function`s behind `results`."""
-    seen, pending = set(), [y.grad_fn for y in results]
-    while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-    own = (step for step in seen if isinstance(step, torch.autograd.function.BackwardCFunction))
-    return sorted({step.name().removesuffix("Backward") for step in own})

@@ -23,6 +23,7 @@ from torch._decomp import get_decompositions
 from torch.export import Dim
 
 from graphdrop.torch.aliases import Aliases
+from graphdrop.torch.backwards import check_backwards, forwards_alone
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.branches import Branches, check_layer_drop
 from graphdrop.torch.example import Example
@@ -66,9 +67,10 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 def traced(example: Example) -> Trace:
     paths: list[tuple[Any, ...]] = []
+    lost: set[str] = set()
 
     def call(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        with aliases, branches, recurrences:
+        with aliases, branches, recurrences, forwards_alone(lost):
             results = example.call(tensors)
         paths.extend(results)
         return tuple(results.values())
@@ -96,6 +98,8 @@ def traced(example: Example) -> Trace:
         trace = Trace(exported, *named_tensors(example.module, written), tensors, paths, guards)
     if branches.has_layer_drop:
         check_layer_drop(example)
+    if lost:
+        check_backwards(example, lost)
     return trace
 
 

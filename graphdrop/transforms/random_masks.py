@@ -52,7 +52,7 @@ def mask_of(scalar: Scalar, value: object, depth: int = _DEEPEST) -> Mask | None
             if (keep := _number(scalar, other)) is not None and (zeros := _below(draws, 1 - keep)):
                 return zeros.inverted()
         return None
-    if kind not in (ops.cast, ops.broadcast_to, ops.reshape, ops.logical_not):
+    if kind not in (ops.cast, ops.broadcast_to, ops.reshape, ops.logical_not, ops.stop_gradient):
         return None
     if (mask := mask_of(scalar, x, depth - 1)) is None:
         return None

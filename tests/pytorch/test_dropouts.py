@@ -6,6 +6,7 @@ import torch
 from comparing import EXECUTOR, Function, assert_close, assert_same_masks, dropouts_of
 from support import op_types
 from torch import nn
+from torch.distributions import Bernoulli
 from torch.nn import functional
 
 import graphdrop as gd
@@ -31,6 +32,7 @@ KINDS = {
     "floor": (in_training(lambda x: x.div(0.75) * (0.75 + torch.rand(per_row(x))).floor_()), (0,)),
     "compared": (in_training(lambda x: x * (torch.rand_like(x) > 0.25).float() / 0.75), None),
     "filled": (in_training(lambda x: x.masked_fill(torch.rand_like(x) < 0.25, 0) / 0.75), None),
+    "sampled": (in_training(lambda x: x * Bernoulli(0.75).sample(x.shape) / 0.75), None),
     "scaled-in-eval": (
         in_training(lambda x: x * torch.bernoulli(torch.full_like(x, 0.75)), lambda x: x * 0.75),
         None,

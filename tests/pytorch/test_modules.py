@@ -341,18 +341,72 @@ def test_draws_that_a_trace_would_freeze_are_refused():
         gd.torch.load(module, (torch.randn(2, 3),))
 
 
-@pytest.mark.parametrize("slope", [2, -2])
-def test_a_backward_of_ones_own_must_be_the_derivative(slope):
-    class Twice(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x * 2)
+def by_a_function(x, slope):
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
         backward = staticmethod(lambda context, g: g * slope)
 
-    module = Function(lambda self, x: Twice.apply(self.linear(x)), linear=nn.Linear(3, 3))
-    if slope == 2:
-        assert_same_function(gd.torch.load(module, torch.randn(1, 3)), module, (torch.randn(4, 3),))
-    else:
-        with pytest.raises(ValueError, match="(?s)gradient of 'linear.weight'.*backward of Twice"):
-            gd.torch.load(module, torch.randn(1, 3))
+    return Same.apply(x)
+
+
+def by_a_function_with_a_setup(x, slope):
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.clone())
+        setup_context = staticmethod(lambda context, inputs, output: None)
+        backward = staticmethod(lambda context, g: g * slope)
+
+    return Same.apply(x)
+
+
+def by_a_hook(x, slope):
+    if x.requires_grad:
+        x.register_hook(lambda g: g * slope)
+    return x
+
+
+def by_a_modules_hook(x, slope):
+    (same := nn.Identity()).register_full_backward_hook(lambda _, ins, outs: (ins[0] * slope,))
+    return same(x)
+
+
+@pytest.mark.parametrize(
+    "scaled", [by_a_function, by_a_function_with_a_setup, by_a_hook, by_a_modules_hook]
+)
+@pytest.mark.parametrize("in_eval_too", [False, True])
+def test_a_backward_of_ones_own_must_be_the_derivative(scaled, in_eval_too):
+    def module(slope):
+        def function(self, x):
+            return 2 * scaled(self.linear(x), slope if self.training or in_eval_too else 1)
+
+        return Function(function, linear=nn.Linear(3, 3))
+
+    right, x = module(1), torch.randn(1, 3)
+    assert_same_function(gd.torch.load(right, x), right, (torch.randn(4, 3),))
+    with pytest.raises(ValueError, match="gradient of 'linear.weight'.*(backward of Same|hook)"):
+        gd.torch.load(module(-1).eval(), x)
+
+
+def test_a_right_backward_may_draw_and_write_in_place():
+    class MaskedSoftmax(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            y, mask = x.softmax(1), torch.rand_like(x) < 0.25
+            context.save_for_backward(y.clone(), mask)
+            return y.masked_fill_(mask, 0).div_(0.75)
+
+        @staticmethod
+        def backward(context, g):
+            y, mask = context.saved_tensors
+            g = g.masked_fill(mask, 0) / 0.75
+            return y * (g - (g * y).sum(1, keepdim=True))
+
+    def function(self, x):
+        h = self.linear(x)
+        return MaskedSoftmax.apply(h) if self.training else h.softmax(1)
+
+    module = Function(function, linear=nn.Linear(3, 3)).eval()
+    program = gd.torch.load(module, torch.randn(1, 3))
+    assert_same_function(program.clone(for_test=True), module, (torch.randn(4, 3),))
 
 
 def test_a_straight_through_write_is_refused():
