@@ -73,6 +73,11 @@ class _DropoutEstimator(BaseEstimator):
         check_is_fitted(self)
         table = self._finite(validate_data(self, X, reset=False, **_TABLE))
         (outputs,) = predict(Executor(), self._members, table)
+        if not (is_finite := np.isfinite(outputs).all(axis=(0, 2))).all():
+            raise ValueError(
+                f"row {is_finite.argmin()} of X is so far outside the training table that the "
+                "networks overflow"
+            )
         return outputs.astype(FLOAT64)
 
     def _finite(self, X: Array) -> Array:
@@ -116,7 +121,7 @@ class DropoutRegressor(MultiOutputMixin, RegressorMixin, _DropoutEstimator):
             mean = mean * constant(self._spread, FLOAT64) + constant(self._centre, FLOAT64)
             ops.cast(mean if y.ndim > 1 else mean[:, 0], dtype="float32", name="prediction")
 
-        self.program_ = ensemble.program("float32", finish)
+        self.program_ = ensemble.program(ensemble.dtype, finish)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -165,7 +170,7 @@ class DropoutClassifier(ClassifierMixin, _DropoutEstimator):
             chances = ops.softmax(logits / self._calibration.temperature)
             layers.reduce_mean(chances, dim=0, name="probabilities")
 
-        self.program_ = ensemble.program("float32", finish)
+        self.program_ = ensemble.program(ensemble.dtype, finish)
         return self
 
     def predict(self, X: Any) -> Array:

@@ -28,8 +28,9 @@ from graphdrop.schedules import Schedule
 
 NewRate: TypeAlias = float | Schedule
 
-# The key in `program.metadata` of a calibration, which holds only for the rates it was made at.
-CALIBRATION = "graphdrop.calibration"
+# The keys in `program.metadata` of a calibration, which holds only for the rates it was made at,
+# and of the `state.iteration` at which it was attached.
+CALIBRATION, CALIBRATED_AT = "graphdrop.calibration", "graphdrop.calibrated_at"
 _LEAST_LEARNED_RATE = 1e-12  # It has a finite logit, and is below every draw.
 
 

@@ -76,6 +76,19 @@ def test_the_program_exports_with_its_scaling(regressor, classifier, tmp_path):
     assert set(classifier.predict(x)) == {"high", "low"}
 
 
+def test_no_scale_of_a_column_is_lost_in_training_or_in_the_program(tmp_path):
+    a, b, c, coin = np.random.default_rng(0).normal(size=(4, 200))
+    x = np.stack([1.7e9 + 100 * a, 1e200 * b, 1e-200 * c, np.where(coin > 0, 0.3, 0.1 + 0.2)], 1)
+    model = DropoutRegressor(**SMALL).fit(x, a + b + c)
+    assert model.score(x, a + b + c) > 0.95
+    (found,) = onnx_runner(model.program_, tmp_path / "model.onnx")({"x": x})
+    x[:, 3] = 0.3001
+    np.testing.assert_allclose(found, model.predict(x), atol=1e-4)
+    x[5, 0] = 1e300
+    with pytest.raises(ValueError, match="row 5 of X is so far outside"):
+        model.predict(x)
+
+
 def test_a_frames_columns_are_checked_and_named(regressor):
     x, y = table(20)
     with pytest.raises(ValueError, match="feature names should match"):

@@ -12,6 +12,9 @@ from typing import Any
 
 from onnx import ModelProto, ValueInfoProto, helper
 
+from graphdrop.ir.program import Program
+from graphdrop.passes.set_dropout_rate import CALIBRATED_AT
+
 _PREFIX = "onnx:"
 _FIELDS = ("doc_string", "domain", "model_version", "graph.name", "graph.doc_string")
 _AXIS_NAMES = _PREFIX + "output_axes"
@@ -41,8 +44,10 @@ def input_types(metadata: Mapping[str, str]) -> dict[str, ValueInfoProto]:
     return {name: ValueInfoProto.FromString(bytes.fromhex(data)) for name, data in noted.items()}
 
 
-def add_metadata(model: ModelProto, metadata: Mapping[str, str]) -> None:
-    rest = {key: value for key, value in metadata.items() if key != _INPUT_TYPES}
+def add_metadata(model: ModelProto, program: Program) -> None:
+    rest = {key: value for key, value in program.metadata.items() if key != _INPUT_TYPES}
+    if CALIBRATED_AT in rest:  # A program that is read from the file counts its steps from 0.
+        rest[CALIBRATED_AT] = str(int(rest[CALIBRATED_AT]) - program.state.iteration)
     for path in _FIELDS:
         if _PREFIX + path in rest:
             owner, name = _field(model, path)

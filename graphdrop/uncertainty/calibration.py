@@ -19,7 +19,7 @@ from graphdrop.base.files import PathLike
 from graphdrop.base.memory import HOST, plain_tensor
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array
-from graphdrop.passes.set_dropout_rate import CALIBRATION
+from graphdrop.passes.set_dropout_rate import CALIBRATED_AT, CALIBRATION
 from graphdrop.uncertainty.monte_carlo import Prediction
 
 
@@ -32,8 +32,8 @@ class Calibration(ABC):
         """Put this in `program.metadata`, which clones, passes and both kinds of file carry."""
         arrays = {name: np.array(array, order="C") for name, array in self._arrays.items()}
         encoded = base64.b64encode(safetensors.numpy.save(arrays)).decode()
-        note = {"kind": type(self).__name__, "step": program.state.iteration, "arrays": encoded}
-        program.metadata[CALIBRATION] = json.dumps(note)
+        program.metadata[CALIBRATION] = json.dumps({"kind": type(self).__name__, "arrays": encoded})
+        program.metadata[CALIBRATED_AT] = str(program.state.iteration)
 
     @classmethod
     def of(cls, program: Program) -> Self:
@@ -42,7 +42,10 @@ class Calibration(ABC):
             raise ValueError("the program has no calibration; make one, and attach it")
         try:
             note = json.loads(program.metadata[CALIBRATION])
-            kind, since = note["kind"], program.state.iteration - note["step"]
+            kind, since = (
+                note["kind"],
+                program.state.iteration - int(program.metadata[CALIBRATED_AT]),
+            )
             arrays = safetensors.numpy.load(base64.b64decode(note["arrays"]))
         except (ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
             raise FormatError(f"the program's calibration is damaged: {error!r}") from error
@@ -50,6 +53,8 @@ class Calibration(ABC):
             raise ValueError(f"the program's calibration is a {kind}, not a {cls.__name__}")
         if since > 0:
             raise ValueError(f"the program has trained for {since} steps since it was calibrated")
+        if since < 0:
+            raise ValueError(f"the program's weights are {-since} steps older than its calibration")
         calibration = object.__new__(cls)
         calibration._arrays = arrays
         return calibration

@@ -34,6 +34,7 @@ _BUMPS, _MOST_BUMPS = 4, 128
 # Past this many rows, the default regularization eases and the default steps grow more slowly.
 _SMALL_TABLE = 1500
 _RESTARTS, _WARM_UP = 4, 0.05
+_MOST_ROUNDING = 1e-3  # Of a column's standard deviation.
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,12 @@ class HeldOut(NamedTuple):
 class Ensemble:
     def __init__(self, x: Array, width: int, settings: Settings, seed: int) -> None:
         self._settings, self._seed = settings, seed
-        self._centre, spread = (
-            x.mean(axis=0),
-            np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf),
-        )
-        self._scale, self._bumps = 1 / spread, min(_BUMPS, _MOST_BUMPS // x.shape[1])
+        self._centre, self._scale = _standardizing(x)
+        self._bumps = min(_BUMPS, _MOST_BUMPS // x.shape[1])
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounding = abs(x.astype(FLOAT32) - x) * self._scale
+        # The narrowest that keeps the table's differences.
+        self.dtype = "float32" if rounding.max() < _MOST_ROUNDING else "float64"
         self._whitening = _whitening((x - self._centre) * self._scale) if self._bumps else None
         sizes = [x.shape[1] * (1 + self._bumps), *settings.hidden_layer_sizes, width]
         self._weights = _initial_weights(x.shape[1], sizes, np.random.default_rng([seed, 0]))
@@ -162,6 +164,14 @@ class Ensemble:
 def surplus_share(members: int) -> float:
     """The share of the members' variance by which the mean of these few errs more than all's."""
     return 1 / members - 1 / MEMBERS
+
+
+def _standardizing(x: Array) -> tuple[Array, Array]:
+    """Each column's mean and scale. That is 0 if it varies only by rounding, as 0.1 + 0.2 does."""
+    size = np.maximum(abs(x).max(axis=0), np.finfo(FLOAT64).tiny)
+    x = x / size  # Or its squares might overflow.
+    varies = np.ptp(x, axis=0) > 8 * np.finfo(FLOAT64).eps
+    return x.mean(axis=0) * size, 1 / np.where(varies, x.std(axis=0) * size, np.inf)
 
 
 def _whitening(z: Array) -> Array:

@@ -69,11 +69,14 @@ class Regression(Calibration):
         rows = len(squares)
         count = min(rows // 4, _MOST_TO_FIT, rows - rows_needed(coverage, rows))
         count *= count >= _FEWEST_TO_FIT
-        weights = self._weights(count)
-        quantile = conformal_quantile(
-            squares[count:] / _variance(weights, own[:, count:]), coverage
-        )
-        radius = np.sqrt(quantile * _variance(weights, components))
+        squares, weights = squares[count:], self._weights(count)
+        known, new = _variance(weights, own[:, count:]), _variance(weights, components)
+        square = conformal_quantile(squares / known, coverage) * new
+        # Errors cannot be measured in a spread of 0. The rule treats a new row like the others.
+        is_flat = (known <= _TINY).any(axis=0) | (new <= _TINY)
+        radius = np.sqrt(np.where(is_flat, conformal_quantile(squares, coverage), square))
+        # Whole-number targets tie with the bounds, and rounding must not leave them outside.
+        radius += 4 * np.finfo(FLOAT64).eps * (abs(mean) + radius)
         return mean - radius, mean + radius
 
     def _checked(self, prediction: Prediction, noise: Any) -> tuple[Array, Array]:

@@ -199,6 +199,44 @@ def test_a_calibration_goes_with_its_model_until_that_changes(tmp_path):
         Classification.of(program)
 
 
+def test_a_calibration_is_known_to_be_stale_across_onnx_and_snapshots(tmp_path):
+    program, exe, data = classifier(gd.optimizer.SGD(0.1)), gd.Executor(jit=False), batch(60)
+    untrained = program.state.snapshot()
+    exe.run(program, data)
+    Classification(gd.mc_predict(exe, program, data, "logits", 5), data["y"]).attach(program)
+
+    def through_onnx():
+        gd.onnx.save(gd.optimize_for_inference(program, "logits", True), tmp_path / "model.onnx")
+        return gd.onnx.load(tmp_path / "model.onnx")
+
+    with gd.program_guard(tuned := through_onnx()):
+        gd.optimizer.SGD(0.1).minimize(layers.mean(tuned.var("logits")))
+    exe.run(tuned, {"x": data["x"]})
+    exe.run(program, data)
+    for stale in (tuned, through_onnx()):
+        with pytest.raises(ValueError, match="has trained for 1 steps since"):
+            Classification.of(stale)
+    program.state.restore(untrained)
+    with pytest.raises(ValueError, match="1 steps older"):
+        Classification.of(program)
+
+
+def test_whole_numbers_that_tie_with_a_bound_are_covered():
+    rng = np.random.default_rng(0)
+    for mean in rng.uniform(-1, 1, 40):
+        prediction, targets = Prediction(np.full((4, 60), mean)), rng.integers(0, 3, 60)
+        low, high = Regression(prediction, targets).interval(prediction)
+        assert ((low <= targets) & (targets <= high)).all()
+
+
+def test_few_rows_of_which_some_have_no_spread_give_plain_residuals():
+    errors, new = np.arange(1.0, 20), spread_out(np.zeros(2), np.array([0, 0.5]))
+    _, high = Regression(spread_out(np.zeros(19), errors % 2), errors).interval(new)
+    np.testing.assert_allclose(high, [18, 18])
+    _, high = Regression(spread_out(np.zeros(19), np.ones(19)), errors).interval(new)
+    np.testing.assert_allclose(high, [18, 9])
+
+
 def test_the_plot_shows_the_gap_that_was_closed(tmp_path):
     rng = np.random.default_rng(0)
     for calibration in (

@@ -107,7 +107,7 @@ class _Export:
         if source:
             order = {key: at for at, key in enumerate(builder.source_functions)}
             model.functions.sort(key=lambda f: order.get((f.domain, f.name, f.overload), -1))
-        add_metadata(model, self.program.metadata)
+        add_metadata(model, self.program)
         stored = (tensor.name for tensor in model.graph.initializer)
         weights = {name: builder.weights[name] for name in stored if name in builder.weights}
         if source:
