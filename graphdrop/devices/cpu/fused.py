@@ -16,6 +16,7 @@ from graphdrop.devices.cpu.windows import WindowRenderer, tile_of, tiled_axes
 from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Sizes, product
 from graphdrop.ir.types import FLOAT32
+from graphdrop.ops import maximum, minimum
 
 # Several vectors at once take longer to compile, which only a large kernel repays.
 _MOST_LANES, _WORTH_WIDENING = 32, 1 << 14
@@ -62,7 +63,10 @@ def widest_lanes(kernel: Kernel, target: Target, axis: int, shape: Sequence[int]
     lanes = target.lanes(FLOAT32)
     widest = min(4 * lanes, _MOST_LANES)
     is_large = shape[axis] >= 2 * widest and math.prod(shape) >= _WORTH_WIDENING
-    return widest if is_large and has_series(kernel, axis) else lanes
+    # A running maximum waits for itself, as a series does, and is the same in any order.
+    folds = {step.combiner for step in kernel.body if step.is_reduction and axis in kernel.serial}
+    has_chain = has_series(kernel, axis) or (folds and folds <= {maximum, minimum})
+    return widest if is_large and has_chain else lanes
 
 
 def _work_of(function: Primitive | Opcode) -> int:
