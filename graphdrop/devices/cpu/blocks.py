@@ -18,7 +18,7 @@ from graphdrop.devices.cpu.target import Target
 from graphdrop.devices.cpu.tiles import Sums, TileArguments
 from graphdrop.ir.types import BOOL, INT64, DType
 
-BLOCK_ROWS, BLOCK_DEPTH = 528, 256
+BLOCK_ROWS, BLOCK_DEPTH = 264, 512
 # A panel of `b` is this many vectors wide: enough independent sums to keep the adders busy.
 PANEL_VECTORS = 8
 # When skipping, one word marks the nonzero factors in a chunk of the inner axis this long.

@@ -18,8 +18,9 @@ from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 
 def _extreme(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     def choose(a: Value, b: Value) -> Value:
-        best = compare(a, b).select(a, b)
-        return a.differs(a).select(a, best) if a.dtype.kind == "f" else best
+        best = compare(b, a).select(b, a)
+        # Where `b` is a constant, as it mostly is, this test for NaN is compiled away.
+        return b.differs(b).select(b, best) if a.dtype.kind == "f" else best
 
     return choose
 
@@ -57,8 +58,8 @@ FUNCTIONS.own |= {
     ops.multiply: operator.mul,
     ops.divide: operator.truediv,
     ops.power: lambda a, b: a.intrinsic("pow", b),
-    ops.maximum: _extreme(operator.gt),
-    ops.minimum: _extreme(operator.lt),
+    ops.maximum: _extreme(operator.ge),
+    ops.minimum: _extreme(operator.le),
     ops.truncate_divide: lambda a, b: b.equals(_divisor(b)).select(a // _divisor(b), a * b),
     ops.fmod: _fmod,
     ops.negative: operator.neg,
