@@ -28,8 +28,8 @@ from graphdrop.transforms.lowering import lower
 MAX_GROWTH = 4096
 # What the values inside an op's formula may take, beyond the size of its own inputs and results.
 MAX_WORKSPACE = 1 << 26
-# The reference executor loops over a window's positions in Python.
-MAX_WINDOW = 1024
+# The reference executor goes through a window's positions, and a loop's turns, in Python.
+MAX_TURNS = 1024
 
 _VARIES = Skip("its inputs are not all constant")
 
@@ -145,7 +145,9 @@ def _of_weights(program: Program) -> _Folding:
     return _Folding(program, [value for value in stored if not program.writer(value)])
 
 
-def _window_length(op: Op) -> int:
+def _turns(op: Op) -> int:
+    if op.body:
+        return cast(int, op.attrs["length"]) * max([1, *map(_turns, op.body.ops)])
     sides: dict[object, Sequence[Variable]] = {ops.windows: op.outputs, ops.overlap_add: op.inputs}
     windows = sides.get(op.definition)
     return cast(int, windows[0].shape[-1]) if windows else 0
@@ -165,8 +167,8 @@ def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
     )
     if largest > MAX_WORKSPACE + 2 * sum(map(bytes_of, [*inputs, *results])):
         return Skip(f"computing it would take {largest:,} bytes")
-    if any(_window_length(primitive) > MAX_WINDOW for primitive in primitives):
-        return Skip("its window is too long")
+    if long := [primitive for primitive in primitives if _turns(primitive) > MAX_TURNS]:
+        return Skip(f"its {'loop' if long[0].body else 'window'} is too long")
     try:
         return Executor(jit=False).run(alone, dict(zip(inputs, arrays, strict=True)), results)
     except ValueError as error:

@@ -17,6 +17,7 @@ from graphdrop.distributed.collectives import all_reduce, by_mode
 from graphdrop.distributed.sharding import (
     Partial,
     Status,
+    obstacle_in_loop,
     outcome,
     past_other_ranks,
     per_row,
@@ -175,10 +176,10 @@ class _Parallelizer:
             with Building(self.new, op.origin):
                 self._add(op)
         except _MixesRowsError:
-            reason = (
-                f"data_parallel cannot split this {op.type} among ranks: it mixes the rows of the "
-                f"batch, and not by a sum, max or min\n  in {op!r}"
-            )
+            cause = f"it mixes the rows of the batch, and not by a sum, max or min\n  in {op!r}"
+            if op.body and (inside := obstacle_in_loop(*self._given(op))):
+                cause = f"they cannot meet inside a loop, and {inside}"
+            reason = f"data_parallel cannot split this {op.type} among ranks: {cause}"
             raise located(ValueError(reason), op.location) from None
         # A gradient's pieces may stay partial until they are added up. They lose their names.
         self._settle(
@@ -298,8 +299,11 @@ class _Parallelizer:
         return self.reduced.get(self.values[x], self.values[x])
 
     def _outcome(self, op: Op) -> list[Status] | None:
+        return outcome(op.definition, self._types(op), *self._given(op))
+
+    def _given(self, op: Op) -> tuple[list[Status], dict[str, Any]]:
         statuses = [self.statuses[self._value(x)] for x in op.inputs]
-        return outcome(op.definition, self._types(op), statuses, _substituted(op.attrs, self.sizes))
+        return statuses, _substituted(op.attrs, self.sizes)
 
     def _is_partial(self, x: Variable) -> bool:
         return isinstance(self.statuses[self._value(x)], Partial)

@@ -52,6 +52,7 @@ Status: TypeAlias = Sharded | Partial | None  # None is replicated.
 # (op, the `run` of its sharded inputs) -> the status of its result.
 _RULES: Rules[Callable[[Op, Dim | None], Status]] = Rules("data parallelism")
 _OFFSET = "#offset"
+_SUM = Partial("sum")
 
 
 class _NotLocalError(Exception):
@@ -67,44 +68,80 @@ def outcome(
     """The status of each result, or None if ranks cannot simply run the op as it stands."""
     if not any(statuses) and not has_shard(tuple(attrs.values())):
         return [None] * len(definition.infer(types, attrs).results)
-    if definition is ops.scan:
-        return _of_a_scan(statuses, attrs)
     graph, inputs, results = _primitives(definition, types, attrs)
     known = dict(zip(inputs, statuses, strict=True))
     try:
         for op in graph.ops:
             given = [known[x] for x in op.inputs]
             found = _of_a_scan(given, op.attrs) if op.body else [_status(op, given)]
-            _insist(found is not None)
-            known.update(zip(op.outputs, found or (), strict=False))
+            known.update(zip(op.outputs, found, strict=False))
     except _NotLocalError:
         return None
     return [known[y] for y in results]
 
 
-def _of_a_scan(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> list[Status] | None:
+def obstacle_in_loop(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> str | None:
+    """Why ranks cannot each run a scan on their own rows, if they cannot."""
+    try:
+        _of_a_scan(statuses, attrs)
+    except _NotLocalError as error:
+        return str(error)
+    return None
+
+
+def _in_a_turn(op: Op, inputs: list[Status]) -> list[Status]:
+    """A weight's gradient must stay partial through all that the body does to that weight."""
+    if op.body:
+        return _of_a_scan(inputs, op.attrs)
+    if op.definition is ops.finite_if_unused and inputs[1] == _SUM:
+        return inputs[:1]  # It leaves every finite number alone.
+    if _scales_a_sum(op, inputs):
+        return [_SUM]
+    found = outcome(op.definition, [x.type for x in op.inputs], inputs, op.attrs)
+    if found is None:
+        raise _NotLocalError(f"its body needs the whole batch, or a sum over it, at {op.location}")
+    return found
+
+
+def _scales_a_sum(op: Op, inputs: list[Status]) -> bool:
+    if op.definition in (ops.multiply, ops.dot):
+        return inputs in ([_SUM, None], [None, _SUM])
+    if op.definition is ops.where and inputs[0] is None and _SUM in inputs:
+        branches = zip(inputs[1:], op.inputs[1:], strict=True)
+        return all(status == _SUM or (status is None and _is_zero(x)) for status, x in branches)
+    return op.definition is ops.divide and inputs == [_SUM, None]
+
+
+def _is_zero(x: Variable) -> bool:
+    op = x.producer
+    return op is not None and op.definition is ops.fill_constant and op.attrs["value"] == 0
+
+
+def _of_a_scan(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> list[Status]:
     """Ranks cannot meet inside a loop, so its carries must be local. Its other results may wait."""
-    if has_shard(attrs["length"]) or any(isinstance(status, Partial) for status in statuses):
-        return None
+    _insist(not has_shard(attrs["length"]), "its turns run along the batch")
+    _insist(not any(isinstance(status, Partial) for status in statuses))
     body, count = attrs[BODY], attrs["carries"]
-    known = dict(zip(body.inputs, statuses, strict=True))
-    for op in body.ops:
-        types, given = [x.type for x in op.inputs], [known[x] for x in op.inputs]
-        if (found := outcome(op.definition, types, given, op.attrs)) is None:
-            return None
-        known.update(zip(op.outputs, found, strict=True))
-    results = [known[y] for y in body.results]
+    whole = (ops.scan, ops.finite_if_unused)
+    turn = Expansion(lambda each, *_: each in whole, widens_primitives=False)
+    inputs = turn.stand_ins([x.type for x in body.inputs])
+    with Building(turn):
+        made = body.inline(inputs)
+    known = dict(zip(inputs, statuses, strict=True))
+    for op in turn.ops:
+        known.update(zip(op.outputs, _in_a_turn(op, [known[x] for x in op.inputs]), strict=True))
+    results = [known[y] for y in made]
     carried = [
         new if old == Sharded(None) else old
         for old, new in zip(statuses, results[:count], strict=False)
     ]
     if carried != list(statuses[:count]):  # A first value that fits any layout takes the body's.
         return _of_a_scan([*carried, *statuses[count:]], attrs)
-    if any(new not in (old, Sharded(None)) for old, new in zip(carried, results, strict=False)):
-        return None
+    is_local = all(new in (old, Sharded(None)) for old, new in zip(carried, results, strict=False))
+    _insist(is_local, "a carry, or the gradient of one that has no batch axis, needs all the rows")
     sums = results_of(results, attrs).wholes
-    is_summable = all(not isinstance(each, Partial) or each.function == "sum" for each in sums)
-    return [*carried, *results[count:]] if is_summable else None
+    _insist(all(not isinstance(each, Partial) or each.function == "sum" for each in sums))
+    return [*carried, *results[count:]]
 
 
 def past_other_ranks(
@@ -192,7 +229,7 @@ def _of_partials(op: Op, inputs: list[Status]) -> Status:
     _insist(len(set(inputs)) == 1 and not has_shard(tuple(op.attrs.values())))
     is_rounding = op.definition is ops.cast and op.outputs[0].dtype.kind == "f"
     is_linear = is_rounding or (isinstance(op.definition, Primitive) and op.definition.is_linear)
-    _insist(len(carried(op)) == len(inputs) or (is_linear and inputs[0] == Partial("sum")))
+    _insist(len(carried(op)) == len(inputs) or (is_linear and inputs[0] == _SUM))
     return inputs[0]
 
 
@@ -308,6 +345,6 @@ def _batch_axis(shape: Shape) -> int | None:
     return axes[0] if axes else None
 
 
-def _insist(condition: bool) -> None:
+def _insist(condition: bool, reason: str = "") -> None:
     if not condition:
-        raise _NotLocalError
+        raise _NotLocalError(reason)

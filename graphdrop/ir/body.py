@@ -15,7 +15,7 @@ from graphdrop.ir.graph import Graph, Lineage
 from graphdrop.ir.nested import Nested
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
-from graphdrop.ir.scope import current_origin, target_graph
+from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, substitute, symbol, symbols_given_by, symbols_in
 from graphdrop.ir.types import BOOL, TensorType
 from graphdrop.ir.variable import Variable
@@ -125,7 +125,8 @@ class Body(Graph, Nested):
         values = dict(zip(self.inputs, inputs, strict=True))
         for op in self._ops:
             operands = [values[x] for x in op.inputs]
-            outputs = graph.append(op.definition, operands, op.attrs, origin_of(op))
+            with Building(graph, origin := origin_of(op)):
+                outputs = graph.append(op.definition, operands, op.attrs, origin)
             values.update(zip(op.outputs, outputs, strict=True))
         return [values[y] for y in self.results]
 

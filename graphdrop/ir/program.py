@@ -89,7 +89,7 @@ class Program(Graph):
         self._analyses: dict[Hashable, Any] = {}
 
     def __del__(self) -> None:
-        if self._variables:
+        if getattr(self, "_variables", None):  # A call with wrong arguments makes none.
             self.anchor.find = Remains(self, self._outputs)
             super().__del__()
 

@@ -59,6 +59,8 @@ def prelu(
 ) -> Variable:
     """`leaky_relu` with learned slopes NAME.w: one for "all", each "channel" or each "element"."""
     with layer("prelu", x):
+        if name in ("NCHW", "NHWC"):
+            raise TypeError(f"got {name!r} in the place of name; pass data_format= by keyword")
         sizes, trailing = x.shape[1:] if mode == "element" else (1,), 0
         if choice("mode", mode, ("all", "channel", "element")) == "channel":
             axis = channel_axis(x, data_format)

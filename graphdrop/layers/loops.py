@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphdrop.base.arguments import integer
-from graphdrop.ir.scope import target_graph
+from graphdrop.ir.scope import Building, target_graph
 from graphdrop.ir.sizes import Dim, Size
+from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import layer, one_layer
 from graphdrop.ops.looping import Values, scanned
@@ -35,8 +36,11 @@ def scan(
     >>> [y.tolist() for y in gd.Executor().run(program, {"x": [1, 2, 3]}, [total, before])]
     [6.0, [0.0, 1.0, 3.0]]
     """
+    # Unlike a layer's own ops, those of the body each have their own line.
+    as_the_caller = Building(target_graph(_leaves((init, xs))))
     with one_layer(*_leaves((init, xs))), layer("scan"):
-        firsts, sequences = _variables(init), _variables(xs)
+        is_wide = any(isinstance(x, Variable) and x.dtype == FLOAT64 for x in _leaves((init, xs)))
+        firsts, sequences = _variables(init, is_wide), _variables(xs, is_wide)
         if length is None and not sequences:
             raise TypeError("give xs to run along, or a length")
         if isinstance(length, Variable):
@@ -46,7 +50,8 @@ def scan(
         made: list[Any] = []
 
         def turn(carries: Values, rows: Values) -> tuple[Values, Values]:
-            pair = body(_like(init, iter(carries)), _like(xs, iter(rows)))
+            with as_the_caller:
+                pair = body(_like(init, iter(carries)), _like(xs, iter(rows)))
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(
                     f"the body must return (carry, y), where y may be None; got {pair!r}"
@@ -56,7 +61,7 @@ def scan(
                     f"the body must return a carry like init, {init!r}; got {pair[0]!r}"
                 )
             made.append(pair[1])
-            return _variables(pair[0]), _variables(pair[1])
+            return _variables(pair[0], is_wide), _variables(pair[1], is_wide)
 
         count = length if isinstance(length, Size) else integer("length", length, least=0)
         last, stacks = scanned(turn, firsts, sequences, count, reverse, name)
@@ -77,8 +82,11 @@ def _leaves(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def _variables(value: Any) -> list[Variable]:
-    return [target_graph().var(as_variable(leaf)) for leaf in _leaves(value)]
+def _variables(value: Any, is_wide: bool) -> list[Variable]:
+    return [
+        target_graph().var(as_variable(x, FLOAT64 if is_wide and isinstance(x, float) else None))
+        for x in _leaves(value)
+    ]
 
 
 def _like(model: Any, leaves: Iterator[Any]) -> Any:

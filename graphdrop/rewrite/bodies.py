@@ -50,7 +50,8 @@ def _rewritten(
     names = set(body.variables)
     weights = {}
     for x, outer in zip(own.wholes, given.wholes, strict=True):
-        if outer.is_stored and not program.writer(outer) and outer.name not in names - {x.name}:
+        is_fixed = outer.is_stored and not program.writer(outer) and x.type == outer.type
+        if is_fixed and outer.name not in names - {x.name}:
             weights[x] = outer
             names.add(outer.name)
     turn, inputs = body.as_program(program, weights)

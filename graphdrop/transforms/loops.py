@@ -70,6 +70,8 @@ class _Lowering:
         self.totals: dict[Variable, Variable] = {}
         sizes = map(_size, [*own.carries, *own.stacks, *self.made.stacks])
         self.limit = max([_ALWAYS_SMALL, *(_MOST_GROWTH * size for size in sizes)])
+        # Stacked draws cost as much time, so they must not take a higher order of memory than `xs`.
+        self.draw_limit = _MOST_GROWTH * max(map(_size, own.stacks), default=1)
         self.bulky: set[Variable] = set()
 
     def results(self) -> tuple[Variable, ...]:
@@ -111,7 +113,8 @@ class _Lowering:
             else:
                 self.bulky.update(y for y in op.outputs if _size(y) > self.limit)
             is_known = all(x in self.wholes or x in self.stacks for x in op.inputs)
-            if is_known and not self._is_bulky(op):
+            is_large_draw = op.is_random and _size(op.outputs[0]) > self.draw_limit
+            if is_known and not (self._is_bulky(op) or is_large_draw):
                 self._vmap(op)
             else:
                 tied.append(op)

@@ -266,3 +266,8 @@ OTHERS = {
 def test_norms_and_antialiasing_are_pytorchs(case):
     ours, theirs, *weights = case
     assert_matches_pytorch(ours, theirs, (2, 6, 7, 9), *weights)
+
+
+def test_prelu_does_not_take_a_layout_for_its_name(program):
+    with pytest.raises(TypeError, match="pass data_format= by keyword"):
+        layers.prelu(gd.data("x", [None, 3, 3, 3]), "channel", None, "NHWC")

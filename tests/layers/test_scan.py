@@ -13,6 +13,7 @@ import graphdrop as gd
 from graphdrop import layers, ops, passes
 from graphdrop.compiler.row_splitting import split_rows
 from graphdrop.compiler.steps import Loop, MatMul
+from graphdrop.distributed.parallelize import split_batch
 from graphdrop.ir.op import nested_ops
 from graphdrop.rewrite import rule
 
@@ -427,3 +428,79 @@ def test_what_only_the_loss_reads_is_not_needed_to_predict(program, exe):
     assert [x.name for x in model.declarations] == ["xs"]
     for each in (model, program.clone(for_test=True)):
         assert_allclose(exe.run(each, feed, [ys])[0][:, 0], np.tanh([1, 1 + np.tanh(1)]), rtol=1e-6)
+
+
+def test_python_floats_beside_float64_are_float64(program, exe):
+    xs = gd.data("xs", [None], "float64")
+    (total, last), _ = layers.scan(lambda c, x: ((c[0] + c[1] * x, 0.3), None), (0.1, 0.7), xs)
+    found = exe.run(program, {"xs": [1 / 3, 1.0]}, [total, last])
+    assert_allclose(found, [0.1 + 0.7 / 3 + 0.3, 0.3], rtol=1e-15)
+
+
+def test_a_long_chain_of_noisy_turns_stacks_no_noise(program):
+    def turn(h, rate):
+        return layers.gaussian_noise(layers.dropout(h, 0.1), 0.1) * rate, None
+
+    last, _ = layers.scan(turn, gd.data("h", [1000]), gd.data("rates", [10_000]))
+    assert max(b.size for b in plan_of(program, [last]).buffers) <= 10_000
+
+
+def test_folding_leaves_a_long_loop_on_constants_alone(program):
+    def chain(length):
+        inner = lambda h, _: layers.scan(lambda h, _: (layers.cos(h), None), h, length=length)  # noqa: E731
+        return layers.scan(inner, 1.0, length=length)[0]
+
+    program.outputs = [chain(3), chain(1000)]
+    short, long = gd.optimize_for_inference(program).outputs
+    assert (short.producer.body, long.producer.type) == (None, "scan")
+
+
+@pytest.mark.parametrize(
+    ("turn", "cause"),
+    [
+        (lambda h, x: (h - layers.mean(h), None), r"or a sum over it, at .*test_scan.py"),
+        (lambda h, x: (h / h.shape[0], None), "its body needs the whole batch"),
+        (lambda h, x: (h, layers.where(x[0] > 0, layers.reduce_sum(h), 1)), "a sum over it"),
+        (lambda h, x: (h, layers.reduce_sum(h) * layers.reduce_sum(h)), "a sum over it"),
+        (lambda h, x: (h, x / layers.reduce_sum(h)), "a sum over it"),
+    ],
+)
+def test_ranks_say_what_in_a_body_they_cannot_split(program, turn, cause):
+    layers.scan(turn, gd.data("h", ["n", 4]), gd.data("xs", [5, 4]))
+    with pytest.raises(ValueError, match=cause):
+        split_batch(program)
+
+
+def test_each_op_of_a_body_has_its_own_line(program, exe):
+    def turn(total, x):
+        root = layers.sqrt(x)
+        return total + root, layers.gather(table, total.astype("int64"))
+
+    table, line = gd.constant([1.0, 2.0]), turn.__code__.co_firstlineno
+    layers.scan(turn, 0.0, gd.data("xs", [None]))
+    found = gd.find_non_finite(exe, program, {"xs": [0.0, -1.0]})
+    assert found.op.location == f"{__file__}:{line + 1}"
+    with pytest.raises(ValueError, match=rf"out of range.*\n.*test_scan.py:{line + 2}$"):
+        exe.run(program, {"xs": [9.0, 0.0]})
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_header_with_an_unknown_setting_is_refused_quietly():
+    with pytest.raises(gd.FormatError, match="sead"):
+        gd.parse("program(sead=1)")
+
+
+def test_passes_take_a_weight_whose_size_the_body_leaves_open():
+    program = gd.parse("""
+        input %xs: f32[t,n,4]
+        parameter %w: f32[4,4]
+        %ys = scan(%xs, %w, length=t, slices=1) {
+          input %x: f32[n,4]
+          input %w: f32[4,n]
+          %0 = scale(%x, scale=0.5)
+          %1 = fc(%0, %w)
+          output %1
+        }
+    """)
+    program.state["w"], xs = np.eye(4, dtype="float32"), np.ones((2, 4, 4), "float32")
+    assert_allclose(gd.Executor().run(gd.optimize_for_inference(program), {"xs": xs})[0], xs / 2)

@@ -333,7 +333,7 @@ def random_graph(rng, more_blocks):
     ("count", "more_blocks"),
     [
         pytest.param(40, LOOP_BLOCKS, id="40 with loops"),
-        pytest.param(200, LOOP_BLOCKS, id="200 with loops", marks=pytest.mark.slow),
+        pytest.param(600, LOOP_BLOCKS, id="600 with loops", marks=pytest.mark.slow),
         pytest.param(600, [], id="600", marks=pytest.mark.slow),
     ],
 )
@@ -345,6 +345,23 @@ def test_random_graphs(count, more_blocks, tmp_path):
         except Exception as error:
             error.add_note(f"seed {seed}:\n{onnx.printer.to_text(model.graph)}")
             raise
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [
+        ("y = Add(x, x)  z = Add(x, x)", "yz"),
+        ("y = Relu(x)  z = Relu(x)  u = Relu(x)", "yzu"),
+        ("t = Add(x, x)  s = Shape(t)  e = Expand(b, s)  y = Sub(x, e)", "y"),
+        ("t = Neg(x)  s = Shape(t)  y = Expand(b, s)", "y"),
+        ("m = Mul(x, b)  t = Add(m, x)  s = Shape(t)  e = Expand(b, s)  y = Sub(m, e)", "y"),
+    ],
+)
+def test_equal_outputs_and_the_shapes_of_dead_values_add_no_bytes(body, outputs, tmp_path):
+    declared = ", ".join(f"float[n,4] {y}" for y in outputs)
+    tensors = {"b": normal(4)} if "b," in body else {}
+    model = model_of(f"(float[n,4] x) => ({declared}) {{ {body} }}", 18, **tensors)
+    assert_harmless(written(model, tmp_path), tmp_path, X)
 
 
 # Without the Dropout or the training mode that gave them, further outputs take nodes or data.

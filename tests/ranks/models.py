@@ -98,6 +98,8 @@ def recurrent(dtype):
 
     def turn(h, row):
         h = layers.fc(layers.dropout(h, 0.2), 4) + layers.gaussian_dropout(row, 0.3)
+        w = layers.drop_connect(layers.create_parameter([4, 4], dtype), 0.3)
+        h += row @ (layers.softmax(w) @ layers.relu(w) / layers.sqrt(1 + w * w))
         return layers.tanh(h), None
 
     classified(layers.scan(turn, hidden[-1] + cell[0], layers.transpose(y, [1, 0, 2]))[0], SGD(0.1))

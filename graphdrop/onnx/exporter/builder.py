@@ -20,11 +20,13 @@ class Builder(Nodes):
     def __init__(self, opset: int, program: Program, source: ModelProto | None = None) -> None:
         super().__init__(opset, program, source)
         self._axes: dict[str | None, tuple[str, int]] = {}
+        self._shapes: dict[Shape, str] = {}
         for x in program.inputs:
             self.note_sizes(x, x.name)
 
     def note_sizes(self, value: Variable, name: str) -> None:
         """Learn that the run-time sizes of `value` can be read from the shape of `name`."""
+        self._shapes.setdefault(value.shape, name)
         for axis, size in enumerate(value.shape):
             if isinstance(size, Size):
                 self._axes.setdefault(size.name, (name, axis))
@@ -47,6 +49,8 @@ class Builder(Nodes):
         """A vector of sizes."""
         if all(isinstance(dim, int) for dim in dims):
             return self.constant(dims)
+        if len(dims) > 1 and tuple(dims) in self._shapes:
+            return self._shape_of(self._shapes[tuple(dims)])
         parts = [self._size(dim) for dim in dims]
         return self.node("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
@@ -75,14 +79,17 @@ class Builder(Nodes):
             name, axis = self._axes[factor.name]
             if self.opset >= 15:
                 return self.node("Shape", name, start=axis, end=axis + 1)
-            if (key := ("Shape", name)) not in self._known:
-                self._known[key] = self.node("Shape", name)
-            return self.node("Gather", self._known[key], self.constant([axis]))
+            return self.node("Gather", self._shape_of(name), self.constant([axis]))
         a, b = map(self._size, factor.operands)
         if factor.function is not sizes.floor_divide:
             return self.node("Max" if factor.function is sizes.maximum else "Min", a, b)
         b = self.node("Max", b, self._size(1))
         return self.node("Div", self.node("Sub", a, self.node("Mod", a, b)), b)  # Div truncates.
+
+    def _shape_of(self, name: str) -> str:
+        if (key := ("Shape", name)) not in self._known:
+            self._known[key] = self.node("Shape", name)
+        return self._known[key]
 
     def _chain(self, kind: str, values: Sequence[str]) -> str:
         return functools.reduce(lambda a, b: self.node(kind, a, b), values)

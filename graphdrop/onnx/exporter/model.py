@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import onnx
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from graphdrop.base.arguments import integer
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
@@ -20,7 +20,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx import graphs
 from graphdrop.onnx.exporter import loops as loop_writer  # noqa: F401 (it adds to WRITERS)
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.reuse import Reuse
+from graphdrop.onnx.exporter.reuse import Reuse, is_pure
 from graphdrop.onnx.exporter.writing import with_a_writer, write_ops
 from graphdrop.onnx.metadata import add_metadata, input_types
 from graphdrop.onnx.source import SOURCES, Source
@@ -121,6 +121,7 @@ class _Export:
     ) -> dict[str, Array]:
         """A tiny model can grow by its names alone: even "Identity" is longer than "Dropout"."""
         model.ClearField("producer_name")
+        _repeat_for_identities(model.graph)
         new = (
             weights.keys()
             - source.values.keys()
@@ -289,6 +290,17 @@ class _Export:
         shape = [size.name or str(size) if isinstance(size, Size) else size for size in value.shape]
         element = helper.np_dtype_to_tensor_dtype(value.dtype)
         return helper.make_tensor_value_info(value.name, element, shape)
+
+
+def _repeat_for_identities(graph: GraphProto) -> None:
+    """Where two outputs are equal, the node that gives one may be shorter than an Identity."""
+    producers = {tuple(node.output): node for node in graph.node if is_pure(node)}
+    for node in graph.node:
+        if node.op_type == "Identity" and (first := producers.get(tuple(node.input))):
+            twin = NodeProto(op_type=first.op_type, attribute=first.attribute)
+            twin.input[:], twin.output[:] = first.input, node.output
+            if twin.ByteSize() < node.ByteSize():
+                node.CopyFrom(twin)
 
 
 def _in_order(items: Iterable[Any], ranks: Mapping[str, int], name_of: Any) -> list[Any]:

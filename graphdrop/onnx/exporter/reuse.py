@@ -124,7 +124,7 @@ class Reuse(Cones):
         node, builder = self._nodes[at], self._builder
         if (tensor := self._hoisted(at)) is not None:
             key: Hashable = at
-        elif self._is_tidy and _is_pure(node):
+        elif self._is_tidy and is_pure(node):
             attributes = (attribute.SerializeToString() for attribute in node.attribute)
             inputs = (names.get(name) for name in node.input)
             key = (node.op_type, *attributes, *inputs, *map(bool, node.output))
@@ -159,7 +159,7 @@ class Reuse(Cones):
         return None if tensor and is_float and np.prod(tensor.dims) > 1 else tensor
 
 
-def _is_pure(node: NodeProto) -> bool:
+def is_pure(node: NodeProto) -> bool:
     """Whether another node with the same attributes and inputs is sure to give the same."""
     is_standard = node.domain in graphs.STANDARD_DOMAINS and not graphs.bodies(node)
     return is_standard and node.op_type not in (*graphs.RANDOM_OPERATORS, "Dropout", "Identity")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from graphdrop.base.errors import located
+from graphdrop.base.errors import located, reason_at
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.variable import Variable
@@ -48,5 +48,6 @@ def _written(b: Builder, op: Op, names: Mapping[Variable, str]) -> list[str]:
             raise ValueError("ONNX has nothing like it")
         results = WRITERS[op.definition](b, op, *(names[x] for x in op.inputs))
     except ValueError as error:
-        raise located(ValueError(f"cannot export {op.type}: {error}"), op.location) from None
+        reason = f"cannot export {op.type}: {reason_at(error, op.location)}"
+        raise located(ValueError(reason), op.location) from None
     return [results] if isinstance(results, str) else results

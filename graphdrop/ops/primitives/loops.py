@@ -80,7 +80,7 @@ def _types(
     for type, x in zip(types, body.inputs, strict=True):
         _require_alike(type, x.type, "the body takes another input")
     for x, y in zip(given.carries, made.carries, strict=True):
-        _require_alike(x.type, y.type, "the body changes the type of a carry")
+        _require_alike(x.type, y.type, "the body changes the type of a carry, which init fixes")
     for y in made.wholes:
         common_dtype(NUMBERS, y)
     stacks = [TensorType(y.dtype, (length, *y.shape)) for y in made.stacks]
