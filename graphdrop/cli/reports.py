@@ -37,12 +37,13 @@ _MOST_SUGGESTIONS = 6
 
 
 def summarize(program: Program) -> str:
-    counts = ", ".join(f"{count} {type}" for type, count in op_counts(program).most_common())
+    by_type = op_counts(program)
+    counts = ", ".join(f"{count} {type}" for type, count in by_type.most_common())
     rows = {
         "mode": [_mode(program)],
         "inputs": [f"{format_name(x.name)}: {x.type}" for x in program.inputs],
         "outputs": [f"{format_name(y.name)}: {y.type}" for y in program.outputs],
-        "ops": [f"{len(program.ops):,}" + (f": {counts}" if counts else "")],
+        "ops": [f"{by_type.total():,}" + (f": {counts}" if counts else "")],
         "parameters": [_stock(program, "parameter")],
         "other state": [_stock(program, "state")],
         "dropouts": [_dropout_line(*pair) for pair in dropouts(program)],

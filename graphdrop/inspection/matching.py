@@ -41,6 +41,7 @@ class Matching:
         self._pair_equal(lambda op: _work(op, {}), lambda op: _work(op, self.names))
         self._pair_equal(lambda op: _data(op, {}), lambda op: _data(op, self.names))
         self._pair_equal(_as_built, _as_built)
+        self._pair_equal(_as_loop, _as_loop)
         self._name_the_rest()
 
     def _pair(self, new: Op, old: Op) -> None:
@@ -107,6 +108,11 @@ def _data(op: Op, names: dict[str, str]) -> Hashable:
 def _as_built(op: Op) -> Hashable:
     """What stays of an op that a rule builds again on other inputs."""
     return _without_names(op), op.location
+
+
+def _as_loop(op: Op) -> Hashable:
+    """What stays of a loop whose body and results' names both change."""
+    return (_kind(op), op.location, op.signature.results) if op.body else object()
 
 
 def _without_names(op: Op) -> Hashable:

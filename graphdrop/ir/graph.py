@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from graphdrop.base.errors import unknown_name
+from graphdrop.base.errors import UnknownNameError, unknown_name
 from graphdrop.ir.lifetime import Anchor, take_apart
-from graphdrop.ir.op import Op, Origin, Signature
+from graphdrop.ir.op import Op, Origin, Signature, nested_ops
 from graphdrop.ir.sizes import Requirement
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Kind, Variable
@@ -73,6 +73,8 @@ class Graph:
         if not isinstance(name, str):
             raise TypeError(f"expected a Variable or its name, got {name!r}")
         if name not in self._variables:
+            if any(op.body and name in op.body.variables for op in nested_ops(self._ops)):
+                raise UnknownNameError(f"{name!r} is inside a loop; have its body return it")
             raise unknown_name("value", name, self._variables)
         return self._variables[name]
 

@@ -17,7 +17,7 @@ from graphdrop.rewrite.draft import Draft
 def in_bodies(
     program: Program,
     rewrite: Callable[[Program], Program],
-    before_changing: Callable[[Op], None] = lambda op: None,
+    before_changing: Callable[[Op, Program], None] = lambda loop, turn: None,
 ) -> Program:
     """`program` with the bodies of its own loops rewritten. Itself, if each comes back as it was.
 
@@ -43,7 +43,7 @@ def _rewritten(
     op: Op,
     draft: Draft,
     rewrite: Callable[[Program], Program],
-    before_changing: Callable[[Op], None],
+    before_changing: Callable[[Op, Program], None],
 ) -> tuple[Variable, ...] | None:
     body, program = op.attrs[BODY], draft.old
     own, given = inputs_of(body.inputs, op.attrs), inputs_of(op.inputs, op.attrs)
@@ -60,7 +60,7 @@ def _rewritten(
     turn.outputs = [*turn.outputs, *shared]
     if (new := rewrite(turn)) is turn:
         return None
-    before_changing(op)
+    before_changing(op, new)
     for inner in new.ops:
         refuse_writes(inner)
     count = len(own.carries) + len(own.stacks)

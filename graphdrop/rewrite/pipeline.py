@@ -135,9 +135,12 @@ class Trace:
                 op for op in nested_ops(self.after.ops) if _is_called(op, name) or op.type == name
             ]
         programs = [self.before, *(step.after for step in self.steps)]
-        if not any(name in program.variables for program in programs):
+        every = (op for program in programs for op in nested_ops(program.ops))
+        is_known = any(name in program.variables for program in programs)
+        if not (is_known or any(_is_called(op, name) for op in every)):
             raise unknown_name("value or op type", name, [*self.after.variables, *REGISTRY])
-        return [op for op in self.after.ops if _is_called(op, name)]
+        scope = self.after.ops if is_known else nested_ops(self.after.ops)
+        return [op for op in scope if _is_called(op, name)]
 
 
 def _is_called(op: Op, name: str) -> bool:

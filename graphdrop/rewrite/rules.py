@@ -197,7 +197,8 @@ class Rule:
             raise TypeError(f"{self.name} takes a Program, got {type(program).__name__}")
         if self.inside:
             program = opened(program, functools.partial(self._opens, program))
-        program = in_bodies(program, self.settled, self._refuse_if_differentiated)
+        check = functools.partial(self._check_turn, program.lineage.counters["#streams"])
+        program = in_bodies(program, self.settled, check)
         stalls, most_rewrites = 0, len(program.ops) + MAX_EXTRA_REWRITES
         while any(map(self._sees, program.ops)):
             draft, rewrites = self._sweep(program)
@@ -255,6 +256,11 @@ class Rule:
 
     def _about(self, op: Op, complaint: str) -> str:
         return f"{self.name} {complaint}\n  on {op!r}\n  built at {op.location}"
+
+    def _check_turn(self, first_stream: int, loop: Op, turn: Program) -> None:
+        self._refuse_if_differentiated(loop)
+        if loop in _differentiated(program_of(loop.outputs[0])):
+            self._refuse_new_masks(loop, turn.ops, first_stream)
 
     def _refuse_new_masks(self, op: Op, replacing: Sequence[Op], first_stream: int) -> None:
         for new in leaves(replacing):

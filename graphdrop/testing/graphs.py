@@ -6,6 +6,7 @@ import re
 from collections import Counter
 
 from graphdrop.inspection.diffing import Diff
+from graphdrop.ir.op import nested_ops
 from graphdrop.ir.parsing import parse
 from graphdrop.ir.printing import format_declaration
 from graphdrop.ir.program import Program
@@ -14,8 +15,8 @@ _LONGEST_REPORT = 40
 
 
 def op_counts(program: Program) -> Counter[str]:
-    """How many ops of each type the program has."""
-    return Counter(op.type for op in checked_program(program).ops)
+    """How many ops of each type the program has, with those in its loops."""
+    return Counter(op.type for op in nested_ops(checked_program(program).ops))
 
 
 def assert_graph(program: Program, expected_text: str) -> None:

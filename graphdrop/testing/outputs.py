@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphdrop.inspection.matching import Matching
+from graphdrop.ir.body import Body
+from graphdrop.ir.op import Op
 from graphdrop.ir.program import FetchList, Program
+from graphdrop.ir.scope import Building
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.runtime.executor import Executor
@@ -97,7 +101,8 @@ def _first_cause(
     """The first value of both programs whose difference lasts until a result, unless it is one."""
     first, second = before.program, after.program
     ends = [*after.fetches, *(x for op in second.ops if op.writes and updated for x in op.inputs)]
-    names, known = Matching(first, second).names, _behind(first, before.fetches)
+    matching, known = Matching(first, second), _behind(first, before.fetches)
+    names = matching.names
     is_related = first.lineage is second.lineage  # Passes keep even a temporary's name.
     twins = {
         y: known[name]
@@ -115,12 +120,59 @@ def _first_cause(
         if not suspects.isdisjoint(op.outputs):
             suspects.update(x for x in op.inputs if complaints.get(x, True))
     y = next((y for y in twins if y in suspects), None)
-    if y is None or (y in set(after.fetches) and len(suspects & twins.keys()) == 1):
+    if y is None:
         return ""
-    was, now = twins[y].producer, y.producer
+    compare = partial(difference, default=default, rtol=rtol, atol=atol)
+    for loop, twin in matching.twins.items():
+        is_cause = loop.body and not suspects.isdisjoint(loop.outputs)
+        is_cause = is_cause and not any(complaints.get(x) for x in loop.inputs)
+        if is_cause and (cause := _first_in_loop(before, after, twin, loop, feed, compare)):
+            return cause
+    if y in set(after.fetches) and len(suspects & twins.keys()) == 1:
+        return ""
+    return _described(twins[y], y, f"which {complaints[y]}")
+
+
+def _first_in_loop(
+    before: _Side,
+    after: _Side,
+    old: Op,
+    new: Op,
+    feed: Mapping[str, Any],
+    compare: Callable[[Array, Array], str | None],
+) -> str:
+    """Runs both loops again, with a stack of each value that their bodies share."""
+    was, now = old.attrs["body"], new.attrs["body"]
+    is_related = before.program.lineage is after.program.lineage
+    shared = [
+        y.name
+        for op in now.ops
+        for y in op.outputs
+        if y.name in was.variables and (is_related or not y.is_temporary)
+    ]
+
+    def stacks(side: _Side, loop: Op) -> list[Array]:
+        body, count, copy = loop.attrs["body"], loop.attrs["carries"], side.program.clone()
+        body = Body(body.inputs, body.ops, [*body.results[:count], *map(body.var, shared)])
+        with Building(copy, loop.origin):
+            found = loop.definition.apply(*loop.inputs, **{**loop.attrs, "body": body, "sums": 0})
+        return _replayer(copy, before.program, side.executor, found[count:], ())(feed)
+
+    pairs = list(zip(stacks(after, new), stacks(before, old), strict=True)) if shared else []
+    turns = range(min((len(x) for pair in pairs for x in pair), default=0))
+    for turn in reversed(turns) if new.attrs["reverse"] else turns:
+        for name, (actual, expected) in zip(shared, pairs, strict=True):
+            if complaint := compare(actual[turn, ...], expected[turn, ...]):
+                where = f"in turn {turn} of a loop, which {complaint}"
+                return _described(was.var(name), now.var(name), where)
+    return ""
+
+
+def _described(old: Variable, new: Variable, complaint: str) -> str:
+    was, now = old.producer, new.producer
     lines = [f"before: {was!r}", f"after:  {now!r}"] if was and now else []
-    heading = f"the first value that differs is {y.name!r}, which {complaints[y]}"
-    return "\n  ".join([heading, *lines, f"built at {y.location}"])
+    heading = f"the first value that differs is {new.name!r}, {complaint}"
+    return "\n  ".join([heading, *lines, f"built at {new.location}"])
 
 
 def _behind(program: Program, fetches: Sequence[Variable]) -> dict[str, Variable]:

@@ -504,3 +504,62 @@ def test_passes_take_a_weight_whose_size_the_body_leaves_open():
     """)
     program.state["w"], xs = np.eye(4, dtype="float32"), np.ones((2, 4, 4), "float32")
     assert_allclose(gd.Executor().run(gd.optimize_for_inference(program), {"xs": xs})[0], xs / 2)
+
+
+def dropping_a_carry():
+    def turn(h, x):
+        return layers.tanh(layers.fc(layers.dropout(h, 0.25, name="dropped"), 4) + x), h
+
+    xs = gd.data("xs", ["t", "n", 4])
+    return layers.identity(layers.scan(turn, layers.zeros_like(xs[0]), xs)[1], name="y")
+
+
+def test_a_rule_cannot_give_a_differentiated_loop_a_new_mask(program):
+    @rule("dropout", preserves_values=True)
+    def redraw(op):
+        is_old = op.attrs["stream"] == 0
+        return layers.dropout(op.inputs[0], 0.25) if is_old else None
+
+    loss = layers.mean(dropping_a_carry())
+    assert gd.testing.diff(program, redraw(program)).summary == "~1 scan, ~1 dropout"
+    gd.optimizer.SGD(0.1).minimize(loss)
+    with pytest.raises(ValueError, match="redraw gives dropout a new mask"):
+        redraw(program)
+
+
+def test_a_mismatch_names_the_turn_and_the_value_inside(program):
+    @rule("dropout")
+    def scale_by_p(op):
+        return layers.scale(op.inputs[0], op.attrs["dropout_prob"])
+
+    dropping_a_carry()
+    test, feed = program.clone(for_test=True), {"xs": np.ones((3, 2, 4), "float32")}
+    for wrong in (scale_by_p, gd.Pipeline([passes.remove_identities, scale_by_p])):
+        with pytest.raises(AssertionError, match=r"differs is 'dropped', in turn 1 of a loop"):
+            gd.testing.assert_same_outputs(test, wrong(test), feed)
+
+
+def test_counts_reasons_and_diffs_see_inside(program):
+    dropping_a_carry()
+    assert gd.testing.op_counts(program)["dropout"] == 1
+    with pytest.raises(KeyError, match="'dropped' is inside a loop"):
+        program.var("dropped")
+    assert "simplify_dropout: " in gd.Pipeline([passes.simplify_dropout]).trace(program).why(
+        "dropped"
+    )
+    changes = gd.testing.diff(program, gd.optimize_for_inference(program))
+    assert {op.type for op in changes.removed} == {"dropout", "identity"}
+
+
+@on_every_device
+def test_masks_drawn_inside_the_loop_are_those_drawn_ahead_of_it(exe):
+    def chain(width):
+        with gd.program_guard(gd.Program(seed=1)) as program:
+            h, xs = gd.data("h", [9, 30]), gd.data("xs", [3, width])
+            last, _ = layers.scan(
+                lambda h, x: (layers.dropout(layers.sin(h), 0.3) + x[0], None), h, xs
+            )
+            program.outputs = [last, *gd.gradients(last, h)]
+        return exe.run(program, {"h": np.ones(h.shape, "f"), "xs": np.ones(xs.shape, "f")})
+
+    assert_allclose(chain(1), chain(100), rtol=1e-6)
