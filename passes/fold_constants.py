@@ -12,7 +12,7 @@ from typing import cast
 
 from graphdrop import ops
 from graphdrop.base.errors import blame_of
-from graphdrop.ir.op import Op
+from graphdrop.ir.op import Op, nested_ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import Array
@@ -163,7 +163,7 @@ def _evaluated(op: Op, arrays: Sequence[Array]) -> list[Array] | Skip:
         return Skip("it depends on the step or the seed")
     # An empty result may still be built from a long line, so there an empty axis counts as 1.
     largest = max(
-        [bytes_of(y, 1) for primitive in primitives for y in primitive.outputs], default=0
+        [bytes_of(y, 1) for each in nested_ops(primitives) for y in each.outputs], default=0
     )
     if largest > MAX_WORKSPACE + 2 * sum(map(bytes_of, [*inputs, *results])):
         return Skip(f"computing it would take {largest:,} bytes")

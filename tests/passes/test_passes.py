@@ -277,6 +277,10 @@ def test_fold_constants():
     assert applied(passes.fold_constants, before, expected).state is before.state
 
 
+def with_a_huge_value(h, _):
+    return layers.reduce_sum(layers.sin(layers.broadcast_to(h, [10**10, 4])), 0), None
+
+
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -287,7 +291,7 @@ def test_fold_constants():
         (lambda c, x: layers.broadcast_to(c, [10**12, 4]), "more bytes"),
         (lambda c, x: gd.constant(np.ones([500, 1])) + gd.constant(np.ones(500)), "more bytes"),
         (lambda c, x: layers.reduce_sum(gd.ops.iota(shape=[10**15])), "not all constant"),
-        (lambda c, x: layers.pool2d(c[None, None, None], 9999, "avg", 9999, 4999), "computing it"),
+        (lambda c, x: layers.scan(with_a_huge_value, c, length=2)[0], "computing it"),
     ],
 )
 def test_fold_constants_says_why_it_leaves_an_op(build, reason):
