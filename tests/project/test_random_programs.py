@@ -85,5 +85,6 @@ def test_random_programs(check, effort):
 def test_every_pass_that_keeps_values_is_checked():
     exported = {value for value in vars(passes).values() if callable(value)}
     others = {passes.optimize_for_inference, passes.trace_inference, passes.insert_dropout}
+    others.add(passes.set_dropout_rate)  # It changes what training computes.
     others.add(passes.inline_ops)  # Random programs have no op of a user's.
     assert exported - others == set(SIMPLIFICATIONS.passes)
