@@ -93,7 +93,7 @@ class _Phase(NamedTuple):
 
 
 def _phases(path: Slide, length: Dim, windows: Dim) -> list[_Phase]:
-    """None at all if one has no tap, or if its margins depend on run-time sizes."""
+    """Empty if one has no tap, or if its margins depend on run-time sizes."""
     surplus, phases = ceil_divide(length, path.stride) - windows, []
     if not isinstance(path.before, int) or not isinstance(surplus, int):
         return []

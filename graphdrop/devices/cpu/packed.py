@@ -152,7 +152,8 @@ def _source(dtype: DType, strip: int, lanes: int) -> str:
     code = KernelFunction()
     args = _Arguments(code, dtype)
     rows, places, columns = (
-        code.scratch(INT64, n + panels.TABLE_SLACK) for n in (_ROWS_AT_ONCE, _ROWS_AT_ONCE, strip)
+        code.scratch(INT64, n + 1 + panels.TABLE_SLACK)
+        for n in (_ROWS_AT_ONCE, _ROWS_AT_ONCE, strip)
     )
     lines = code.scratch(dtype, (_ROWS_AT_ONCE + lanes) * strip)
     with code.loop(code.begin, code.end) as item:
@@ -163,7 +164,11 @@ def _source(dtype: DType, strip: int, lanes: int) -> str:
         panels.fill(args.offsets, columns, args.columns, column, width)
         with code.repeat(lambda: row.value < args.depth):
             height = (args.run - row.value % args.run).at_most(_ROWS_AT_ONCE)
-            panels.fill(args.offsets, rows, args.rows, row.value, height)
+            panels.fill(args.offsets, rows, args.rows, row.value, height + 1)
+            # Short runs lie too far apart for the processor to see the next one coming.
+            ahead = args.b + (args.offset + stack + (rows + height).load())
+            with code.loop(0, width) as j:
+                (ahead + (columns + j).load()).prefetch()
             panels.fill(args.offsets, places, args.places, row.value, height)
             is_finite.value &= code.invoke(
                 args.packer,

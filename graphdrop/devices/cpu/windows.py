@@ -31,7 +31,7 @@ _Shift: TypeAlias = Mapping[int, int]
 
 
 def tiled_axes(kernel: Kernel, axis: int | None) -> list[int]:
-    """Those along which sums share a factor, innermost first. None unless a window slides."""
+    """Those along which sums share a factor, innermost first, if a window slides."""
     body, (first, *later) = kernel.body, kernel.phases
     folds = [step for step in body if step.is_fold]
     if (
