@@ -343,3 +343,10 @@ def test_the_optimizers_parameter_list_is_a_default_and_no_grad_set_takes_from_i
     _, pairs = optimizer.minimize(a * b * c, no_grad_set={"a"})
     assert [param.name for param, _ in pairs] == ["b"]
     assert "descent.step" in a.program.state
+
+
+def test_a_given_gradient_of_another_shape_is_named_as_that():
+    with gd.program_guard(gd.Program()):
+        y = gd.layers.tanh(x := gd.data("x", [2, 3]), name="y")
+        with pytest.raises(gd.ShapeError, match="gradient given for 'y' does not match its shape"):
+            gd.gradients(y, x, gd.data("slope", [4, 3]))

@@ -33,14 +33,14 @@ from graphdrop.ops.reductions import mean, reduce_mean, reduce_norm
 _MISMATCH = "the labels do not match the predictions"
 
 
-def matched(label: Variable, shape: Shape, axis: int = -1) -> Variable:
+def matched(label: Variable, shape: Shape, axis: int = -1, complaint: str = _MISMATCH) -> Variable:
     """`label` with `shape`, which it must have already but for a size of 1 on `axis`."""
     if label.ndim == len(shape) - 1 and shape[axis] == 1:
-        same_shape(label.shape, spliced(shape, axis % len(shape)), _MISMATCH)
+        same_shape(label.shape, spliced(shape, axis % len(shape)), complaint)
     elif label.ndim == len(shape) + 1 and label.shape[axis] == 1:
-        same_shape(spliced(label.shape, axis % label.ndim), shape, _MISMATCH)
+        same_shape(spliced(label.shape, axis % label.ndim), shape, complaint)
     else:
-        same_shape(label.shape, shape, _MISMATCH)
+        same_shape(label.shape, shape, complaint)
     return reshaped(label, shape)
 
 

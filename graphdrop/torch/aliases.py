@@ -6,13 +6,23 @@ It takes a weight that is reached through a plain list or a closure for a consta
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any, tree_map
+from torch.utils.weak import WeakTensorKeyDictionary
 
 GET_DATA, SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
+
+
+def is_write(function: Any) -> bool:
+    return bool(re.fullmatch(r"[a-z]\w*_|__setitem__", getattr(function, "__name__", "")))
+
+
+def is_activation(x: Any) -> bool:
+    return getattr(x, "grad_fn", None) is not None
 
 
 class Aliases(TorchFunctionMode):  # type: ignore[misc]
@@ -20,7 +30,8 @@ class Aliases(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, module: Any, copies: dict[int, Any]) -> None:
         super().__init__()
-        self._module = module
+        self._module, self.has_unseen_write = module, False
+        self._detached = WeakTensorKeyDictionary()  # The `.data` of activations.
         names = {id(tensor): name for name, tensor in self._tensors().items()}
         self._names = names | {old: names[id(x)] for old, x in copies.items() if id(x) in names}
 
@@ -41,8 +52,13 @@ class Aliases(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         if tree_any(lambda x: id(x) in self._names, (args, kwargs)):
             args, kwargs = tree_map(self._as_traced, (args, kwargs))
+        if args and torch.is_tensor(x := args[0]):
+            is_unseen = function == SET_DATA or (is_write(function) and not torch.is_grad_enabled())
+            self.has_unseen_write |= is_unseen and is_activation(x)
+            self.has_unseen_write |= is_write(function) and self._detached.get(x, False)
         if function == GET_DATA:
-            return args[0].detach()
+            self._detached[data := args[0].detach()] = is_activation(args[0])
+            return data
         if function == SET_DATA:
             args[0].detach().copy_(args[1].detach())
             return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -20,12 +19,12 @@ from graphdrop.layers.declarations import constant
 from graphdrop.runtime.executor import Executor
 from graphdrop.testing.closeness import assert_close
 from graphdrop.testing.outputs import tolerance_of
-from graphdrop.torch.aliases import GET_DATA, SET_DATA
+from graphdrop.torch.aliases import GET_DATA, SET_DATA, is_activation, is_write
 from graphdrop.torch.backwards import ADVICE
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.example import Example, tensors_in
 from graphdrop.torch.tensors import array_of
-from graphdrop.torch.tracing import described
+from graphdrop.torch.tracing import Trace, described
 from graphdrop.torch.translating import Translation
 from graphdrop.transforms.autodiff import gradients
 
@@ -51,9 +50,8 @@ class _Evaluation(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_write = re.fullmatch(r"[a-z]\w*_|__setitem__", getattr(function, "__name__", ""))
-        if function in (GET_DATA, SET_DATA) or (is_write and not torch.is_grad_enabled()):
-            self.has_unseen_write |= bool(args) and getattr(args[0], "grad_fn", None) is not None
+        if function in (GET_DATA, SET_DATA) or (is_write(function) and not torch.is_grad_enabled()):
+            self.has_unseen_write |= bool(args) and is_activation(args[0])
         return args[0] if function in _DROPOUTS else function(*args, **kwargs or {})
 
 
@@ -70,6 +68,14 @@ class Reference:
         if not results:
             raise ValueError("the module gives no tensor, alone or in a tuple, dict or dataclass")
         self.outputs = [array_of(y) for y in results]
+
+    def check_writes(self, trace: Trace) -> None:
+        """Only eval mode's gradients can be compared with the program's."""
+        if trace.has_unseen_write and not self._mode.has_unseen_write:
+            raise ValueError(
+                f"cannot read {type(self.example.module).__name__}: in training it makes a write "
+                f"that autograd does not see, to an activation; {ADVICE}"
+            )
 
     def complaint(self, translation: Translation) -> str | None:
         """How the program differs, if it does.

@@ -29,6 +29,7 @@ def checked_program(example: Example) -> Program:
 
 def _program(example: Example, reference: Reference) -> Program:
     trace = traced(_grown(example))
+    reference.check_writes(trace)
     translation = translated(example, trace)
     inputs = [
         each.fixed(axis for axis in each.single_axes if not isinstance(x.shape[axis], Size))

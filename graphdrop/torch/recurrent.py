@@ -86,6 +86,8 @@ def _layers(cell: Any, x: Any, lengths: Any, firsts: Any, weights: Any, *setting
     _, depth, rate, is_training, is_bidirectional = settings
     firsts = [firsts] if torch.is_tensor(firsts) else firsts
     directions = (False, True)[: 1 + is_bidirectional]
+    for first in firsts:
+        torch._check(first.shape[0] == depth * len(directions))
     count, lasts = len(weights) // (depth * len(directions)), list[Any]()
     for level in range(depth):
         x, outputs = torch.dropout(x, rate, is_training) if level else x, []

@@ -52,6 +52,8 @@ class Trace(NamedTuple):
     outputs: list[tuple[Any, ...]]
     # What the model's own code found true of run-time sizes, with the line that asked.
     guards: list[tuple[Any, str]]
+    # Whether an activation is changed behind autograd's back, as by `x.data.clamp_(0, 1)`.
+    has_unseen_write: bool
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -87,6 +89,8 @@ def traced(example: Example) -> Trace:
             guards = list(_guards(exported))
             for part in exported.graph_module.modules():
                 _mark(part)
+                if part is not exported.graph_module:  # Or a `no_grad` block would lose its lines.
+                    part.forward = torch.fx.Interpreter(part).run
             exported = exported.run_decompositions(_decompositions())
         exported.graph.eliminate_dead_code()
         known = exported.constants | dict(flat.named_parameters(remove_duplicate=False))
@@ -95,7 +99,8 @@ def traced(example: Example) -> Trace:
         tensors = {spec.arg.name: known[spec.target] for spec in specs if spec.target is not None}
         mutated = exported.graph_signature.buffers_to_mutate.values()
         written = {name.removeprefix("module.") for name in mutated}
-        trace = Trace(exported, *named_tensors(example.module, written), tensors, paths, guards)
+        stored = named_tensors(example.module, written)
+        trace = Trace(exported, *stored, tensors, paths, guards, aliases.has_unseen_write)
     if branches.has_layer_drop:
         check_layer_drop(example)
     if lost:

@@ -72,7 +72,8 @@ def differentiate(
             if weight is None:
                 backward.add(target, _filled(target, 1))
             else:
-                backward.add(target, matched(program.var(weight), target.shape))
+                complaint = f"the gradient given for {target.name!r} does not match its shape"
+                backward.add(target, matched(program.var(weight), target.shape, -1, complaint))
     return backward.through(forward, inputs)
 
 

@@ -418,6 +418,32 @@ def test_a_straight_through_write_is_refused():
         gd.torch.load(Function(function, linear=nn.Linear(3, 3)), torch.randn(1, 3))
 
 
+def test_such_a_write_is_refused_in_training_alone_but_a_read_is_not():
+    def function(self, x):
+        y = self.linear(x)
+        if self.training:
+            self.use(y.data)
+        return y
+
+    def loaded(use):
+        return gd.torch.load(Function(function, linear=nn.Linear(3, 3), use=use), torch.randn(2, 3))
+
+    assert loaded(lambda data: data.mean(0).mul_(2)).parameters()
+    with pytest.raises(ValueError, match="in training it makes a write that autograd does not see"):
+        loaded(lambda data: data.clamp_(-99, 99))
+
+
+def test_ops_without_grad_keep_their_lines():
+    def function(self, x):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            y = self.act(x)
+        return self.linear(y)
+
+    module = Function(function, linear=nn.Linear(3, 3), act=Function(lambda _, x: x.sin()))
+    (op,) = [op for op in gd.torch.load(module, torch.randn(2, 3)).ops if op.type == "sin"]
+    assert "comparing.py" in op.location
+
+
 def test_an_overflow_check_fails_the_run_that_it_would_have_caught():
     module = Function(lambda self, x: y if torch.isfinite(y := x.exp()).all() else y.clamp(max=9))
     program = gd.torch.load(module, (torch.randn(2, 3),))

@@ -36,6 +36,12 @@ def test_first_states_are_inputs():
     assert_same_function(gd.torch.load(module, inputs(1), None, shapes), module, inputs(3))
 
 
+def test_the_layers_of_a_first_state_are_no_run_time_size():
+    module = nn.GRU(3, 4, 2)
+    program = gd.torch.load(module, (torch.randn(5, 3, 3), torch.randn(2, 3, 4)))
+    assert program.var("hx").shape == (2, 3, 4)
+
+
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_an_lstm_with_projections_is_unrolled_with_its_dropout():
     module = nn.LSTM(3, 4, 2, batch_first=True, dropout=0.2, bidirectional=True, proj_size=2).eval()
