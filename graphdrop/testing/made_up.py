@@ -163,9 +163,6 @@ class Uses:
     def bounds_of(self, x: Variable) -> list[tuple[Any, Any]]:
         return [(guard.attrs["low"], guard.attrs["high"]) for guard in self.guards.get(x, ())]
 
-    def range_of(self, x: Variable, sizes: Sizes) -> tuple[float, float]:
-        return _range(self.bounds_of(x), x.dtype, sizes)
-
 
 def _range(bounds: Sequence[tuple[Any, Any]], dtype: DType, sizes: Sizes) -> tuple[float, float]:
     """What all the checks allow, without negative indices."""
