@@ -25,6 +25,6 @@ def test_the_guide_counts_the_edits(name):
     )
     counts = len(before), len(set(before) - set(after)), len(set(after) - set(before))
     row = re.search(
-        rf"`{name}`.*?\| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "docs/porting.md").read_text()
+        rf"`{name}`.*?\| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "docs/paddle.md").read_text()
     )
     assert tuple(map(int, row.groups())) == counts
