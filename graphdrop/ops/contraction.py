@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, require_equal
 from graphdrop.ir.sizes import Dim, product, substitute, symbols_in
@@ -61,7 +63,7 @@ def parsed_equation(equation: str, operands: Sequence[Variable]) -> tuple[list[s
         raise ValueError(f"expected an equation such as 'ij,...jk->...ik', got {equation!r}")
     if text.count(",") + 1 != len(operands):
         raise ValueError(f"{equation!r} does not have a term for each of {len(operands)} operands")
-    left, wanted, _ = parse_einsum_input([text, *(x.shape for x in operands)], shapes=True)
+    left, wanted, _ = parse_einsum_input([text, *(np.empty((0,) * x.ndim) for x in operands)])
     for position, (x, labels) in enumerate(zip(operands, left.split(","), strict=True)):
         if len(labels) != x.ndim:
             raise ShapeError(f"{equation!r} does not label the {x.ndim} axes of operand {position}")
