@@ -18,7 +18,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Shape, Size, Sizes, product, symbol, symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.shards import SHARD, has_shard
+from graphdrop.ops.shards import SHARD, SHARD_TOTAL, has_shard
 from graphdrop.optimizer import losses
 from graphdrop.passes.prune import prune
 from graphdrop.transforms.batch_axes import BatchAxes
@@ -79,7 +79,8 @@ class Cut:
             for op in work
             if op.is_random and not op.body
         )
-        if any(op.definition is exchange for op in work) or any(map(has_shard, masks)):
+        needs_all_rows = any(op.definition is exchange or SHARD_TOTAL in op.symbols for op in work)
+        if needs_all_rows or any(map(has_shard, masks)):
             return None
         inputs = [x for x in program.inputs if has_shard(x.shape)]
         axes = [_rows_axis(x.shape) for x in (*inputs, *program.outputs)]
