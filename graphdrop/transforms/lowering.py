@@ -74,7 +74,7 @@ def lower(
     skipped = {value.producer for value in given}
     others = [op for op in program.ops if op not in skipped]
     named = program.needed_ops(fetches) if update else needed_ops(others, fetches)
-    named = list(named if keep else with_loops_cut_down(named, fetches))
+    named = list(with_loops_cut_down(named, fetches))
     declarations = [*program.needed_declarations(named, fetches), *given]
     if keep is None:
         refuse_opaque(nested_ops(named), declarations)
