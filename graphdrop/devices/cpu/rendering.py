@@ -277,6 +277,8 @@ class Renderer:
         element, is_run = self.elements(step)
         if buffer.is_packed:
             return self.read_bits(self.pointers[buffer], element, is_run)
+        if element.lanes and step.arguments:
+            self.prefetch_next_row(access_of(step))
         stride = 0 if self.axis is None or step.arguments else strides[self.axis]
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
             value = self.load_every(stride, self.pointers[buffer] + element.lane(0))
@@ -286,6 +288,12 @@ class Renderer:
         else:
             value = self.load(self.pointers[buffer] + element, is_run)
         return value.differs(0) if step.dtype == BOOL else value
+
+    def prefetch_next_row(self, access: Access) -> None:
+        """A gather within a row reads it in an order that the processor cannot foresee."""
+        if self.axis and access.step == 1 and (pitch := access.strides[self.axis - 1]) != 0:
+            ahead = self.first_element(access) + self.integer(pitch) + self.position[self.axis]
+            (self.pointers[access.buffer] + ahead).prefetch()
 
     def load(self, address: Pointer, is_run: bool) -> Value:
         if is_run or address.lanes:
