@@ -29,6 +29,7 @@ from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rectifiers import softplus
 from graphdrop.ops.reductions import mean, reduce_mean, reduce_norm
+from graphdrop.ops.scattering import gather_elements
 
 _MISMATCH = "the labels do not match the predictions"
 
@@ -110,7 +111,26 @@ def softmax_with_cross_entropy(
     return where(classes == ignore_index, 0, normaliser - score)
 
 
-@op
+def _likelihoods(input: Variable, label: Variable, ignore_index: int) -> tuple[Variable, Variable]:
+    """The class numbers, and the probability of each: 1 where it is ignored."""
+    classes = _classes(label, input, input.ndim - 1, integer("ignore_index", ignore_index))
+    is_ignored = classes == ignore_index
+    picked = gather_elements(input, where(is_ignored, 0, classes), axis=-1)
+    return classes, where(is_ignored, 1, picked)
+
+
+def _cross_entropy_gradient(
+    g: Variable, y: Variable, input: Variable, label: Variable, soft_label: bool, ignore_index: int
+) -> list[Variable | None] | None:
+    """A comparison rather than a scatter, so that it joins the kernel that reads it."""
+    if soft_label:
+        return None
+    classes, likelihoods = _likelihoods(input, label, ignore_index)
+    slopes = where(classes == ignore_index, 0, -widened(g) / widened(likelihoods))
+    return [where(iota(shape=input.shape, axis=input.ndim - 1) == classes, slopes, 0), None]
+
+
+@op(grad=_cross_entropy_gradient)
 def cross_entropy(
     input: Variable, label: Variable, *, soft_label: bool = False, ignore_index: int = -100
 ) -> Variable:
@@ -120,8 +140,7 @@ def cross_entropy(
     if flag("soft_label", soft_label):
         same_shape(label.shape, input.shape, _MISMATCH)
         return _weighted(log(where((label == 0) & (input == 0), 1, input)), label, axis)
-    classes = _classes(label, input, axis, integer("ignore_index", ignore_index))
-    return -log(where(classes == ignore_index, 1, _picked(input, classes, axis)))
+    return -log(_likelihoods(input, label, ignore_index)[1])
 
 
 def _chances(label: Variable, like: Variable, exempt: int | None = None) -> Variable:

@@ -16,11 +16,12 @@ from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.sizes import minimum as smaller
 from graphdrop.ir.types import FLOAT64, INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import ANY, FLOATS, axes_of, common_dtype, shape_of
+from graphdrop.ops.checks import ANY, FLOATS, axes_of, common_dtype, shape_of, spliced
 from graphdrop.ops.elementwise import ceil
-from graphdrop.ops.indexing import gather
+from graphdrop.ops.indexing import gather, scatter_add
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.scalar import floor, maximum, minimum, where
+from graphdrop.ops.primitives.slices import concat
 from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.promotion import as_variable
@@ -40,7 +41,21 @@ class ResizedAxis(NamedTuple):
         return reshaped(line, line.shape + (1,) * (rank - self.number - 1))
 
 
-@op(keeps_float16=True)
+def _scattered_back(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list[Variable] | None:
+    """One scatter for all of an axis's taps. With one each, each would hold sums of its own."""
+    if attrs["mode"] == "nearest" or attrs["coordinates"] == CROPPING:
+        return None
+    cubic = attrs["cubic_coefficient"] if attrs["mode"] == "cubic" else None
+    g = widened(g)
+    for axis, source in _passes(resized_axes(x, **attrs), attrs["coordinates"], attrs["roi"])[::-1]:
+        taps = _taps(g, axis, source, cubic, attrs["antialias"], attrs["exclude_outside"])
+        index, weights = (concat(*(each[None] for each in half), axis=0) for half in taps)
+        terms = reshaped(g, spliced(g.shape, axis.number, 1, axis.new)) * weights
+        g = scatter_add(terms, index, axis=axis.number, length=axis.old)
+    return [g]
+
+
+@op(grad=_scattered_back, keeps_float16=True)
 def resize(
     x: Variable,
     *,
@@ -67,20 +82,18 @@ def resize(
     choice("rounding", rounding, list(_ROUNDINGS))
     cubic = number("cubic_coefficient", cubic_coefficient) if mode == "cubic" else None
     filtering = cubic, flag("antialias", antialias), flag("exclude_outside", exclude_outside)
-    spans = regions(roi, len(resized), coordinates)
     common_dtype(ANY if is_nearest else FLOATS, x)
     y = x if is_nearest else widened(x)
     is_outside = []
-    for axis, region in sorted(zip(resized, spans, strict=True), key=lambda a: _turn(a[0])):
-        if axis.scale == 1 and region == (0, 1) and coordinates != "tf_half_pixel_for_nn":
-            continue
+    for axis, source in _passes(resized, coordinates, roi):
         require_at_least(axis.old, smaller(axis.new, 1), "an empty axis has nothing to resample")
-        source = _sources(axis, coordinates, region)
         if is_nearest:
             source = floor(source * 2.0**30 + 0.5) * 2.0**-30  # 2.9999999999999996 stands for 3.
-            y = _picked(y, axis, _ROUNDINGS[rounding](source))
+            y = gather(y, _clamped(_ROUNDINGS[rounding](source), axis), axis=axis.number)
         else:
-            y = _blended(y, axis, source, *filtering)
+            taps = zip(*_taps(y, axis, source, *filtering), strict=True)
+            parts = [gather(y, index, axis=axis.number) * weight for index, weight in taps]
+            y = functools.reduce(operator.add, parts)
         if coordinates == CROPPING:
             is_outside.append(axis.spread((source < 0) | (source > axis.old - 1), x.ndim))
     for outside in is_outside:
@@ -154,6 +167,18 @@ def regions(roi: Any, count: int, coordinates: str) -> list[tuple[float, float]]
     return list(zip(bounds[:count], bounds[count:], strict=True))
 
 
+def _passes(
+    resized: Sequence[ResizedAxis], coordinates: str, roi: Any
+) -> list[tuple[ResizedAxis, Variable]]:
+    """The axes that change, in their turns, each with where its new positions lie."""
+    spans = regions(roi, len(resized), coordinates)
+    return [
+        (axis, _sources(axis, coordinates, region))
+        for axis, region in sorted(zip(resized, spans, strict=True), key=lambda a: _turn(a[0]))
+        if axis.scale != 1 or region != (0, 1) or coordinates == "tf_half_pixel_for_nn"
+    ]
+
+
 def _turn(axis: ResizedAxis) -> int:
     """A gather along the last axis costs the most, so it is done while the tensor is smallest."""
     return -axis.number if axis.scale is None or axis.scale > 1 else axis.number
@@ -191,20 +216,19 @@ def _sources(axis: ResizedAxis, coordinates: str, region: tuple[float, float]) -
     return source
 
 
-def _picked(x: Variable, axis: ResizedAxis, position: Variable) -> Variable:
-    index = minimum(maximum(position.astype(INT64), 0), axis.old - 1)
-    return gather(x, index, axis=axis.number)
+def _clamped(position: Variable, axis: ResizedAxis) -> Variable:
+    return minimum(maximum(position.astype(INT64), 0), axis.old - 1)
 
 
-def _blended(
+def _taps(
     x: Variable,
     axis: ResizedAxis,
     source: Variable,
     cubic: float | None,
     antialias: bool,
     exclude_outside: bool,
-) -> Variable:
-    """Linear interpolation or, given its coefficient, cubic. Antialiasing widens the filter."""
+) -> tuple[list[Variable], list[Variable]]:
+    """Indices and weights: linear or, given a coefficient, cubic. Antialiasing takes more."""
     if antialias and axis.scale is None:
         raise ValueError("antialias needs a scale that does not depend on run-time sizes")
     narrowing = min(axis.scale or 1, 1) if antialias else 1
@@ -217,11 +241,8 @@ def _blended(
         is_inside = [(tap >= 0) & (tap < axis.old) for tap in taps]
         weights = [where(*pair, 0) for pair in zip(is_inside, weights, strict=True)]
     total = functools.reduce(operator.add, weights)
-    parts = [
-        _picked(x, axis, tap) * axis.spread((weight / total).astype(x.dtype), x.ndim)
-        for tap, weight in zip(taps, weights, strict=True)
-    ]
-    return functools.reduce(operator.add, parts)
+    shares = [axis.spread((weight / total).astype(x.dtype), x.ndim) for weight in weights]
+    return [_clamped(tap, axis) for tap in taps], shares
 
 
 def _filter(distance: Variable, a: float | None) -> Variable:

@@ -12,15 +12,15 @@ from typing import Any
 from graphdrop.base.arguments import choice, integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, require_at_least
-from graphdrop.ir.sizes import Dim, Shape, product
-from graphdrop.ir.types import BOOL, INT32
+from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product
+from graphdrop.ir.types import BOOL, INT32, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, INTEGERS, NUMBERS, axis_of, common_dtype, same_shape, spliced
 from graphdrop.ops.indexing import check_range, from_front, gather
+from graphdrop.ops.padding import padded
 from graphdrop.ops.primitives import slices
 from graphdrop.ops.primitives.casting import widened
-from graphdrop.ops.primitives.indexed import COMBINERS, put, take_along
-from graphdrop.ops.primitives.reductions import identity_of
+from graphdrop.ops.primitives.indexed import COMBINERS, put, take, take_along
 from graphdrop.ops.primitives.scalar import maximum, where
 from graphdrop.ops.primitives.sources import fill_constant, iota
 from graphdrop.ops.primitives.views import MOVES_ELEMENTS, broadcast_to, reshaped
@@ -120,6 +120,11 @@ def scatter_nd(
 # What both come to: `index` has an entry for each update, or is a vector along `axis`.
 
 
+def _check_indices(updates: Variable, index: Variable, axis: int) -> None:
+    expected = (updates.shape[axis],) if index.ndim == 1 else updates.shape
+    same_shape(expected, index.shape, "the updates do not match the indices")
+
+
 class _Segments:
     """The updates, grouped by the place that they go to."""
 
@@ -142,15 +147,33 @@ class _Segments:
     def counts(self) -> Variable:
         return self.reduce(fill_constant(shape=self.shape, dtype="int64", value=1))
 
+    def turns(self) -> Variable:
+        """Each update's position along the axis."""
+        count = self.shape[self.axis]
+        is_narrow = isinstance(count, int) and count < 2**31
+        return iota(shape=self.shape, axis=self.axis).astype(INT32 if is_narrow else INT64)
+
+    def last_turns(self) -> Variable:
+        """For each place, the turn of its last update, or a negative number."""
+        return self.reduce(self.turns(), "max")
+
     def winners(self, reduction: str) -> tuple[Variable, Variable]:
         """Which places are replaced, and which updates replace them."""
         if reduction == "none":
             what = "the number of updates to one place"
             counts = check_range(self.counts(), low=0, high=1, what=what)
             return counts > 0, fill_constant(shape=(), dtype="bool", value=True)
-        turns = iota(shape=self.shape, axis=self.axis)
-        last = self.reduce(turns, "max")
-        return last >= 0, self.read(last) == turns
+        last = self.last_turns()
+        return last >= 0, self.read(last) == self.turns()
+
+    def latest(self, updates: Variable) -> Variable:
+        """For each place its last update, or any value if it has none."""
+        if not is_nonnegative(updates.shape[self.axis] - 1):  # There must be one to read.
+            updates = padded(updates, {self.axis: (0, 1)})
+        turns = maximum(self.last_turns(), 0).astype(INT64)
+        if self.index.ndim == updates.ndim:
+            return take_along(updates, turns, axis=self.axis)
+        return take(updates, reshaped(turns, (self.length,)), axis=self.axis)
 
     def peak_gradients(
         self, g: Variable, peaks: Variable, updates: Variable, other_ties: Variable | int = 0
@@ -186,8 +209,7 @@ def segment_reduce(
 ) -> Variable:
     """The sum, product, maximum or minimum of the entries of `x` that have each index."""
     axis = axis_of(axis, x.ndim)
-    expected = (x.shape[axis],) if index.ndim == 1 else x.shape
-    same_shape(expected, index.shape, "the updates do not match the indices")
+    _check_indices(x, index, axis)
     places = reshaped(from_front(index, length), _Segments(index, axis, length, x.ndim).shape)
     return put(x, places, axis=axis, span=1, length=length, reduction=reduction)
 
@@ -217,13 +239,11 @@ def scatter(
         return scatter(*numbers, axis=axis, reduction=reduction).astype(BOOL)
     length = x.shape[axis]
     same_shape(spliced(updates.shape, axis, length), x.shape, "the updates do not fit")
+    _check_indices(updates, index, axis)
     segments = _Segments(index, axis, length, x.ndim)
     if reduction in COMBINERS:
         return COMBINERS[reduction](x, segments.reduce(updates, reduction))
     if reduction == "mean":
         total, terms = x + segments.reduce(updates), (segments.counts() + 1).astype(x.dtype)
         return total / terms if x.dtype.kind == "f" else total // terms
-    # The maximum of one value is that value, to the sign of a zero.
-    is_replaced, wins = segments.winners(reduction)
-    new = segments.reduce(where(wins, updates, identity_of(maximum, x.dtype)), "max")
-    return where(is_replaced, new, x)
+    return where(segments.winners(reduction)[0], segments.latest(updates), x)

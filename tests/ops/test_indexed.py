@@ -221,3 +221,32 @@ def test_topk_and_cumsum_are_pytorchs(program, exe, largest):
     expected = [*torch.tensor(rows).topk(300, largest=largest), torch.tensor(rows).cumsum(1)]
     for ours, theirs in zip(exe.run(program, {"x": rows}, fetches), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@on_every_device
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_orders_the_ends_of_the_integers(program, exe, largest):
+    row = [0, -(2**31), 2**31 - 1, -1, 2**31 - 1, 1, -(2**31), 0]
+    _, indices = layers.topk(gd.data("x", [8], "int32"), 7, largest=largest)
+    expected = sorted(range(8), key=row.__getitem__, reverse=largest)[:7]
+    assert exe.run(program, {"x": row}, [indices])[0].tolist() == expected
+
+
+@on_every_device
+@pytest.mark.parametrize("index_shape", [["n"], ["n", 2]])
+def test_a_replacing_scatter_may_have_no_updates(program, exe, index_shape):
+    inputs = gd.data("x", [2, 2]), gd.data("i", index_shape, "int64"), gd.data("u", ["n", 2])
+    y = ops.scatter(*inputs, reduction="last")
+    for count, expected in [(0, [[1, 2], [3, 4]]), (3, [[1, 2], [14, 15]])]:
+        index, updates = np.ones((count, *index_shape[1:]), "i8"), np.arange(10, 10 + 2 * count)
+        feed = {"x": [[1, 2], [3, 4]], "i": index, "u": updates.reshape(count, 2).astype("f4")}
+        assert exe.run(program, feed, [y])[0].tolist() == expected
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_the_gradient_of_a_resize_holds_one_table_of_sums_for_all_taps(program, mode):
+    x = gd.data("x", [2, 8, 40, 40])
+    y = ops.resize(x, sizes=(12, 12), mode=mode)
+    slopes = gd.gradients(y, x, gd.data("g", y.shape))
+    arena = make_plan(lower(program, slopes), Abilities()).arena(Sizes({}))
+    assert arena.nbytes < 3 * (2 * 8 * 40 * 40 * 4)
