@@ -20,6 +20,8 @@ from graphdrop.ops import maximum, minimum
 
 # Several vectors at once take longer to compile, which only a large kernel repays.
 _MOST_LANES, _WORTH_WIDENING = 32, 1 << 14
+# Even the lanes that are masked off make a load or a store straddle cache lines.
+_FEWEST_LANES = 8
 
 
 class FusedKernel:
@@ -56,6 +58,8 @@ class FusedKernel:
         if self._tiled:
             return Variant(self._lanes, tile=tile_of(self._kernel, self._tiled, shape))
         keeps_rows = self._kernel.serial == {self._axis} and shape[self._axis] <= LONGEST_KEPT_ROW
+        if self._kernel.shape[self._axis] in range(_FEWEST_LANES + 1):
+            return Variant(min(self._lanes, _FEWEST_LANES), keeps_rows)
         return Variant(widest_lanes(self._kernel, self._target, self._axis, shape), keeps_rows)
 
 
