@@ -21,9 +21,11 @@ from graphdrop.ops.padding import padded
 from graphdrop.ops.primitives import slices
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.indexed import COMBINERS, put, take, take_along
+from graphdrop.ops.primitives.reductions import identity_of
 from graphdrop.ops.primitives.scalar import maximum, where
 from graphdrop.ops.primitives.sources import fill_constant, iota
 from graphdrop.ops.primitives.views import MOVES_ELEMENTS, broadcast_to, reshaped
+from graphdrop.ops.shards import has_shard
 
 REPLACEMENTS = ("none", "last")
 REDUCTIONS = (*REPLACEMENTS, *COMBINERS, "mean")
@@ -246,4 +248,9 @@ def scatter(
     if reduction == "mean":
         total, terms = x + segments.reduce(updates), (segments.counts() + 1).astype(x.dtype)
         return total / terms if x.dtype.kind == "f" else total // terms
-    return where(segments.winners(reduction)[0], segments.latest(updates), x)
+    is_replaced, wins = segments.winners(reduction)
+    if not has_shard(updates.shape[axis]):
+        return where(is_replaced, segments.latest(updates), x)
+    # Ranks can share a maximum, and that of one value is that value, to the sign of a zero.
+    new = segments.reduce(where(wins, updates, identity_of(maximum, x.dtype)), "max")
+    return where(is_replaced, new, x)
