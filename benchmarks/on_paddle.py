@@ -45,13 +45,19 @@ def training(work):
         return paddle.create_parameter(array.shape, work.dtype, default_initializer=initial)
 
     paddle.enable_static()
-    feeds = [{"x": x, "y": y.reshape(-1)} for x, y in work.batches()]
-    x = feeds[0]["x"]
-    x = paddle.static.data("x", [None] * x.ndim if x.dtype.kind == "i" else x.shape, x.dtype.name)
-    weights = {name: list(map(parameter, layer)) for name, layer in work.weights().items()}
-    logits = work.model.logits(sys.modules[__name__], weights, x, work.rate)
-    loss = functional.cross_entropy(logits.flatten(0, -2), paddle.static.data("y", [None], "int64"))
-    paddle.optimizer.Adam(LEARNING_RATE).minimize(loss)
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    with paddle.static.program_guard(main, startup):
+        feeds = [{"x": x, "y": y.reshape(-1)} for x, y in work.batches()]
+        x = feeds[0]["x"]
+        x = paddle.static.data(
+            "x", [None] * x.ndim if x.dtype.kind == "i" else x.shape, x.dtype.name
+        )
+        weights = {name: list(map(parameter, layer)) for name, layer in work.weights().items()}
+        logits = work.model.logits(sys.modules[__name__], weights, x, work.rate)
+        loss = functional.cross_entropy(
+            logits.flatten(0, -2), paddle.static.data("y", [None], "int64")
+        )
+        paddle.optimizer.Adam(LEARNING_RATE).minimize(loss)
     executor = paddle.static.Executor(paddle.CPUPlace())
-    executor.run(paddle.static.default_startup_program())
-    return lambda i: executor.run(feed=feeds[i % work.inputs], fetch_list=[loss])
+    executor.run(startup)
+    return lambda i: executor.run(main, feed=feeds[i % work.inputs], fetch_list=[loss])

@@ -1,4 +1,4 @@
-"""Static computation graphs with dropout: build, train, simplify for inference, and run."""
+"""Static computation graphs with dropout: build or open, train, sample, strip, and run."""
 
 import importlib as _importlib
 import sys as _sys
