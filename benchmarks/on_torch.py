@@ -11,7 +11,14 @@ from torch.nn import functional
 from benchmarks.models import Lstm
 from benchmarks.workloads import FINETUNING_RATE, FIT_BATCH, LEARNING_RATE, SAMPLES
 
-COMPILED = {"prepare": torch.compile}
+
+def _compiled_afresh(function):
+    """After an earlier row, Dynamo would take this one's sizes to vary."""
+    torch.compiler.reset()
+    return torch.compile(function)
+
+
+COMPILED = {"prepare": _compiled_afresh}
 CHANNELS_LAST = {"order": torch.channels_last}
 _FOLDER = tempfile.TemporaryDirectory()
 
