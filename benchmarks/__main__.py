@@ -27,6 +27,8 @@ def peers_of(name):
         return ["PyTorch"]
     if isinstance(work.model, Lstm):  # Its fused layer is faster than any peer's loop.
         return ["PyTorch"]
+    if name == "cnn":  # With AVX-512, torch.compile's losses part from PyTorch's own at step 2.
+        return ["PyTorch", "JAX", "Paddle"]
     if name in WIDE:  # JAX would compile again for each length.
         return ["PyTorch"] if work.inputs > 4 else ["PyTorch", "JAX"]
     return ["PyTorch", "torch.compile", "JAX", *["Paddle"] * (work.kind == "training")]
@@ -63,12 +65,7 @@ def start_up(rounds):
 def memory(rounds):
     libraries = ["graphdrop", "PyTorch"]
     whole = alternated(libraries, rounds, lambda each: measured("peak", each, "transformer"))
-    least = {each: measured("peak-of-one", each, "transformer") for each in libraries}
-    growth = {each: [peak - least[each] for peak in whole[each]] for each in libraries}
-    return [
-        Row("peak memory, transformer step: whole process", 2, whole, unit=megabytes),
-        Row("peak memory, transformer step: above batch 1", 2, growth, unit=megabytes),
-    ]
+    return [Row("peak memory, transformer step: whole process", 2, whole, unit=megabytes)]
 
 
 def command_line(rounds):

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 
 import numpy as np
 
@@ -100,7 +99,6 @@ def first_and_peak(step, steps):
 ACTIONS = {
     "first-step": lambda start, work: first_and_peak(start(work), 1)[0],
     "peak": lambda start, work: first_and_peak(start(work), 10)[1],
-    "peak-of-one": lambda start, work: first_and_peak(start(replace(work, shape=(1,))), 10)[1],
     "first-and-peak": lambda start, work: first_and_peak(start(work), 3),
 }
 
