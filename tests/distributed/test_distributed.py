@@ -134,12 +134,13 @@ def succeeded(job):
     return job.stdout
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_ranks_pass_every_check(ranks, tmp_path):
     output = succeeded(mpiexec(ranks, "-m", "ranks.checks", folder=tmp_path))
     assert output.endswith("ranks_share_the_cores\nall passed\n")
 
 
+@pytest.mark.slow
 def test_every_op_that_keeps_rows_apart_is_split_rightly():
     counts, _, refused = succeeded(mpiexec(2, "-m", "ranks.every_op")).partition(":")
     assert int(re.search(r"split (\d+)", counts)[1]) > 150

@@ -379,6 +379,7 @@ def backend_models():
 
 @pytest.mark.filterwarnings("ignore:the inference model is still random")
 @pytest.mark.parametrize("every", [25, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_every_model_of_the_backend_suite(every, tmp_path):
     failures = {}
     for name, model in list(backend_models())[::every]:

@@ -136,8 +136,9 @@ def test_long_axes_give_right_values_in_few_counted_turns(emulated, number):
             raise
 
 
+@pytest.mark.slow
 @each_batch
-@pytest.mark.parametrize("architecture", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
+@each_architecture
 def test_every_kernel_compiles(number, architecture):
     compiled_by_nvrtc(cases_and_kernels(number)[1], architecture, "--Ofast-compile=max")
 
