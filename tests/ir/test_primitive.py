@@ -12,8 +12,9 @@ import graphdrop as gd
 from graphdrop.ir.primitive import Kind, Rules, primitive
 from graphdrop.ir.registry import REGISTRY
 
+# A table exists once its module is imported. The PyTorch reader has none, and needs PyTorch.
 for module in pkgutil.walk_packages(gd.__path__, "graphdrop."):
-    if not module.name.endswith("__main__"):
+    if not module.name.startswith(("graphdrop.__main__", "graphdrop.torch.")):
         importlib.import_module(module.name)
 
 
