@@ -16,7 +16,15 @@ from graphdrop.runtime.executor import Executor
 from graphdrop.training import predict
 from graphdrop.uncertainty import Classification, Prediction, Regression
 from graphdrop.uncertainty.calibration import rows_needed
-from graphdrop.uncertainty.ensemble import MEMBERS, Ensemble, HeldOut, Settings, Task, surplus_share
+from graphdrop.uncertainty.ensemble import (
+    MEMBERS,
+    Ensemble,
+    HeldOut,
+    Settings,
+    Task,
+    original_rows,
+    surplus_share,
+)
 
 import_extra("sklearn", extra="sklearn")
 
@@ -60,12 +68,12 @@ class _DropoutEstimator(BaseEstimator):
         return self._finite(X), y
 
     def _train(self, X: Array, targets: Array, task: Task) -> tuple[Ensemble, HeldOut]:
-        settings = Settings.for_rows(
-            len(X), {name: getattr(self, name) for name in Settings.__annotations__}
-        )
+        originals = original_rows(np.column_stack([X, targets]))
+        given = {name: getattr(self, name) for name in Settings.__annotations__}
+        settings = Settings.for_rows(len(np.unique(originals)), given)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         ensemble = Ensemble(X, task.width, settings, seed)
-        held_out = ensemble.train(X, targets, task)
+        held_out = ensemble.train(X, targets, originals, task)
         self._members = ensemble.program("float64", lambda outputs: None)
         return ensemble, held_out
 

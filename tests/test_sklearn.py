@@ -116,6 +116,23 @@ def test_a_large_table_and_a_category_that_it_lacked():
     assert 0 < model.predict([[0, 0, 0]]).item() < 4
 
 
+def test_copies_of_rows_do_not_narrow_the_intervals():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2150, 8))
+    y = x[:, 0] + rng.normal(size=2150)
+    copies = rng.permutation(np.repeat(np.arange(150), 4))
+    model = DropoutRegressor(**SMALL).fit(x[copies], y[copies])
+    low, high = model.predict_interval(x[150:])
+    assert ((low <= y[150:]) & (y[150:] <= high)).mean() == pytest.approx(0.9, abs=0.05)
+
+
+def test_rows_that_agree_by_chance_are_not_held_out_together():
+    rng = np.random.default_rng(0)
+    kinds, chances = rng.integers(3, size=900), np.array([0.1, 0.5, 0.9])
+    model = DropoutClassifier(**SMALL).fit(np.eye(3)[kinds], rng.random(900) < chances[kinds])
+    np.testing.assert_allclose(model.predict_proba(np.eye(3))[:, 1], chances, atol=0.06)
+
+
 @pytest.mark.slow
 def test_scikit_learn_is_loaded_on_first_use():
     code = "import sys, graphdrop as gd; print('sklearn' in sys.modules, gd.sklearn.__all__[0])"

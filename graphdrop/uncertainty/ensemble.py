@@ -105,13 +105,15 @@ class Ensemble:
             finish(self._outputs(data("x", ["rows", len(self._centre)], dtype)))
         return program
 
-    def train(self, x: Array, targets: Array, task: Task) -> HeldOut:
-        """Train with warm restarts, each four times as long as the last, and keep the best."""
+    def train(self, x: Array, targets: Array, originals: Array, task: Task) -> HeldOut:
+        """Train with warm restarts, each four times as long as the last, and keep the best.
+
+        A member that holds out a row also holds out its copies, which have it in `originals`.
+        """
         rng, settings, executor = np.random.default_rng([self._seed, 1]), self._settings, Executor()
-        rows, absent = _holding_out(len(x), rng)
-        own = [
-            np.setdiff1d(np.arange(len(x)), rows[(absent == k).any(axis=0)]) for k in range(MEMBERS)
-        ]
+        rows, absent = _holding_out(np.unique(originals), rng)
+        unseen = (rows[(absent == member).any(axis=0)] for member in range(MEMBERS))
+        own = [np.flatnonzero(~np.isin(originals, each)) for each in unseen]
         order, targets = _batches(own, settings.batch_size, rng), targets.astype(FLOAT32)
 
         def batches(restart: int) -> Iterator[tuple[Array, ...]]:
@@ -161,6 +163,20 @@ class Ensemble:
         return h @ w[f"layer{depth}.w"] + w[f"layer{depth}.b"]
 
 
+def original_rows(table: Array) -> Array:
+    """For each row, the first of which it is a copy, as after oversampling, or else itself.
+
+    In a table of a few categories rows agree by chance, and new rows will be among them too. So a
+    row has copies only if independent columns would be expected to give it less than once.
+    """
+    expected = np.full(len(table), float(len(table)))
+    for column in table.T:
+        _, values, counts = np.unique(column, return_inverse=True, return_counts=True)
+        expected *= counts[values] / len(table)
+    _, firsts, kinds = np.unique(table, axis=0, return_index=True, return_inverse=True)
+    return np.where(expected < 1, firsts[kinds.ravel()], np.arange(len(table)))
+
+
 def surplus_share(members: int) -> float:
     """The share of the members' variance by which the mean of these few errs more than all's."""
     return 1 / members - 1 / MEMBERS
@@ -200,13 +216,13 @@ def _is_matrix(name: str) -> bool:
     return name.endswith(".w")
 
 
-def _holding_out(rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Some rows, and in a column for each the members that do not train on it."""
+def _holding_out(rows: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Some of `rows`, and in a column for each the members that do not train on it."""
     order = rng.permutation(rows)
-    if rows >= _LARGE_TABLE:
-        held = order[: min(rows // 8, _MOST_HELD_OUT)]
+    if len(rows) >= _LARGE_TABLE:
+        held = order[: min(len(rows) // 8, _MOST_HELD_OUT)]
         return held, np.repeat(np.arange(MEMBERS)[:, None], len(held), axis=1)
-    turn, first = np.divmod(np.arange(rows), MEMBERS)  # Every pair comes up equally often.
+    turn, first = np.divmod(np.arange(len(rows)), MEMBERS)  # Each pair comes up equally often.
     return order, np.stack([first, (first + 1 + (turn + 1) % (MEMBERS - 1)) % MEMBERS])
 
 
