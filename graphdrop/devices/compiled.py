@@ -172,20 +172,28 @@ class CompiledPlan(ABC):
         """The seconds that each step takes, a row per run. The steps do update the state."""
         seconds = np.zeros((runs, len(self.plan.steps)))
 
-        def one_by_one(binding: _Binding) -> bool:
-            launches = [self._prepare([s], sizes, binding.addresses) for s in self.plan.steps]
-            for row in [seconds[0], *seconds]:  # The first turn only warms up.
-                for i, launch in enumerate(launches):
-                    start = time.perf_counter()
-                    passed = launch()
-                    self._wait()
-                    row[i] = time.perf_counter() - start
-                    if not passed:
-                        return False
+        def timed(binding: _Binding) -> bool:
+            timer = self._timer(sizes, binding.addresses)
+            return all(map(timer, [seconds[0], *seconds]))  # The first turn only warms up.
+
+        self(feeds, sizes, run, timed)
+        return seconds
+
+    def _timer(self, sizes: Sizes, addresses: Addresses) -> Launch:
+        """A launch of all the steps, which fills the array that it is given with their times."""
+        launches = [self._prepare([step], sizes, addresses) for step in self.plan.steps]
+
+        def one_by_one(seconds: Array) -> bool:
+            for i, launch in enumerate(launches):
+                start = time.perf_counter()
+                passed = launch()
+                self._wait()
+                seconds[i] = time.perf_counter() - start
+                if not passed:
+                    return False
             return True
 
-        self(feeds, sizes, run, one_by_one)
-        return seconds
+        return one_by_one
 
     def _launch_parts(self, state: State, binding: _Binding, sizes: Sizes) -> bool:
         """A signal's handler may change the state between two. A step then starts again, whole."""

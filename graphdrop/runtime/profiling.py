@@ -73,7 +73,7 @@ def profile(
 ) -> Profile:
     """Time each step of a run, `runs` times. The program's state is left as it was.
 
-    Each figure includes a microsecond or so for starting the step, which a whole run does not pay.
+    On a GPU, each figure includes a wait for the step, which a whole run does not pay.
     """
     if isinstance(program, Program) and not program.is_test:  # Its steps write, so time a copy.
         program = program.extract(program.ops, program.declarations, program.outputs, snapshot=True)

@@ -34,6 +34,7 @@ from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
 from graphdrop.devices.cpu.attention import backward_call, forward_call
 from graphdrop.devices.cpu.calling import WORK_PER_TASK, Argument, Call
+from graphdrop.devices.cpu.clock import Readings
 from graphdrop.devices.cpu.epilogues import Epilogue
 from graphdrop.devices.cpu.fused import FusedKernel
 from graphdrop.devices.cpu.masks import mask_call
@@ -50,6 +51,7 @@ from graphdrop.devices.placement import default_threads
 from graphdrop.devices.weights import Unpacker
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
+from graphdrop.ir.types import Array
 from graphdrop.transforms.lowering import Lowered
 
 # Enough tasks to even out the threads' loads, and few enough to make claiming them free.
@@ -156,13 +158,28 @@ class CpuPlan(CompiledPlan):
     def _unpacker(self, step: Pack) -> Unpacker | None:
         return unpacker(step, self._device.target)
 
-    def _prepare(self, steps: Sequence[Step], sizes: Sizes, addresses: Addresses) -> Launch:
+    def _prepare(self, steps: Sequence[Step | Call], sizes: Sizes, addresses: Addresses) -> Launch:
         rows, arguments, threads = list[list[int]](), list[int](), self._device.threads
         shared_work = sum(self._add(step, sizes, rows, arguments) for step in steps)
         helped = threads > 1 and shared_work >= 2 * _WORK_WORTH_THREADS
         return _Table(rows, arguments, addresses, threads if helped else 1).run
 
-    def _add(self, step: Step, sizes: Sizes, rows: list[list[int]], arguments: list[int]) -> int:
+    def _timer(self, sizes: Sizes, addresses: Addresses) -> Launch:
+        readings = Readings(len(self.plan.steps) + 1)
+        pairs = zip(self.plan.steps, readings.calls[1:], strict=True)
+        steps = [readings.calls[0], *(each for pair in pairs for each in pair)]
+        launch = self._prepare(steps, sizes, addresses)
+
+        def timed(seconds: Array) -> bool:
+            passed: bool = launch()
+            seconds[:] = readings.intervals()
+            return passed
+
+        return timed
+
+    def _add(
+        self, step: Step | Call, sizes: Sizes, rows: list[list[int]], arguments: list[int]
+    ) -> int:
         """Add the step's rows to a table, and give the work in it that is worth sharing."""
         start = len(arguments)
         if isinstance(step, Guard):
@@ -177,8 +194,9 @@ class CpuPlan(CompiledPlan):
             rows += [[runtime.FIRST_TURN, start, len(inner), 1], *inner]
             rows.append([runtime.NEXT_TURN, start, len(inner), 1])
             return work * sizes[step.length]
-        call = call or self._ahead.pop((step, sizes), None)
-        source, values, items, work = call or self.call(step, sizes)
+        if not isinstance(step, Call):
+            step = call or self._ahead.pop((step, sizes), None) or self.call(step, sizes)
+        source, values, items, work = step
         tasks = self._device.threads * _TASKS_PER_THREAD
         per_task = max(-(-WORK_PER_TASK // work), items // tasks)
         per_task = per_task if items >= 2 * per_task else max(items, 1)
