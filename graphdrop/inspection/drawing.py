@@ -11,20 +11,20 @@ import html
 import importlib.util
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from graphdrop.base.errors import import_extra
 from graphdrop.base.files import PathLike, write_atomically
+from graphdrop.inspection.boxes import Box, crossings
 from graphdrop.inspection.panels import (
     CHANGED,
     SMALL,
     Look,
     Panel,
     condensed,
-    crossings,
     is_written_inline,
     longest,
     name_of,
@@ -43,8 +43,10 @@ MAX_OPS = 5000
 MAX_OPS_IN_A_NOTEBOOK = 1000
 DEPTH = 3
 _LONGEST_LINE, _LONGEST_BRIEF_LINE = 44, 24
-# The brief boxes of a column, and the columns of a row, that a screen has room for.
-_COLUMN, _ROW = 20, 6
+_MOST_NAMED = 4  # Of the ops that share another's box.
+_SCREEN = 1920, 1080
+# Brief boxes: the lengths to try for a column, the columns of a row, and the most that might fit.
+_COLUMNS, _ROW, _SCREENFUL = (16, 20, 10), 8, 100
 _MOST_INCHES = 150  # Keeps a bitmap within what viewers open.
 _PORT = Look("#ddf4ff", "#0969da")
 _INK, _FAINT = "#1f2328", "#57606a"
@@ -106,12 +108,25 @@ def for_notebook(panels: Sequence[Panel]) -> str:
 def render(panels: Sequence[Panel], format: str) -> bytes:
     if (size := longest(panels)) > MAX_OPS:
         raise ValueError(f"cannot draw {size:,} ops, only {MAX_OPS:,}; draw around one value")
-    is_brief = any(panel.is_condensed for panel in panels)
-    if is_brief:
-        columns = [_by_block(panel) for panel in panels]
+    if any(panel.is_condensed for panel in panels):
+        lengths = _COLUMNS if size <= _SCREENFUL else _COLUMNS[:1]
+        tries = ([_by_block(panel, length) for panel in panels] for length in lengths)
+        graph = min((_laid_out(panels, columns, is_brief=True) for columns in tries), key=_screens)
     else:  # A box is about a fifth as tall as a column is wide, so this makes the picture squarish.
         count = 1 if size <= SMALL else max(2, round(math.sqrt(size / 6)))
         columns = [_in_columns(panel.boxes, count) for panel in panels]
+        graph = _laid_out(panels, columns, is_brief=False)
+    picture: bytes = graph.draw(format=format)
+    return picture
+
+
+def _screens(graph: Any) -> float:
+    """How many screens it takes, across or down."""
+    *_, width, height = map(float, graph.graph_attr["bb"].split(","))
+    return max(width / _SCREEN[0], height / _SCREEN[1])
+
+
+def _laid_out(panels: Sequence[Panel], columns: list[list[Sequence[Box]]], is_brief: bool) -> Any:
     most, total = max(map(len, columns)), sum(map(len, columns))
     # Each panel starts a row, unless all fit into one.
     width = total if most == 1 or (is_brief and total <= _ROW) else most
@@ -138,36 +153,36 @@ def render(panels: Sequence[Panel], format: str) -> bytes:
         _Sheet(graph, panel, runs, first, is_brief).draw(blanks)
         first += len(runs) + blanks
     graph.layout("dot")
-    picture: bytes = graph.draw(format=format)
-    return picture
+    return graph
 
 
 class _Sheet:
     """Draws one panel, as clusters that are numbered from `first`."""
 
     def __init__(
-        self, graph: Any, panel: Panel, columns: list[Sequence[Op]], first: int, is_brief: bool
+        self, graph: Any, panel: Panel, columns: list[Sequence[Box]], first: int, is_brief: bool
     ) -> None:
         self.graph, self.panel, self.columns, self.first = graph, panel, columns, first
         self.is_brief = is_brief
-        self.home = {op: number for number, ops in enumerate(self.columns) for op in ops}
+        self.home = {op: at for at, boxes in enumerate(columns) for box in boxes for op in box.ops}
         # The node that a value's edges start from, in each column that has it.
         self.nodes: dict[tuple[int, str], str] = {}
         self.count = itertools.count()
         # What reads each box's results, and the outputs among them, also in the folded copies.
         self.readers: dict[Variable, set[Op]] = defaultdict(set)
         self.outputs: dict[Variable, list[Variable]] = defaultdict(list)
-        for op in panel.boxes:
-            for x in op.inputs:
-                self.readers[self._drawn(x)].add(op)
+        for box in panel.boxes:
+            for x in box.inputs:
+                self.readers[self._drawn(x)].add(box.last)
         for y in dict.fromkeys(panel.program.outputs):
             self.outputs[self._drawn(y)].append(y)
 
     def draw(self, blanks: int) -> None:
         """The columns, and then as many empty ones as fill their row."""
         program = self.panel.program
-        for number, ops in enumerate([*self.columns, *[()] * blanks]):
-            heading, is_repeated = self._heading(number), bool(ops) and ops[0] in self.panel.repeats
+        for number, boxes in enumerate([*self.columns, *[()] * blanks]):
+            heading = self._heading(number)
+            is_repeated = bool(boxes) and boxes[0] in self.panel.repeats
             self.number = number
             self.cluster = self.graph.add_subgraph(
                 name=f"cluster{self.first + number}",
@@ -184,8 +199,8 @@ class _Sheet:
                 elif not program.readers(value) and (value.kind == "input" or self.panel.centre):
                     self._source(value)
             self.last: str | None = None
-            for op in ops:
-                self.last = self._op(op)
+            for box in boxes:
+                self.last = self._box(box)
             if not len(self.cluster):  # Graphviz would leave it out, and shift the next row.
                 self._node([], shape="plain")
 
@@ -193,7 +208,7 @@ class _Sheet:
         if number >= (count := len(self.columns)):
             return ""
         heading = _escaped(f"{self.panel.title} {f'{number + 1}/{count}' * (count > 1)}".strip())
-        repeats = [self.panel.repeats.get(ops[0]) if ops else None for ops in self.columns]
+        repeats = [self.panel.repeats.get(boxes[0]) if boxes else None for boxes in self.columns]
         if (repeat := repeats[number]) is None:
             return heading
         shared = [at + 1 for at, other in enumerate(repeats) if other == repeat]
@@ -207,20 +222,21 @@ class _Sheet:
             return value
         return self.panel.folded[op].outputs[[y.name for y in op.outputs].index(value.name)]
 
-    def _op(self, op: Op) -> str:
-        panel, look = self.panel, self.panel.look(op)
-        lines = [_line(look.sign + op.type, bold=True)]
-        lines += [self._line(text, _FAINT) for text in self._details(op)]
-        lines += [_line(self._described(y)) for y in op.outputs]
+    def _box(self, box: Box) -> str:
+        panel, op = self.panel, box.last
         # Pictures get shared, so they name the file but not its folder.
         tooltip = f"{op!r}, built at {Path(op.location).name}"
-        node = self._node(lines, look, tooltip, shape="box", **self._emphasis(op.outputs))
-        for x in op.inputs:
+        if len(box.ops) > 1:
+            counts = Counter(each.type for each in box.ops).most_common()
+            tooltip = f"{', '.join(f'{n} {type}' for type, n in counts)}, ending in {tooltip}"
+        emphasis = self._emphasis(op.outputs)
+        node = self._node(self._text(box), panel.look(op), tooltip, shape="box", **emphasis)
+        for x in box.inputs:
             if not (x.is_stored or self._is_number(x)) or (x.is_stored and x.name == panel.centre):
                 self.cluster.add_edge(self._source(x), node)
         if not op.outputs:
             self._stack(node)
-        for y in op.outputs:
+        for y in (y for each in box.ops for y in each.outputs):
             self.nodes[self.number, y.name] = node
             if y in self.outputs:
                 self._output(y, node)
@@ -234,6 +250,18 @@ class _Sheet:
                 label = f"{name_of(y)} to {', '.join(others)}" if columns else _MORE
                 self.cluster.add_edge(node, self._note(label))
         return node
+
+    def _text(self, box: Box) -> list[str]:
+        *others, op = box.ops
+        title = _line(self.panel.look(op).sign + (box.summary or op.type), bold=True)
+        if box.summary and others:
+            return [title, _line(f"{len(box.ops)} ops", _FAINT)]
+        before = f"after {', '.join(dict.fromkeys(each.type for each in others))}"
+        if len(others) > _MOST_NAMED or len(before) > _LONGEST_BRIEF_LINE:
+            before = f"after {len(others)} ops"
+        details = [before] * bool(others) + self._details(op)
+        results = [_line(self._described(y)) for y in op.outputs]
+        return [title, *(self._line(text, _FAINT) for text in details), *results]
 
     def _details(self, op: Op) -> list[str]:
         """A brief box has only what may have changed, what is updated, or a rate or scale."""
@@ -319,22 +347,21 @@ class _Sheet:
         return name
 
 
-def _by_block(panel: Panel) -> list[Sequence[Op]]:
+def _by_block(panel: Panel, length: int) -> list[Sequence[Box]]:
     """Columns, of which each repeated block has its own."""
-    runs = [[*ops] for _, ops in itertools.groupby(panel.boxes, panel.repeats.get)]
-    return [part for ops in runs for part in _in_columns(ops, math.ceil(len(ops) / _COLUMN))] or [
-        ()
-    ]
+    runs = [[*run] for _, run in itertools.groupby(panel.boxes, panel.repeats.get)]
+    columns = [part for run in runs for part in _in_columns(run, math.ceil(len(run) / length))]
+    return columns or [()]
 
 
-def _in_columns(ops: Sequence[Op], count: int) -> list[Sequence[Op]]:
+def _in_columns(boxes: Sequence[Box], count: int) -> list[Sequence[Box]]:
     """Runs of about equal length, cut where the fewest values cross."""
-    crossing, slack = crossings(ops), len(ops) // count // 8
+    crossing, slack = crossings(boxes), len(boxes) // count // 8
     cuts = [0]
-    for even in (len(ops) * number // count for number in range(1, count)):
+    for even in (len(boxes) * number // count for number in range(1, count)):
         nearby = range(even - slack, even + slack + 1)
         cuts.append(min((crossing[at], abs(at - even), at) for at in nearby)[-1])
-    return [ops[start:end] for start, end in itertools.pairwise([*cuts, len(ops)])]
+    return [boxes[start:end] for start, end in itertools.pairwise([*cuts, len(boxes)])]
 
 
 def _line(text: str, colour: str = _INK, bold: bool = False) -> str:

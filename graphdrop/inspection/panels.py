@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import unknown_name
+from graphdrop.inspection.boxes import Box, crossings, grouped, positions
 from graphdrop.inspection.repeats import Repeat, find_repeats
 from graphdrop.ir.body import turn_of
 from graphdrop.ir.op import Op
@@ -46,14 +47,14 @@ class Panel:
     program: Program
     # For the ops that are not to look as their role says.
     looks: Mapping[Op, Look]
-    # The ops that get a box. Where there are too many, those that matter.
-    boxes: Sequence[Op]
+    boxes: Sequence[Box]
+    # The ops to keep where there are too many. None for all.
     essential: Set[Op] | None = None
     # The name of the value that the picture is about.
     centre: str | None = None
     is_condensed: bool = False
-    # For an op of a block's first copy, the repeat; for one of a later copy, its twin there.
-    repeats: Mapping[Op, Repeat] = field(default_factory=dict)
+    # For a box of a block's first copy, the repeat; for an op of a later copy, its twin there.
+    repeats: Mapping[Box, Repeat] = field(default_factory=dict)
     folded: Mapping[Op, Op] = field(default_factory=dict)
 
     @classmethod
@@ -64,7 +65,7 @@ class Panel:
         looks: Mapping[Op, Look],
         essential: Set[Op] | None = None,
     ) -> Panel:
-        boxes = [op for op in program.ops if not is_written_inline(op, program)]
+        boxes = [Box([op], op.inputs) for op in program.ops if not is_written_inline(op, program)]
         return cls(title, program, looks, boxes, essential)
 
     def look(self, op: Op) -> Look:
@@ -93,9 +94,12 @@ def of_program(program: Program, title: str = "") -> list[Panel]:
 
 def of_changes(diff: Changes, title: str = "") -> list[Panel]:
     """Both programs. What is essential is each change and the ops next to it, on both sides."""
-    looks = dict.fromkeys(diff.added, _ADDED) | dict.fromkeys(diff.changed, CHANGED)
-    old = _near(diff.before, diff.removed, 1)
-    new = _near(diff.after, diff.added, 1).union(diff.changed)
+    # A plain number has no box, so its reader shows the change.
+    numbers = (op for op in diff.changed if op in diff.twins and is_written_inline(op, diff.after))
+    changed = [*diff.changed, *_after(diff.after, [op.outputs[0] for op in numbers], 1)]
+    looks = dict.fromkeys(changed, CHANGED) | dict.fromkeys(diff.added, _ADDED)
+    old = _near(diff.before, diff.removed)
+    new = _near(diff.after, [*looks])
     new.update(op for op, twin in diff.twins.items() if twin in old)
     old.update(twin for op, twin in diff.twins.items() if op in new)
     is_marked = bool(old or new)
@@ -124,16 +128,16 @@ def around(panels: Sequence[Panel], value: Variable | str, depth: int) -> list[P
     for panel in panels:
         if (x := panel.program.variables.get(name)) is not None:
             near = _before([x], depth) | _after(panel.program, [x], depth)
-            boxes = [op for op in panel.boxes if op in near]
+            boxes = [box for box in panel.boxes if box.last in near]
             found.append(replace(panel, boxes=boxes, centre=name))
     if not found:
         raise unknown_name("value", name, {n: None for p in panels for n in p.program.variables})
     return found
 
 
-def _near(program: Program, ops: Sequence[Op], depth: int) -> set[Op]:
+def _near(program: Program, ops: Sequence[Op]) -> set[Op]:
     inputs, outputs = [x for op in ops for x in op.inputs], [y for op in ops for y in op.outputs]
-    return {*ops, *_before(inputs, depth), *_after(program, outputs, depth)}
+    return {*ops, *_before(inputs, 1), *_after(program, outputs, 1)}
 
 
 def _before(values: Iterable[Variable], depth: int) -> set[Op]:
@@ -157,21 +161,38 @@ def _after(program: Program, values: Iterable[Variable], depth: int) -> set[Op]:
 
 
 def condensed(panels: Sequence[Panel]) -> Sequence[Panel]:
-    """If they are large, only their essential ops, and once each block that always has some."""
-    return panels if longest(panels) <= SMALL else [_condensed(panel) for panel in panels]
+    """If they are large, only their essential ops, and once each block that always has some.
+
+    If that leaves too many boxes, ops share them.
+    """
+    if longest(panels) <= SMALL:
+        return panels
+    plain = [_condensed(panel, panel.boxes) for panel in panels]
+    if sum(len(panel.boxes) for panel in plain) <= SMALL:
+        return plain
+    return [_condensed(panel, _shared_boxes(panel)) for panel in panels]
+
+
+def _shared_boxes(panel: Panel) -> list[Box]:
+    def mark(op: Op) -> Hashable:
+        """A changed op needs a box of its own, to show its settings."""
+        return op if panel.look(op) is CHANGED else panel.look(op)
+
+    return grouped([box.last for box in panel.boxes], panel.program, mark)
 
 
 def longest(panels: Sequence[Panel]) -> int:
     return max(len(panel.boxes) for panel in panels)
 
 
-def _condensed(panel: Panel) -> Panel:
-    ops = panel.boxes
-    essential = set(ops) if panel.essential is None else panel.essential
-    position, crossing = {op: at for at, op in enumerate(ops)}, crossings(ops)
+def _condensed(panel: Panel, boxes: Sequence[Box]) -> Panel:
+    position, crossing = positions(boxes), crossings(boxes)
+    essential = {
+        b for b in boxes if panel.essential is None or not panel.essential.isdisjoint(b.ops)
+    }
 
     def key(op: Op) -> Hashable:
-        """All that its box shows, but for names."""
+        """All that a box shows of it, but for names."""
         operands = (
             settings_of(x.producer)
             if x.producer and is_written_inline(x.producer, panel.program)
@@ -182,8 +203,8 @@ def _condensed(panel: Panel) -> Panel:
 
     def wiring(start: int, length: int) -> list[int]:
         """Where in the block each operand comes from, or -1 for outside it."""
-        sources = (x.producer for op in ops[start : start + length] for x in op.inputs)
-        return [max(position.get(op, -1) - start, -1) if op else -1 for op in sources]
+        sources = (x.producer for op in _ops(boxes[start : start + length]) for x in op.inputs)
+        return [max(position.get(op, -1) - start, -1) for op in sources]
 
     def fitted(repeat: Repeat, slack: int) -> Repeat:
         first, length, _ = repeat
@@ -193,30 +214,20 @@ def _condensed(panel: Panel) -> Panel:
         alike = itertools.takewhile(lambda at: wiring(at, length) == model, blocks)
         return Repeat(start, length, len(list(alike)))
 
-    repeats, folded = dict[Op, Repeat](), dict[Op, Op]()
-    for repeat in find_repeats([*map(key, ops)], fitted):
+    repeats, folded = dict[Box, Repeat](), dict[Op, Op]()
+    for repeat in find_repeats([tuple(map(key, box.ops)) for box in boxes], fitted):
         starts = range(repeat.start, repeat.end, repeat.length)
-        block, *_ = copies = [ops[start : start + repeat.length] for start in starts]
-        if any(map(essential.isdisjoint, copies)):
-            continue
-        repeats.update(dict.fromkeys(block, repeat))
-        folded.update(zip(ops[repeat.start + repeat.length : repeat.end], itertools.cycle(block)))
-    boxes = [op for op in ops if op in repeats or (op in essential and op not in folded)]
-    return replace(
-        panel, boxes=boxes, is_condensed=len(boxes) < len(ops), repeats=repeats, folded=folded
-    )
+        block, *later = copies = [boxes[start : start + repeat.length] for start in starts]
+        if not any(map(essential.isdisjoint, copies)):
+            repeats.update(dict.fromkeys(block, repeat))
+            folded.update(zip(_ops(itertools.chain(*later)), itertools.cycle(_ops(block))))
+    kept = [box for box in boxes if box in repeats or (box in essential and box.last not in folded)]
+    is_condensed = len(kept) < len(panel.boxes)
+    return replace(panel, boxes=kept, is_condensed=is_condensed, repeats=repeats, folded=folded)
 
 
-def crossings(ops: Sequence[Op]) -> list[int]:
-    """For a cut before each op, and one at the end, how many ops' results would cross it."""
-    position = {op: at for at, op in enumerate(ops)}
-    last_read = {x.producer: at for at, op in enumerate(ops) for x in op.inputs}
-    steps = [0] * (len(ops) + 1)
-    for op, end in last_read.items():
-        if op in position:
-            steps[position[op] + 1] += 1
-            steps[end + 1] -= 1
-    return list(itertools.accumulate(steps))
+def _ops(boxes: Iterable[Box]) -> list[Op]:
+    return [op for box in boxes for op in box.ops]
 
 
 def is_written_inline(op: Op, program: Program) -> bool:

@@ -19,6 +19,7 @@ from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.sizes import TYPICAL_SIZE, Sizes, symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.runtime.executor import Executor
+from graphdrop.transforms.autodiff import forward_op
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,7 @@ class _Planned:
         self._feeder = compiled.feeder
         self._ops: dict[Origin, list[str]] = defaultdict(list)
         for op in program.ops:
-            served = program.variables.get(op.origin.serves or "")
-            forward = served.producer if served is not None and op.role == "backward" else None
+            forward = forward_op(op, program)
             self._ops[op.origin].append(f"{forward.type}'" if forward else op.type)
             for inner in nested_ops(op.body.ops if op.body else ()):
                 self._ops[op.origin._replace(location=inner.location)].append(inner.type)

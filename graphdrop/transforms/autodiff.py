@@ -11,6 +11,7 @@ from graphdrop.ir.formula import Formula
 from graphdrop.ir.graph import Graph
 from graphdrop.ir.implicit import explicit
 from graphdrop.ir.op import Op, Origin, needed_ops
+from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.losses import matched
@@ -262,3 +263,9 @@ def _filled(like: Variable, value: float) -> Variable:
 
 def _listed(values: Values) -> list[Variable]:
     return [values] if isinstance(values, Variable) else list(values)
+
+
+def forward_op(op: Op, program: Program) -> Op | None:
+    """The op whose gradient `op` is part of, if the program still has it."""
+    served = program.variables.get(op.origin.serves or "")
+    return served.producer if served is not None and op.role == "backward" else None

@@ -51,6 +51,11 @@ def size_of(path):
     return tuple(map(float, ElementTree.parse(path).getroot().get("viewBox").split()[2:]))
 
 
+def fits_a_screen(path):
+    width, height = size_of(path)
+    return width < 1920 and height < 1080
+
+
 def counts(path):
     return [int(text.split()[0]) for text in texts(path) if text.endswith(" times")]
 
@@ -144,10 +149,45 @@ def test_twelve_layers_are_drawn_once_and_fit_a_screen(tmp_path):
     (program := transformer([0.2] * 12)).draw(path := tmp_path / "g.svg")
     assert (set(counts(path)), texts(path).count("gelu")) == ({12}, 1)
     assert {"embedding", "output logits", "dropout_prob=0.2"} <= set(texts(path))
-    assert size_of(path)[0] < 1920
-    assert size_of(path)[1] < 1080
+    assert fits_a_screen(path)
     program.draw(path, whole=True)
     assert (counts(path), texts(path).count("gelu")) == ([], 12)
+
+
+def test_each_gradient_of_a_large_training_graph_is_one_box(tmp_path):
+    with gd.program_guard(program := transformer([0.2] * 12)):
+        gd.optimizer.Adam().minimize(layers.mean(program.var("logits")))
+    program.draw(path := tmp_path / "g.svg")
+    shown = texts(path)
+    assert fits_a_screen(path)
+    assert set(counts(path)) == {12}
+    once = {"gelu": 1, "gelu gradient": 1, "dropout gradient": 2, "adam update": 1, "reshape": 0}
+    assert {text: shown.count(text) for text in once} == once
+    assert "after reshape, transpose" in shown
+    assert f"{len(program.parameters())} adam" in path.read_text()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_arithmetic_on_indices_joins_its_reader_unless_that_is_all_there_is(
+    tmp_path, program, dtype
+):
+    index = gd.data("index", [3], "int64")
+    for number in range(50):
+        index = index + number
+    layers.gather(gd.data("table", [9], dtype), index)
+    program.draw(path := tmp_path / "g.svg")
+    assert texts(path).count("add") == (0 if dtype == "float32" else 50)
+    assert ("after 50 ops" in texts(path)) == (dtype == "float32")
+
+
+def test_a_changed_number_marks_the_box_that_it_is_written_in(tmp_path):
+    def build(number):
+        with gd.program_guard(program := chain(90)):
+            layers.sin(layers.elementwise_max(program.outputs[0], gd.constant(number)))
+        return program
+
+    diff(build(2.0), build(3.0)).draw(path := tmp_path / "d.svg")
+    assert {"~ maximum", "(·, 2.0)", "(·, 3.0)", "sin"} <= set(texts(path))
 
 
 def test_a_layer_that_differs_is_not_folded_away(tmp_path):
