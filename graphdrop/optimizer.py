@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range
+from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range, positive
 from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.base.fluid_names import NO_STARTUP
 from graphdrop.ir.formula import leaves
@@ -25,7 +25,7 @@ from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rates import Rate, checked_rate
 from graphdrop.ops.shards import SHARD, has_shard
-from graphdrop.ops.updates import norm_limit, shrinkage
+from graphdrop.ops.updates import shrinkage
 from graphdrop.regularizer import Penalty, checked_penalty
 from graphdrop.schedules import Schedule
 from graphdrop.transforms.autodiff import differentiate
@@ -108,7 +108,7 @@ class Optimizer(ABC):
             )
         for limit in max_norm.values() if isinstance(max_norm, Mapping) else [max_norm]:
             if limit is not None:
-                norm_limit("max_norm", limit)
+                positive("max_norm", limit)
         self._learning_rate, self._name = learning_rate, name
         self._parameters, self._attrs = parameter_list, {}
         self._penalty = Penalty()
@@ -117,15 +117,16 @@ class Optimizer(ABC):
         decay = self._DEFAULT_DECAY if weight_decay is None else weight_decay
         self._weight_decay = in_range("weight_decay", decay, FINITE)
         self._decays = apply_decay_param_fun or (lambda name: True)
-        self._grad_clip = None if grad_clip is None else norm_limit("grad_clip", grad_clip)
+        self._grad_clip = None if grad_clip is None else positive("grad_clip", grad_clip)
         self._max_norm = max_norm
 
     def __repr__(self) -> str:
         options: dict[str, Any] = {
             "regularization": any(self._penalty) and self._penalty,
             "weight_decay": self._weight_decay,
+            "grad_clip": self._grad_clip,
+            "max_norm": self._max_norm,
         }
-        options |= {"grad_clip": self._grad_clip, "max_norm": self._max_norm}
         settings = {"learning_rate": self._learning_rate, **self._attrs}
         settings |= {key: value for key, value in options.items() if value}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in settings.items())})"
@@ -360,9 +361,8 @@ def losses(program: Program) -> list[Variable]:
 
 def inputs_by_role(update: Op) -> dict[str, Variable]:
     """The inputs of one of `UPDATES`, under the names that its formula gives them."""
-    return dict(
-        zip(inspect.signature(update.definition.function).parameters, update.inputs, strict=False)
-    )
+    roles = inspect.signature(update.definition.function).parameters
+    return dict(zip(roles, update.inputs, strict=False))
 
 
 def _trainable(program: Program, loss: Variable, chosen: Parameters, here: str) -> list[Variable]:

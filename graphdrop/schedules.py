@@ -11,13 +11,12 @@ from __future__ import annotations
 
 import bisect
 import math
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, dataclass_transform
 
-from graphdrop.base.arguments import checked_integer
+from graphdrop.base.arguments import checked_integer, number
 from graphdrop.ir.attributes import Record, frozen
 from graphdrop.ir.parsing import CONSTRUCTORS
 from graphdrop.ir.printing import format_value
@@ -83,9 +82,7 @@ class Schedule(Record, ABC):
 
 
 def _finite(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value):
+    if not math.isfinite(number(name, value)):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
 

@@ -56,6 +56,12 @@ BELOW_ONE, FINITE = math.nextafter(1, 0), sys.float_info.max
 _RANGES = {BELOW_ONE: "at least 0 and below 1", FINITE: "finite and not negative"}
 
 
+def positive(what: str, value: Any) -> float:
+    if not 0 < (checked := number(what, value)) <= FINITE:
+        raise ValueError(f"{what} must be finite and above 0, got {value}")
+    return checked
+
+
 def in_range(what: str, value: Any, high: float) -> float:
     """`value`, if it is a number from 0 to `high`."""
     if not 0 <= (checked := number(what, value)) <= high:

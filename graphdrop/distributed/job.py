@@ -28,7 +28,7 @@ from graphdrop.ir.printing import format_program
 from graphdrop.ir.program import Program
 from graphdrop.ir.state import State
 from graphdrop.ir.types import Array
-from graphdrop.ops.checks import axis_of
+from graphdrop.ops.checks import along, axis_of
 from graphdrop.storage import extras
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ class Job:
         axis = axis_of(axis, array.ndim)
         rows = array.shape[axis]
         start, end = (-(-rows * rank // self.size) for rank in (self.rank, self.rank + 1))
-        return array[(slice(None),) * axis + (slice(start, end),)]
+        return array[along(axis, slice(start, end))]
 
     def follow_first(self, program: Program) -> None:
         """Take rank 0's seed and state."""

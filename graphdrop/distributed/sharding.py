@@ -73,7 +73,7 @@ def outcome(
     try:
         for op in graph.ops:
             given = [known[x] for x in op.inputs]
-            found = _of_a_scan(given, op.attrs) if op.body else [_status(op, given)]
+            found = _scan_statuses(given, op.attrs) if op.body else [_status(op, given)]
             known.update(zip(op.outputs, found, strict=False))
     except _NotLocalError:
         return None
@@ -83,16 +83,16 @@ def outcome(
 def obstacle_in_loop(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> str | None:
     """Why ranks cannot each run a scan on their own rows, if they cannot."""
     try:
-        _of_a_scan(statuses, attrs)
+        _scan_statuses(statuses, attrs)
     except _NotLocalError as error:
         return str(error)
     return None
 
 
-def _in_a_turn(op: Op, inputs: list[Status]) -> list[Status]:
+def _body_statuses(op: Op, inputs: list[Status]) -> list[Status]:
     """A weight's gradient must stay partial through all that the body does to that weight."""
     if op.body:
-        return _of_a_scan(inputs, op.attrs)
+        return _scan_statuses(inputs, op.attrs)
     if op.definition is ops.finite_if_unused and inputs[1] == _SUM:
         return inputs[:1]  # It leaves every finite number alone.
     if _scales_a_sum(op, inputs):
@@ -117,10 +117,10 @@ def _is_zero(x: Variable) -> bool:
     return op is not None and op.definition is ops.fill_constant and op.attrs["value"] == 0
 
 
-def _of_a_scan(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> list[Status]:
+def _scan_statuses(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> list[Status]:
     """Ranks cannot meet inside a loop, so its carries must be local. Its other results may wait."""
-    _insist(not has_shard(attrs["length"]), "its turns run along the batch")
-    _insist(not any(isinstance(status, Partial) for status in statuses))
+    _require_local(not has_shard(attrs["length"]), "its turns run along the batch")
+    _require_local(not any(isinstance(status, Partial) for status in statuses))
     body, count = attrs[BODY], attrs["carries"]
     whole = (ops.scan, ops.finite_if_unused)
     turn = Expansion(lambda each, *_: each in whole, widens_primitives=False)
@@ -129,18 +129,22 @@ def _of_a_scan(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> list[Sta
         made = body.inline(inputs)
     known = dict(zip(inputs, statuses, strict=True))
     for op in turn.ops:
-        known.update(zip(op.outputs, _in_a_turn(op, [known[x] for x in op.inputs]), strict=True))
+        known.update(
+            zip(op.outputs, _body_statuses(op, [known[x] for x in op.inputs]), strict=True)
+        )
     results = [known[y] for y in made]
     carried = [
         new if old == Sharded(None) else old
         for old, new in zip(statuses, results[:count], strict=False)
     ]
     if carried != list(statuses[:count]):  # A first value that fits any layout takes the body's.
-        return _of_a_scan([*carried, *statuses[count:]], attrs)
+        return _scan_statuses([*carried, *statuses[count:]], attrs)
     is_local = all(new in (old, Sharded(None)) for old, new in zip(carried, results, strict=False))
-    _insist(is_local, "a carry, or the gradient of one that has no batch axis, needs all the rows")
+    _require_local(
+        is_local, "a carry, or the gradient of one that has no batch axis, needs all the rows"
+    )
     sums = results_of(results, attrs).wholes
-    _insist(all(not isinstance(each, Partial) or each.function == "sum" for each in sums))
+    _require_local(all(not isinstance(each, Partial) or each.function == "sum" for each in sums))
     return [*carried, *results[count:]]
 
 
@@ -220,16 +224,16 @@ def _status(op: Op, inputs: list[Status]) -> Status:
     if not any(inputs) and not has_shard(tuple(op.attrs.values())):
         return None
     runs = {status.run for status in inputs if isinstance(status, Sharded)} - {None}
-    _insist(len(runs) <= 1)
+    _require_local(len(runs) <= 1)
     return _RULES[op.definition](op, runs.pop() if runs else None)
 
 
 def _of_partials(op: Op, inputs: list[Status]) -> Status:
     """Any all-reduce can wait until after elements are moved, and a sum until after a linear op."""
-    _insist(len(set(inputs)) == 1 and not has_shard(tuple(op.attrs.values())))
+    _require_local(len(set(inputs)) == 1 and not has_shard(tuple(op.attrs.values())))
     is_rounding = op.definition is ops.cast and op.outputs[0].dtype.kind == "f"
     is_linear = is_rounding or (isinstance(op.definition, Primitive) and op.definition.is_linear)
-    _insist(len(carried(op)) == len(inputs) or (is_linear and inputs[0] == _SUM))
+    _require_local(len(carried(op)) == len(inputs) or (is_linear and inputs[0] == _SUM))
     return inputs[0]
 
 
@@ -243,7 +247,7 @@ def _rows_apart(op: Op, run: Dim | None) -> Status:
 
 
 def _over_rows(op: Op, function: str) -> Status:
-    _insist(not has_shard(op.outputs[0].shape))
+    _require_local(not has_shard(op.outputs[0].shape))
     return Partial(function)
 
 
@@ -257,7 +261,7 @@ def _reduction(op: Op, run: Dim | None) -> Status:
     (x,) = op.inputs
     if _batch_axis(x.shape) not in axes_of(op.attrs["dim"], x.ndim):
         return _rows_apart(op, run)
-    _insist(op.attrs.get("allow_empty", True))  # A shard may be empty when the batch is not.
+    _require_local(op.attrs.get("allow_empty", True))  # A shard may be empty when the batch is not.
     return _over_rows(op, op.type.removeprefix("reduce_"))
 
 
@@ -265,7 +269,7 @@ def _reduction(op: Op, run: Dim | None) -> Status:
 def _dot(op: Op, run: Dim | None) -> Status:
     a, b = op.inputs
     sums_rows = _batch_axis(a.shape) == a.ndim - 1
-    _insist(sums_rows == (_batch_axis(b.shape) == b.ndim - 2))
+    _require_local(sums_rows == (_batch_axis(b.shape) == b.ndim - 2))
     return _over_rows(op, "sum") if sums_rows else _rows_apart(op, run)
 
 
@@ -274,13 +278,13 @@ def _put(op: Op, run: Dim | None) -> Status:
     axis, span, reduction = (op.attrs[key] for key in ("axis", "span", "reduction"))
     if not has_shard(op.inputs[1].shape[axis : axis + span]):
         return _along_result(op, run)
-    _insist(reduction != "mul")  # No all-reduce multiplies.
+    _require_local(reduction != "mul")  # No all-reduce multiplies.
     return _over_rows(op, "sum" if reduction == "add" else reduction)
 
 
 @_RULES.of(ops.fill_constant)
 def _fill(op: Op, run: Dim | None) -> Status:
-    _insist(not has_shard(op.attrs["value"]))
+    _require_local(not has_shard(op.attrs["value"]))
     return _rows_apart(op, run)
 
 
@@ -289,26 +293,26 @@ def _slice(op: Op, run: Dim | None) -> Status:
     attrs = dict(op.attrs)
     whole = attrs.pop("shape", op.inputs[0].shape)
     for size, cut in zip(whole, spans(whole, **attrs), strict=True):
-        _insist(cut == Span(0, 1, size) if has_shard(size) else not has_shard(tuple(cut)))
+        _require_local(cut == Span(0, 1, size) if has_shard(size) else not has_shard(tuple(cut)))
     return _rows_apart(op, run)
 
 
 @_RULES.of(ops.iota, ops.concat, ops.overlap_add)
 def _along_result(op: Op, run: Dim | None) -> Status:
     """It works along the result's `axis`, which must not be the batch's."""
-    _insist(not has_shard(op.outputs[0].shape[op.attrs["axis"]]))
+    _require_local(not has_shard(op.outputs[0].shape[op.attrs["axis"]]))
     return _rows_apart(op, run)
 
 
 @_RULES.of(ops.windows, ops.take, ops.take_along, ops.cumsum)
 def _along_input(op: Op, run: Dim | None) -> Status:
-    _insist(not has_shard(op.inputs[0].shape[op.attrs["axis"]]))
+    _require_local(not has_shard(op.inputs[0].shape[op.attrs["axis"]]))
     return _rows_apart(op, run)
 
 
 @_RULES.of(ops.arg_topk)
 def _ranking(op: Op, run: Dim | None) -> Status:
-    _insist(not has_shard(op.attrs["k"]))
+    _require_local(not has_shard(op.attrs["k"]))
     return _along_input(op, run)
 
 
@@ -341,10 +345,12 @@ def _run_after_reshape(old: Shape, new: Shape, run: Dim | None) -> Dim:
 
 def _batch_axis(shape: Shape) -> int | None:
     axes = [axis for axis, size in enumerate(shape) if has_shard(size)]
-    _insist(len(axes) <= 1 and all(shape[a] == per_row(shape[a]) * symbol(SHARD) for a in axes))
+    _require_local(
+        len(axes) <= 1 and all(shape[a] == per_row(shape[a]) * symbol(SHARD) for a in axes)
+    )
     return axes[0] if axes else None
 
 
-def _insist(condition: bool, reason: str = "") -> None:
+def _require_local(condition: bool, reason: str = "") -> None:
     if not condition:
         raise _NotLocalError(reason)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,8 @@ from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.types import BOOL, INT64, as_dtype
 from graphdrop.ir.variable import Variable
-from graphdrop.layers.building import activated, named_after, one_layer, variable
+from graphdrop.layers.building import Axes, activated, named_after, one_layer, variable
 from graphdrop.ops.primitives.views import reshaped
-
-Axes = int | Sequence[int] | None
 
 
 def _from_axis(x: Any, y: Any, axis: int) -> Any:

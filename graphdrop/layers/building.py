@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.views import reshaped
 
 F = TypeVar("F", bound=Callable[..., Variable])
+Axes = int | Sequence[int] | None
 
 ACTIVATIONS: dict[str, OpDef] = {"silu": ops.swish} | {
     definition.name: definition

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from graphdrop import ops
 from graphdrop.base.arguments import FINITE, in_range, number
@@ -18,14 +17,12 @@ from graphdrop.ir.sizes import product
 from graphdrop.ir.types import FLOAT32
 from graphdrop.ir.variable import Variable
 from graphdrop.layers import weights
-from graphdrop.layers.building import layer
+from graphdrop.layers.building import Axes, layer
 from graphdrop.ops.checks import FLOATS, common_dtype
 from graphdrop.ops.noise import SELU_FLOOR
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.random import DOWNGRADE, UPSCALE, mask_shape
 from graphdrop.ops.rates import Rate
-
-Axis: TypeAlias = int | Sequence[int] | None
 
 _CHANNEL_AXES = {"NCL": 1, "NCHW": 1, "NCDHW": 1, "NLC": -1, "NHWC": -1, "NDHWC": -1}
 
@@ -38,7 +35,7 @@ def dropout(
     name: str | None = None,
     dropout_implementation: str = DOWNGRADE,
     *,
-    axis: Axis = None,
+    axis: Axes = None,
 ) -> Variable:
     """Zero each element of `x` with probability p = `dropout_prob`.
 
@@ -104,7 +101,7 @@ def alpha_dropout(
     seed: int | None = None,
     name: str | None = None,
     *,
-    axis: Axis = None,
+    axis: Axes = None,
     saturation: float = SELU_FLOOR,
 ) -> Variable:
     """Dropout for SELU networks: it drops to `saturation`, and keeps mean 0 and variance 1."""
@@ -119,7 +116,7 @@ def gaussian_dropout(
     seed: int | None = None,
     name: str | None = None,
     *,
-    axis: Axis = None,
+    axis: Axes = None,
 ) -> Variable:
     """Multiply by normal noise of mean 1 and variance p / (1 - p). p must be below 1."""
     attrs = {"is_test": is_test, "seed": seed, "axis": axis}
@@ -133,7 +130,7 @@ def gaussian_noise(
     seed: int | None = None,
     name: str | None = None,
     *,
-    axis: Axis = None,
+    axis: Axes = None,
 ) -> Variable:
     """Add normal noise of mean 0."""
     attrs = {"is_test": is_test, "seed": seed, "axis": axis}
@@ -147,7 +144,7 @@ def concrete_dropout(
     seed: int | None = None,
     name: str | None = None,
     *,
-    axis: Axis = None,
+    axis: Axes = None,
     temperature: float = 0.1,
     param_attr: weights.Attr = None,
 ) -> Variable:
@@ -160,10 +157,8 @@ def concrete_dropout(
         if not 0 < number("dropout_prob", dropout_prob) < 1:
             raise ValueError(f"dropout_prob must start above 0 and below 1, got {dropout_prob}")
         start = Constant(math.log(dropout_prob / (1 - dropout_prob)))
-        dtype, prefix = (
-            max(common_dtype(FLOATS, x), FLOAT32),
-            weights.state_prefix("concrete_dropout", name),
-        )
+        dtype = max(common_dtype(FLOATS, x), FLOAT32)
+        prefix = weights.state_prefix("concrete_dropout", name)
         logit = weights.weight(param_attr, f"{prefix}.logit", (), dtype, start)
         attrs = {"is_test": is_test, "seed": seed, "axis": axis, "temperature": temperature}
         return ops.concrete_dropout(x, logit, name=name, **attrs)

@@ -55,7 +55,7 @@ def conv2d(
             weight(param_attr, f"{prefix}.w", shape, dtype, MSRA(uniform=False)),
             *optional_bias(bias_attr, prefix, filters, dtype),
             stride=stride,
-            padding=_spatial(padding, data_format),
+            padding=_spatial_padding(padding, data_format),
             dilation=dilation,
             groups=groups,
             data_format=data_format,
@@ -91,7 +91,7 @@ def conv2d_transpose(
         placeholders(use_cudnn=use_cudnn)
         dtype = common_dtype(FLOATS, input)
         channels, filters, groups = _grouping(input, num_filters, groups, data_format)
-        padding = _spatial(padding, data_format)
+        padding = _spatial_padding(padding, data_format)
         steps: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
         if output_size is not None:
             if output_padding != 0:
@@ -115,7 +115,7 @@ def conv2d_transpose(
         return activated(build, act, name)
 
 
-def _spatial(padding: Any, data_format: str) -> Any:
+def _spatial_padding(padding: Any, data_format: str) -> Any:
     """Paddle also takes [before, after] for all four axes; that as [top, bottom, left, right]."""
     if list(np.shape(padding)) != [4, 2]:
         return padding
@@ -197,7 +197,7 @@ def pool2d(
         pool_size=pool_size,
         pool_type=pool_type,
         pool_stride=pool_stride,
-        pool_padding=_spatial(pool_padding, data_format),
+        pool_padding=_spatial_padding(pool_padding, data_format),
         global_pooling=global_pooling,
         ceil_mode=ceil_mode,
         exclusive=exclusive,

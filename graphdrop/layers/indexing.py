@@ -67,8 +67,8 @@ def take_along_axis(
     """`numpy.take_along_axis`: an entry of `arr` along `axis` for each of `indices`."""
     with layer("take_along_axis", arr, indices):
         shape, axis = _common_shape(arr, indices, axis)
-        arr = _stretched(arr, spliced(shape, axis, arr.shape[axis]))
-        return ops.gather_elements(arr, _stretched(indices, shape), axis=axis, name=name)
+        arr = _broadcast(arr, spliced(shape, axis, arr.shape[axis]))
+        return ops.gather_elements(arr, _broadcast(indices, shape), axis=axis, name=name)
 
 
 def put_along_axis(
@@ -89,7 +89,7 @@ def put_along_axis(
         shape, axis = _common_shape(arr, indices, axis)
         shape = spliced(arr.shape, axis, shape[axis])
         values = values if isinstance(values, Variable) else as_variable(values, arr.dtype)
-        indices, values = _stretched(indices, shape), _stretched(values, shape)
+        indices, values = _broadcast(indices, shape), _broadcast(values, shape)
         return ops.scatter_elements(arr, indices, values, axis=axis, reduction=reduction, name=name)
 
 
@@ -102,7 +102,7 @@ def _common_shape(arr: Variable, indices: Variable, axis: int) -> tuple[Shape, i
     return tuple(other if size == 1 else size for size, other in pairs), axis
 
 
-def _stretched(x: Variable, shape: Shape) -> Variable:
+def _broadcast(x: Variable, shape: Shape) -> Variable:
     return x if x.shape == shape else ops.broadcast_to(x, shape=shape)
 
 

@@ -43,9 +43,8 @@ def fc(
             split += x.ndim * (split < 0)
             what = f"features from axis {split} on (see num_flatten_dims)"
             shape = fixed_size(product(x.shape[split:]), what, x), integer("size", size, 1)
-            matrix = weight(
-                attr, f"{prefix}.w" + f"_{number}" * (number > 0), shape, dtype, Xavier()
-            )
+            suffix = f"w_{number}" if number else "w"
+            matrix = weight(attr, f"{prefix}.{suffix}", shape, dtype, Xavier())
             products.append(partial(ops.fc, x, matrix, num_flatten_dims=split))
         build = partial(products.pop(), *optional_bias(bias_attr, prefix, size, dtype))
         for other in products:

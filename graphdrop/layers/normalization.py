@@ -16,9 +16,6 @@ from graphdrop.layers.weights import ONES, ZEROS, Attr, ParamAttr, state_prefix,
 from graphdrop.ops.checks import FLOATS, axis_of, common_dtype
 from graphdrop.ops.sliding import channel_axis
 
-# What `param_attr=False` and `bias_attr=False` stand for where the op needs the input.
-_FROZEN = ParamAttr(trainable=False)
-
 
 def batch_norm(
     input: Variable,
@@ -52,8 +49,8 @@ def batch_norm(
         shape = tuple(_channels(input, data_layout))
         prefix = state_prefix("batch_norm", name)
         parts = {
-            "w": (_FROZEN if param_attr is False else param_attr, ONES),
-            "b": (_FROZEN if bias_attr is False else bias_attr, ZEROS),
+            "w": (_or_frozen(param_attr), ONES),
+            "b": (_or_frozen(bias_attr), ZEROS),
             "mean": (ParamAttr(moving_mean_name, trainable=False), ZEROS),
             "variance": (ParamAttr(moving_variance_name, trainable=False), ONES),
         }
@@ -151,6 +148,11 @@ def group_norm(
         return activated(build, act, name)
 
 
+def _or_frozen(attr: Attr) -> Attr:
+    """Where the op needs the input, False stands for a weight that does not train."""
+    return ParamAttr(trainable=False) if attr is False else attr
+
+
 def _features(input: Variable, first: int) -> Iterator[int]:
     what = f"features from axis {first} on (see begin_norm_axis)"
     return (fixed_size(size, what, input) for size in input.shape[first:])
@@ -173,9 +175,7 @@ def _affine(
     if param_attr is False and bias_attr is False:
         return []
     shape, prefix = tuple(sizes), state_prefix(kind, name)
-    scale = weight(
-        _FROZEN if param_attr is False else param_attr, f"{prefix}.w", shape, dtype, ONES
-    )
+    scale = weight(_or_frozen(param_attr), f"{prefix}.w", shape, dtype, ONES)
     if bias_attr is False:
         return [scale]
     return [scale, weight(bias_attr, f"{prefix}.b", shape, dtype, ZEROS)]

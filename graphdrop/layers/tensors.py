@@ -98,7 +98,7 @@ def reshape(
         if not isinstance(shape, Iterable):
             raise TypeError(f"the shape must be a list of sizes, got {shape!r}")
         new = [x.shape[i] if size == 0 and i < x.ndim else size for i, size in enumerate(shape)]
-        if _leaves_a_rest(new):
+        if _has_inferred_size(new):
             # Sizes on both sides cancel first, which keeps the result simple, and right when empty.
             before, after = Counter(x.shape), Counter(size for size in new if size != -1)
             new[new.index(-1)] = floor_divide(
@@ -107,7 +107,7 @@ def reshape(
         return activated(partial(ops.reshape, x, shape=new), act, name)
 
 
-def _leaves_a_rest(sizes: Sequence[Dim]) -> bool:
+def _has_inferred_size(sizes: Sequence[Dim]) -> bool:
     if sizes.count(-1) > 1:
         raise ShapeError(f"only one size may be -1, got {list(sizes)}")
     return -1 in sizes
@@ -241,7 +241,7 @@ def split(
         length = input.shape[axis]
         if isinstance(num_or_sections, Sequence):
             sizes = list(num_or_sections)
-            if _leaves_a_rest(sizes):
+            if _has_inferred_size(sizes):
                 sizes[sizes.index(-1)] = length - sum(size for size in sizes if size != -1)
         else:
             sizes = [length // integer("num_or_sections", num_or_sections, 1)] * num_or_sections

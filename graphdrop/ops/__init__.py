@@ -53,7 +53,6 @@ from graphdrop.ops.losses import (
 )
 from graphdrop.ops.losses import softmax_with_cross_entropy as softmax_with_cross_entropy
 from graphdrop.ops.losses import square_error_cost as square_error_cost
-from graphdrop.ops.modes import switched_rate as switched_rate
 from graphdrop.ops.noise import alpha_dropout as alpha_dropout
 from graphdrop.ops.noise import concrete_dropout as concrete_dropout
 from graphdrop.ops.noise import gaussian_dropout as gaussian_dropout
@@ -143,6 +142,7 @@ from graphdrop.ops.random import dropout as dropout
 from graphdrop.ops.random import keyed_dropout as keyed_dropout
 from graphdrop.ops.random import uniform_draws as uniform_draws
 from graphdrop.ops.ranking import topk as topk
+from graphdrop.ops.rates import switched_rate as switched_rate
 from graphdrop.ops.rectifiers import elu as elu
 from graphdrop.ops.rectifiers import hard_sigmoid as hard_sigmoid
 from graphdrop.ops.rectifiers import hard_swish as hard_swish
@@ -177,10 +177,10 @@ from graphdrop.ops.scattering import scatter_elements as scatter_elements
 from graphdrop.ops.scattering import scatter_nd as scatter_nd
 from graphdrop.ops.scattering import segment_reduce as segment_reduce
 from graphdrop.ops.shaping import assuming as assuming
+from graphdrop.ops.shaping import split as split
 from graphdrop.ops.shaping import squeeze_all as squeeze_all
+from graphdrop.ops.shaping import tile as tile
 from graphdrop.ops.shaping import with_sizes_of as with_sizes_of
-from graphdrop.ops.slicing import split as split
-from graphdrop.ops.tiling import tile as tile
 from graphdrop.ops.transposed_convolution import conv1d_transpose as conv1d_transpose
 from graphdrop.ops.transposed_convolution import conv2d_transpose as conv2d_transpose
 from graphdrop.ops.transposed_convolution import conv3d_transpose as conv3d_transpose

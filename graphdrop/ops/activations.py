@@ -138,6 +138,11 @@ def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
     return shifted - log1p(rest + (peaks - 1))
 
 
+def causally_masked(scores: Variable) -> Variable:
+    row, column = (iota(shape=scores.shape[-2:], axis=axis) for axis in (0, 1))
+    return where(column <= row, scores, -math.inf)
+
+
 @op(grad=_softmax_gradient, coupled_axes=lambda causal: -1)
 def masked_softmax(x: Variable, mask: Variable | None = None, *, causal: bool = False) -> Variable:
     """Softmax along the last axis, over the entries where `mask` is true; the rest get 0.
@@ -148,9 +153,7 @@ def masked_softmax(x: Variable, mask: Variable | None = None, *, causal: bool = 
     if mask is not None:
         same_shape(broadcast(x.shape, mask.shape), x.shape, "the mask is larger than the scores")
         x = where(mask, x, -math.inf)
-    if flag("causal", causal):
-        row, column = (iota(shape=x.shape[-2:], axis=axis) for axis in (0, 1))
-        x = where(column <= row, x, -math.inf)
+    x = causally_masked(x) if flag("causal", causal) else x
     peak = reduce_max(x, dim=-1, keep_dim=True, allow_empty=True)
     weights = exp(x - where(peak == -math.inf, 0, peak))
     # The peak alone adds 1 to the total, so this changes only that of an empty row.

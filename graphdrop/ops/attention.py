@@ -21,6 +21,7 @@ from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.activations import causally_masked
 from graphdrop.ops.checks import FLOATS, broadcast, common_dtype, same_shape
 from graphdrop.ops.discarding import finite_if_unused
 from graphdrop.ops.elementwise import stop_gradient
@@ -29,7 +30,6 @@ from graphdrop.ops.primitives.products import transposed
 from graphdrop.ops.primitives.reductions import reduce_max, reduce_sum
 from graphdrop.ops.primitives.scalar import exp, maximum, where
 from graphdrop.ops.primitives.slices import concat
-from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import broadcast_to
 from graphdrop.ops.random import UPSCALE, keyed_dropout
 
@@ -153,10 +153,7 @@ def _scores(
     if more.mask is not None:
         scores = where(more.mask, scores, -math.inf if more.fill is None else more.fill)
     same_shape(scores.shape, shape, "a mask is larger than the scores")
-    if flag("causal", causal):
-        row, column = (iota(shape=shape[-2:], axis=axis) for axis in (0, 1))
-        scores = where(column <= row, scores, -math.inf)
-    return scores
+    return causally_masked(scores) if flag("causal", causal) else scores
 
 
 def _weights(scores: Variable, normalizers: Variable) -> Variable:

@@ -63,12 +63,15 @@ def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
     return found
 
 
+def dim_of(name: str, value: Any) -> Dim:
+    return value if isinstance(value, Size) else integer(name, value)
+
+
 def shape_of(shape: Any) -> Shape:
     if not isinstance(shape, tuple):
         raise TypeError(f"a shape must be a list of sizes, got {shape!r}")
     for size in shape:
-        checked = size if isinstance(size, Size) else integer("a size", size)
-        require_at_least(checked, 0, "a size is negative")
+        require_at_least(dim_of("a size", size), 0, "a size is negative")
     return shape
 
 
@@ -92,3 +95,8 @@ def same_shape(a: Shape, b: Shape, complaint: str) -> Shape:
 def spliced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
     """`shape` with `sizes` in place of its size on `axis`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The subscript that applies `index` to `axis`."""
+    return (slice(None),) * axis + (index,)

@@ -141,8 +141,6 @@ def _contracted(a: _Term, b: _Term, needed: str, sizes: Mapping[str, Dim]) -> _T
         shape = tuple(product(sizes[label] for label in side) for side in (*stack, *sides))
         return reshaped(_arranged(term, stack + "".join(sides)), shape)
 
-    y, labels = (
-        matmul(matrices(a, rows, inner), matrices(b, inner, columns)),
-        stack + rows + columns,
-    )
+    y = matmul(matrices(a, rows, inner), matrices(b, inner, columns))
+    labels = stack + rows + columns
     return _Term(reshaped(y, tuple(sizes[label] for label in labels)), labels)

@@ -1,4 +1,4 @@
-"""The scalar functions that devices implement, and the arithmetic built straight on them."""
+"""Arithmetic that is built straight on the elementwise primitives."""
 
 from __future__ import annotations
 

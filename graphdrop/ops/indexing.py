@@ -11,12 +11,7 @@ from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, Size
 from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import (
-    INTEGERS,
-    NUMBERS,
-    axis_of,
-    common_dtype,
-)
+from graphdrop.ops.checks import INTEGERS, NUMBERS, axis_of, common_dtype, dim_of
 from graphdrop.ops.primitives import slices
 from graphdrop.ops.primitives.effects import guard
 from graphdrop.ops.primitives.indexed import put, take
@@ -151,7 +146,7 @@ def _is_scalar(item: Any) -> bool:
 
 
 def _single_position(item: Any, size: Dim) -> slice:
-    position = item if isinstance(item, Size) else integer("an index", item)
+    position = dim_of("an index", item)
     is_negative = isinstance(position, int) and position < 0
     needed = -position if is_negative else position + 1
     require_at_least(size, needed, f"the axis is too short for index {position}")

@@ -143,7 +143,7 @@ def cross_entropy(
     return -log(_likelihoods(input, label, ignore_index)[1])
 
 
-def _chances(label: Variable, like: Variable, exempt: int | None = None) -> Variable:
+def _binary_labels(label: Variable, like: Variable, exempt: int | None = None) -> Variable:
     """Yes-or-no labels, or the chances of yes, checked and with the type of `like`."""
     label = label.astype(common_dtype(FLOATS, like))
     return matched(check_range(label, low=0, high=1, what="label", exempt=exempt), like.shape)
@@ -154,7 +154,7 @@ def sigmoid_cross_entropy_with_logits(
     x: Variable, label: Variable, *, ignore_index: int = -100, normalize: bool = False
 ) -> Variable:
     """Each element's negative log-likelihood under `sigmoid(x)`."""
-    label = _chances(label, x, integer("ignore_index", ignore_index))
+    label = _binary_labels(label, x, integer("ignore_index", ignore_index))
     is_counted, is_negative = label != ignore_index, x < 0
     # With relu and abs in place of these choices, the slope at exactly 0 would be wrong.
     loss = x * where(is_negative, -label, 1 - label) + softplus(where(is_negative, x, -x))
@@ -170,7 +170,7 @@ def _bounded_log(p: Variable) -> Variable:
 
 def _binary_gradient(g: Variable, y: Variable, input: Variable, label: Variable) -> list[Variable]:
     p = widened(input)
-    for_input = g * (p - _chances(label, p)) / maximum(p * (1 - p), 1e-12)
+    for_input = g * (p - _binary_labels(label, p)) / maximum(p * (1 - p), 1e-12)
     return [for_input, reshaped(g * (_bounded_log(1 - p) - _bounded_log(p)), label.shape)]
 
 
@@ -180,14 +180,18 @@ def binary_cross_entropy(input: Variable, label: Variable) -> Variable:
 
     As in PyTorch, a logarithm stops at -100, so that a certain miss leaves the step finite.
     """
-    label, p = _chances(label, input), check_range(input, low=0, high=1, what="probability")
+    label, p = _binary_labels(label, input), check_range(input, low=0, high=1, what="probability")
     return -(label * _bounded_log(p) + (1 - label) * _bounded_log(1 - p))
+
+
+def _residual(input: Variable, label: Variable) -> Variable:
+    return input - matched(label, input.shape).astype(common_dtype(FLOATS, input))
 
 
 @op
 def huber_loss(input: Variable, label: Variable, *, delta: float) -> Variable:
     """Half the squared error up to `delta`, and from there a line of that slope."""
-    error = abs(input - matched(label, input.shape).astype(common_dtype(FLOATS, input)))
+    error = abs(_residual(input, label))
     near = where(error > in_range("delta", delta, FINITE), delta, error)
     return near * (error - near / 2)
 
@@ -206,7 +210,7 @@ def cos_sim(x: Variable, y: Variable) -> Variable:
 @op
 def square_error_cost(input: Variable, label: Variable) -> Variable:
     """`(input - label)**2`, with the shape of `input`."""
-    return square(input - matched(label, input.shape).astype(common_dtype(FLOATS, input)))
+    return square(_residual(input, label))
 
 
 @op

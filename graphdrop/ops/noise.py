@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, number
+from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, number, positive
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op
 from graphdrop.ir.sizes import Dim
@@ -26,11 +26,11 @@ from graphdrop.schedules import Schedule
 SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
 
 
-def _unshifted(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
+def _alpha_gradient(g: Variable, y: Variable, x: Variable, *rate: Variable, **attrs: Any) -> Any:
     return same_draws(alpha_dropout, g, rate, **{**attrs, "shift": False})
 
 
-@op(grad=_unshifted)
+@op(grad=_alpha_gradient)
 def alpha_dropout(
     x: Variable,
     rate: Variable | None = None,
@@ -109,9 +109,8 @@ def gaussian_noise(
 def _noise(draws: Draws, stddev: float | Variable, like: Variable) -> Variable:
     # A formula sees float16 only when it is traced for its type. It runs in float32.
     dtype = max(like.dtype, FLOAT32)
-    return (standard_normal(draws.integers(), dtype) * as_variable(stddev, dtype)).astype(
-        like.dtype
-    )
+    noise = standard_normal(draws.integers(), dtype) * as_variable(stddev, dtype)
+    return noise.astype(like.dtype)
 
 
 def _concrete_gradient(g: Variable, y: Variable, x: Variable, logit: Variable, **attrs: Any) -> Any:
@@ -143,8 +142,7 @@ def concrete_dropout(
     common_dtype(FLOATS, logit)
     if logit.shape:
         raise ShapeError(f"the rate's logit must have the shape [], got {logit!r}")
-    if not 0 < number("temperature", temperature) <= FINITE:
-        raise ValueError(f"temperature must be finite and above 0, got {temperature}")
+    positive("temperature", temperature)
     if flag("is_test", is_test):
         return x
     dtype = max(x.dtype, FLOAT32)

@@ -41,14 +41,14 @@ def _average(x: Variable, dim: Axes | list[int]) -> Variable:
     return mean if is_nonnegative(count - 1) else where(as_variable(count) > 0, mean, 0)
 
 
-def _inverse_deviation(variance: Variable, epsilon: float) -> Variable:
+def _inverse_std(variance: Variable, epsilon: float) -> Variable:
     return 1 / sqrt(variance + in_range("epsilon", epsilon, FINITE))
 
 
 def _standardize_gradient(g: Variable, y: Variable, x: Variable, dim: Axes, epsilon: float) -> Any:
     g, y, x = map(widened, (g, y, x))
     drift, stretch = (_average(term, dim) for term in (g, g * y))
-    return [(g - drift - y * stretch) * _inverse_deviation(moments(x, dim)[1], epsilon)]
+    return [(g - drift - y * stretch) * _inverse_std(moments(x, dim)[1], epsilon)]
 
 
 @op(grad=_standardize_gradient, coupled_axes=lambda dim, epsilon: dim)
@@ -56,7 +56,7 @@ def standardize(x: Variable, *, dim: Axes = -1, epsilon: float = 1e-5) -> Variab
     """`(x - mean) / sqrt(variance + epsilon)`, with both taken over the axes `dim`."""
     common_dtype(FLOATS, x)
     mean, variance = moments(x, dim)
-    return (x - mean) * _inverse_deviation(variance, epsilon)
+    return (x - mean) * _inverse_std(variance, epsilon)
 
 
 @op
@@ -70,8 +70,8 @@ def layer_norm(
 ) -> Variable:
     """`x` standardized over the axes from `begin_norm_axis` on, times `scale`, plus `bias`."""
     y = standardize(x, dim=range(axis_of(begin_norm_axis, x.ndim), x.ndim), epsilon=epsilon)
-    y = y if scale is None else y * _stretchable(scale, x)
-    return y if bias is None else y + _stretchable(bias, x)
+    y = y if scale is None else y * _broadcastable(scale, x)
+    return y if bias is None else y + _broadcastable(bias, x)
 
 
 @op
@@ -81,11 +81,11 @@ def rms_norm(
     """`x` over its root mean square on the axes from `begin_norm_axis` on, times `scale`."""
     common_dtype(FLOATS, x)
     axes = range(axis_of(begin_norm_axis, x.ndim), x.ndim)
-    y = x * _inverse_deviation(reduce_mean(x * x, dim=axes, keep_dim=True), epsilon)
-    return y if scale is None else y * _stretchable(scale, x)
+    y = x * _inverse_std(reduce_mean(x * x, dim=axes, keep_dim=True), epsilon)
+    return y if scale is None else y * _broadcastable(scale, x)
 
 
-def _stretchable(weight: Variable, x: Variable) -> Variable:
+def _broadcastable(weight: Variable, x: Variable) -> Variable:
     common_dtype(FLOATS, weight)
     same_shape(broadcast(x.shape, weight.shape), x.shape, "a weight is larger than the input")
     return weight.astype(x.dtype)
@@ -154,7 +154,7 @@ def group_norm(
     def spread(weight: Variable) -> Variable:
         each = 1 if weight.shape == (groups,) else depth
         same_shape(weight.shape, (groups * each,), "expected one value per channel or per group")
-        return _stretchable(reshaped(weight, (groups, each) + (1,) * len(places)), y)
+        return _broadcastable(reshaped(weight, (groups, each) + (1,) * len(places)), y)
 
     y = y if scale is None else y * spread(scale)
     y = y if bias is None else y + spread(bias)
@@ -204,7 +204,7 @@ def batch_norm(
             _track(mean, centre, momentum, channels.count)
             kept = corrected(spread, channels.count) if flag("unbiased", unbiased) else spread
             _track(variance, kept, momentum, channels.count)
-    gain = channels.spread(scale) * _inverse_deviation(spread, epsilon)
+    gain = channels.spread(scale) * _inverse_std(spread, epsilon)
     return (x - centre) * gain + channels.spread(bias)
 
 
@@ -226,7 +226,7 @@ def batch_norm_gradient(
     is_fixed = uses_running_statistics(is_test, use_global_stats)
     fixed = channels.spread(mean), channels.spread(variance)
     centre, spread = fixed if is_fixed else moments(x, channels.others)
-    inverse = _inverse_deviation(spread, epsilon)
+    inverse = _inverse_std(spread, epsilon)
     gain = channels.spread(scale) * inverse
     standard = (x - centre) * inverse
     for_bias, for_scale = channels.total(g), channels.total(g * standard)

@@ -14,7 +14,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, common_dtype, shape_of, spliced
 from graphdrop.ops.indexing import gather
 from graphdrop.ops.primitives import slices
-from graphdrop.ops.primitives.scalar import maximum, minimum, where
+from graphdrop.ops.primitives.scalar import where
 from graphdrop.ops.primitives.slices import unslice
 from graphdrop.ops.primitives.sources import fill_constant, iota
 from graphdrop.ops.primitives.views import broadcast_to, reshaped
@@ -53,14 +53,14 @@ def pad(
             require_at_least(x.shape[axis], margin + 1, "the axis is too short to reflect")
         is_short = all(sizes.is_nonnegative(x.shape[axis] - 1 - n) for n in (before, after))
         if mode == "edge" or is_short or (reflects_once and mode == "reflect"):
-            x = _between_its_ends(x, axis, before, after, mode)
+            x = _padded_by_slices(x, axis, before, after, mode)
         else:
             position = iota(shape=(before + x.shape[axis] + after,)) - before
-            x = gather(x, _folded_inside(position, x.shape[axis], mode), axis=axis)
+            x = gather(x, _source_index(position, x.shape[axis], mode), axis=axis)
     return x
 
 
-def _between_its_ends(x: Variable, axis: int, before: Dim, after: Dim, mode: str) -> Variable:
+def _padded_by_slices(x: Variable, axis: int, before: Dim, after: Dim, mode: str) -> Variable:
     """Margins that repeat no stretch of `x` twice are slices of it, which copy by whole vectors."""
 
     def margin(length: Dim, start: Dim) -> Variable:
@@ -124,9 +124,7 @@ def _nonzero(margins: Margins) -> Margins:
     return {axis: margin for axis, margin in margins.items() if margin != (0, 0)}
 
 
-def _folded_inside(position: Variable, size: Dim, mode: str) -> Variable:
-    if mode == "edge":
-        return minimum(maximum(position, 0), size - 1)
+def _source_index(position: Variable, size: Dim, mode: str) -> Variable:
     if mode == "wrap":
         return position % size
     return size - 1 - abs(position % (2 * size - 2) - (size - 1))

@@ -20,9 +20,9 @@ from graphdrop.ops.sliding import (
     Padding,
     PerAxis,
     Slide,
-    channel_axis,
     margins,
     slides,
+    spatial_axes,
     windowed,
 )
 
@@ -43,15 +43,16 @@ def _pooling(rank: int) -> OpDef:
     ) -> Variable:
         """Each window's "max" or "avg". An `exclusive` average does not count the padding."""
         common_dtype(FLOATS, x)
-        axes = [axis for axis in range(1, rank + 2) if axis != channel_axis(x, data_format, rank)]
+        axes = spatial_axes(x, data_format, rank)
         is_max = choice("pool_type", pool_type, ("max", "avg")) == "max"
         if flag("global_pooling", global_pooling):
             return (reduce_first_max if is_max else reduce_mean)(x, dim=axes, keep_dim=True)
         if pool_size == -1:
             raise ValueError("give a pool_size, or global_pooling=True")
         declared = paths = slides(x, axes, pool_size, pool_stride, dilation, pool_padding)
-        if not isinstance(pool_padding, str):
-            _check_padding(declared)
+        for path in () if isinstance(pool_padding, str) else declared:
+            if (widest := max(_fixed(path.before), _fixed(path.after))) >= path.span:
+                raise ValueError(f"a padding of {widest} would fill a whole window of {path.span}")
         if flag("ceil_mode", ceil_mode) and "SAME" not in str(pool_padding).upper():
             paths = [_rounded_up(path) for path in declared]
         if is_max:
@@ -60,12 +61,6 @@ def _pooling(rank: int) -> OpDef:
         return _each_window(reduce_sum, x, paths) / _window_counts(x, paths, counted)
 
     return OpDef(f"pool{rank}d", formula, is_homogeneous=True)
-
-
-def _check_padding(paths: Sequence[Slide]) -> None:
-    for path in paths:
-        if (widest := max(_fixed(path.before), _fixed(path.after))) >= path.span:
-            raise ValueError(f"a padding of {widest} would fill a whole window of {path.span}")
 
 
 def _fixed(margin: object) -> int:
@@ -82,10 +77,8 @@ def _each_window(
     reduction: OpDef, x: Variable, paths: Sequence[Slide], pad_value: float = 0
 ) -> Variable:
     if not all(_is_tiling(path, x.shape[path.axis]) for path in paths):
-        paths, sizes = (
-            [_trimmed(path, x.shape[path.axis]) for path in paths],
-            [p.size for p in paths],
-        )
+        sizes = [path.size for path in paths]
+        paths = [_trimmed(path, x.shape[path.axis]) for path in paths]
         # A large window goes axis by axis. From the last, so that the first peak stays the first.
         is_large = math.prod(sizes) >= 2 * sum(sizes)
         for part in [[path] for path in reversed(paths)] if is_large else [paths]:

@@ -80,9 +80,7 @@ def result_dtype(operands: Sequence[Any], needs_floats: bool) -> DType:
             reason = f"expected a Variable, a number or an array, got {value!r}"
             raise located(TypeError(reason), current_origin().location)
     dtype = np.result_type(*parts)
-    has_variable = any(
-        isinstance(value, Variable) and value.dtype.kind != "b" for value in operands
-    )
+    has_variable = any(isinstance(x, Variable) and x.dtype.kind != "b" for x in operands)
     return FLOAT32 if dtype == FLOAT64 and not has_variable else dtype
 
 

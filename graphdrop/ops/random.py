@@ -1,4 +1,4 @@
-"""Dropout, and the mask primitive under it. `graphdrop.philox` defines the bits."""
+"""Dropout, and the draws that its family shares. `base/philox.py` defines the bits."""
 
 from __future__ import annotations
 

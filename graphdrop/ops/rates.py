@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from graphdrop.base.arguments import BELOW_ONE, FINITE, in_range
+from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range
 from graphdrop.base.errors import ShapeError
+from graphdrop.ir.definition import op
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, common_dtype
+from graphdrop.ops.checks import BOOLS, FLOATS, common_dtype, same_shape
 from graphdrop.ops.indexing import check_range
+from graphdrop.ops.primitives.scalar import where
 from graphdrop.ops.primitives.scheduled import scheduled
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.schedules import Schedule
@@ -36,3 +38,15 @@ def checked_rate(
     # In float32, a limit just short of 1 or of infinity would round up to it.
     rate = reshaped(fed, ()).astype(FLOAT64) if high in (BELOW_ONE, FINITE) else reshaped(fed, ())
     return check_range(rate, low=0, high=high, what=what).astype(FLOAT64)
+
+
+@op
+def switched_rate(rate: Variable, is_on: Variable, *, is_test: bool | None = None) -> Variable:
+    """A dropout's `rate` where `is_on`, and 0 elsewhere: a fed mode, like ONNX's `training_mode`.
+
+    In test mode the switch is ignored, since the clone has then decided each dropout's mode.
+    """
+    common_dtype(FLOATS, rate)
+    common_dtype(BOOLS, is_on)
+    same_shape(is_on.shape, rate.shape, "the switch does not match the rate")
+    return rate if flag("is_test", is_test) else where(is_on, rate, 0)

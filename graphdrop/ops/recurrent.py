@@ -31,7 +31,7 @@ from graphdrop.ops.primitives.products import dot, transposed
 from graphdrop.ops.primitives.scalar import tanh, where
 from graphdrop.ops.primitives.sources import iota
 from graphdrop.ops.primitives.views import moved_axis
-from graphdrop.ops.slicing import split
+from graphdrop.ops.shaping import split
 
 UPDATES = ("hidden_updates", "cell_updates")
 OPTIONAL = ("bias_ih", "bias_hh", "lengths", "state_mask", *UPDATES)

@@ -1,4 +1,4 @@
-"""Sums, extremes and means over axes."""
+"""Means, norms and the positions of extremes, built on the reducing primitives."""
 
 from __future__ import annotations
 

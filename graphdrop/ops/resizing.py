@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from graphdrop.base.arguments import choice, flag, number
+from graphdrop.base.arguments import choice, flag, number, positive
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, require_at_least
 from graphdrop.ir.sizes import Dim, Shape, Size
@@ -41,7 +41,7 @@ class ResizedAxis(NamedTuple):
         return reshaped(line, line.shape + (1,) * (rank - self.number - 1))
 
 
-def _scattered_back(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list[Variable] | None:
+def _resize_gradient(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list[Variable] | None:
     """One scatter for all of an axis's taps. With one each, each would hold sums of its own."""
     if attrs["mode"] == "nearest" or attrs["coordinates"] == CROPPING:
         return None
@@ -55,7 +55,7 @@ def _scattered_back(g: Variable, y: Variable, x: Variable, **attrs: Any) -> list
     return [g]
 
 
-@op(grad=_scattered_back, keeps_float16=True)
+@op(grad=_resize_gradient, keeps_float16=True)
 def resize(
     x: Variable,
     *,
@@ -133,9 +133,7 @@ def ratio_of(value: float) -> Fraction:
 
 def scaled_size(size: Dim, scale: float) -> Dim:
     """`size * scale`, rounded down."""
-    if not 0 < number("a scale", scale) < math.inf:
-        raise ValueError(f"a scale must be positive and finite, got {scale}")
-    ratio = ratio_of(scale)
+    ratio = ratio_of(positive("a scale", scale))
     return size * ratio.numerator // ratio.denominator
 
 
@@ -170,22 +168,22 @@ def regions(roi: Any, count: int, coordinates: str) -> list[tuple[float, float]]
 def _passes(
     resized: Sequence[ResizedAxis], coordinates: str, roi: Any
 ) -> list[tuple[ResizedAxis, Variable]]:
-    """The axes that change, in their turns, each with where its new positions lie."""
+    """The axes that change, in order, each with where its new positions lie."""
     spans = regions(roi, len(resized), coordinates)
     return [
         (axis, _sources(axis, coordinates, region))
-        for axis, region in sorted(zip(resized, spans, strict=True), key=lambda a: _turn(a[0]))
+        for axis, region in sorted(zip(resized, spans, strict=True), key=lambda a: _priority(a[0]))
         if axis.scale != 1 or region != (0, 1) or coordinates == "tf_half_pixel_for_nn"
     ]
 
 
-def _turn(axis: ResizedAxis) -> int:
+def _priority(axis: ResizedAxis) -> int:
     """A gather along the last axis costs the most, so it is done while the tensor is smallest."""
     return -axis.number if axis.scale is None or axis.scale > 1 else axis.number
 
 
 # Where each new position `at` lies among the old ones.
-_SOURCES: dict[str, Any] = {
+_SOURCES: dict[str, Callable[..., Variable]] = {
     "half_pixel": lambda at, scale, **_: (at + 0.5) / scale - 0.5,
     "half_pixel_symmetric": lambda at, scale, old, new, **_: (
         (old - new / scale) / 2 + (at + 0.5) / scale - 0.5
@@ -210,10 +208,7 @@ def _sources(axis: ResizedAxis, coordinates: str, region: tuple[float, float]) -
     at, (start, end) = iota(shape=(axis.new,)).astype(FLOAT64), region
     old, new = as_variable(axis.old, FLOAT64), as_variable(axis.new, FLOAT64)
     scale = new / old if axis.scale is None else as_variable(axis.scale, FLOAT64)
-    source: Variable = _SOURCES[coordinates](
-        at, scale=scale, old=old, new=new, start=start, end=end
-    )
-    return source
+    return _SOURCES[coordinates](at, scale=scale, old=old, new=new, start=start, end=end)
 
 
 def _clamped(position: Variable, axis: ResizedAxis) -> Variable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range, number
+from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range, positive
 from graphdrop.ir.definition import op
 from graphdrop.ir.types import FLOAT16, FLOAT64
 from graphdrop.ir.variable import Variable
@@ -14,12 +14,6 @@ from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.rates import checked_rate
 from graphdrop.ops.reductions import reduce_any
 from graphdrop.schedules import Schedule
-
-
-def norm_limit(name: str, value: float) -> float:
-    if not 0 < number(name, value) <= FINITE:
-        raise ValueError(f"{name} must be finite and above 0, got {value}")
-    return float(value)
 
 
 def shrinkage(norm: Variable, limit: float) -> Variable:
@@ -180,11 +174,9 @@ def _descend(
     weights = weights if kept is None else weights * kept.astype(dtype)
     weights = weights - rate.astype(dtype) * direction
     if max_norm is not None:
-        incoming = [
-            axis for axis in range(param.ndim) if axis not in axes_of(unit_axis, param.ndim)
-        ]
+        incoming = sorted(set(range(param.ndim)) - set(axes_of(unit_axis, param.ndim)))
         norms = sqrt(reduce_sum(weights * weights, dim=incoming, keep_dim=True))
-        weights = weights * shrinkage(norms, norm_limit("max_norm", max_norm))
+        weights = weights * shrinkage(norms, positive("max_norm", max_norm))
     _update(param, weights)
     if master is not None:
         _update(master, weights)

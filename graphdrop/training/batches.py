@@ -13,13 +13,14 @@ import numpy as np
 
 from graphdrop.base.arguments import integer
 from graphdrop.base.errors import ShapeError
-from graphdrop.base.memory import HOST, plain_tensor
+from graphdrop.base.memory import HOST
 from graphdrop.distributed.job import current_job
 from graphdrop.distributed.parallelize import is_data_parallel
 from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import along
 from graphdrop.runtime.feeds import by_name
 from graphdrop.training.readers import Reader, is_reader, read
 from graphdrop.transforms.batch_axes import BatchAxes
@@ -159,16 +160,14 @@ class _Arrays(Batches):
         shuffle: bool,
     ) -> None:
         super().__init__(program, averaged)
-        self._arrays, self._size = (
-            as_feed(program, data),
-            integer("batch_size", batch_size, least=1),
-        )
+        self._arrays = as_feed(program, data)
+        self._size = integer("batch_size", batch_size, least=1)
         self._length = self._rows(self._arrays)
         self._use(range(self._length))
         sizes = [*self._found.sizes, *filter(self._has_all_rows, self._found.neighbours)]
         self._axes = {n: a for n, a in self._axes_with(sizes).items() if n in self._arrays}
         self._is_whole = self._check_alignment(shuffle, self._length > self._size)
-        self._shuffle, self._is_dealt = shuffle and not self._is_whole, False
+        self._shuffle, self._splits_at_random = shuffle and not self._is_whole, False
 
     def _use(self, part: range) -> None:
         self._part, self.count = part, -(-len(part) // self._size)
@@ -180,7 +179,7 @@ class _Arrays(Batches):
                 f"validation={share} must be a share between 0 and 1 that leaves some of the "
                 f"{self._length} rows on each side"
             )
-        self._is_whole, self._is_dealt = self._check_alignment(True, True), self._shuffle
+        self._is_whole, self._splits_at_random = self._check_alignment(True, True), self._shuffle
         training, held_out = copy(self), copy(self)
         training._use(range(kept))
         held_out._use(range(kept, self._length))
@@ -217,7 +216,7 @@ class _Arrays(Batches):
 
     def epoch(self, number: int, done: Position) -> Iterator[Batch]:
         order = np.arange(self._length)
-        if self._is_dealt:  # Only now, since resuming may have brought another seed.
+        if self._splits_at_random:  # Only now, since resuming may have brought another seed.
             self._shuffle_by(order, 0, _HOLDING_OUT)
         order = order[self._part.start : self._part.stop]
         if self._shuffle:
@@ -227,7 +226,7 @@ class _Arrays(Batches):
             own, feed = self.job.shard(rows) if self.job else rows, dict(self._arrays)
             for name, axes in () if self._is_whole else self._axes.items():
                 for axis in axes:
-                    feed[name] = feed[name][(slice(None),) * axis + (own,)]
+                    feed[name] = feed[name][along(axis, own)]
             yield Batch(feed, len(rows))
 
     def _shuffle_by(self, order: Array, number: int, purpose: tuple[int]) -> None:
@@ -267,6 +266,4 @@ def _lengths(feed: Mapping[str, Array], axes: Mapping[str, Sequence[int]]) -> li
 
 def indexable(value: Any) -> Array:
     """`value` as an array. One on a GPU or on disk stays there."""
-    return (
-        value if hasattr(value, "__cuda_array_interface__") else HOST.as_array(plain_tensor(value))
-    )
+    return value if hasattr(value, "__cuda_array_interface__") else HOST.as_array(value)

@@ -22,13 +22,7 @@ from graphdrop.runtime.non_finite import NonFinite
 from graphdrop.storage import save
 from graphdrop.training.batches import Batches, Data, Position
 from graphdrop.training.checkpoints import first_not_finite, open_checkpoint
-from graphdrop.training.evaluation import (
-    Means,
-    Metrics,
-    check_arguments,
-    mean_over,
-    measured,
-)
+from graphdrop.training.evaluation import Means, Metrics, check_arguments, mean_over, measured
 from graphdrop.training.history import VALIDATION, History
 from graphdrop.training.progress import Progress
 from graphdrop.training.steps import NotFiniteError, Steps
@@ -149,9 +143,8 @@ class _Loop:
         from tqdm.auto import tqdm  # Slow to import, and only training needs it.
 
         state, count, stopping = self.program.state, self.batches.count, self.stopping
-        if epochs - state.epoch > 1 and any(
-            b.is_single_use for b in (self.batches, self.held_out) if b
-        ):
+        is_single_use = any(each.is_single_use for each in (self.batches, self.held_out) if each)
+        if is_single_use and epochs - state.epoch > 1:
             raise ValueError(
                 "an iterator lasts for one epoch; give a list, or a function from the epoch to one"
             )

@@ -15,10 +15,11 @@ from graphdrop.distributed.stages import needs_other_ranks
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.sizes import symbols_in
 from graphdrop.ir.types import Array
+from graphdrop.ops.checks import along
 from graphdrop.runtime.executor import Executor
 from graphdrop.training.batches import Data, as_feed, is_whole, stream
 from graphdrop.training.evaluation import check_arguments
-from graphdrop.training.rows import Cut, Footprint, along, batch_of, parts
+from graphdrop.training.rows import Cut, Footprint, batch_of, parts
 from graphdrop.transforms.lowering import lower
 
 # By default, as many rows run at once as keep the largest value within this.
@@ -63,7 +64,7 @@ def predict(
 
 
 class _Predictor:
-    """It is kept with the program, and so is handed that for each use."""
+    """A test clone and its plan. The program keeps this, so this must not keep the program."""
 
     def __init__(self, executor: Executor, program: Program, names: Sequence[str]) -> None:
         test = program.clone(for_test=True)
@@ -83,24 +84,21 @@ class _Predictor:
         feeds = self.run.feeder.arrange(feed)
         if self._has_fixed_rows and (names := self._of_other_length(feed)):
             return self._in_fixed_batches(feed, names)
-        is_large = size is not None or self._footprint.of(feeds) > BATCH_BYTES
-        cut = (
-            program.plan((Cut, self._names), lambda: [self._cut(program)])[0] if is_large else None
-        )
+        if size is None and self._footprint.of(feeds) <= BATCH_BYTES:
+            return self.run(**feed)
+        (cut,) = program.plan((Cut, self._names), lambda: [self._cut(program)])
         if cut is None or not (rows := cut.rows(feed)):
             return self.run(**feed)
         size = size or self._footprint.rows_within(BATCH_BYTES, rows, feeds)
         return self._gathered(parts(feed, cut.input_axes, rows, size), cut.output_axes, rows)
 
     def _cut(self, program: Program) -> Cut | None:
-        batch = (
-            None if is_data_parallel(program) else batch_of(program, program.fetches(self._names))
-        )
+        fetches = program.fetches(self._names)
+        batch = None if is_data_parallel(program) else batch_of(program, fetches)
         cut = Cut.of(self.test, self._names, batch)
         # The test clone itself runs the parts, so no row may need to know its place.
-        return (
-            cut if cut and not needs_other_ranks(lower(cut.program, cut.program.outputs)) else None
-        )
+        is_local = cut and not needs_other_ranks(lower(cut.program, cut.program.outputs))
+        return cut if is_local else None
 
     def _of_other_length(self, feed: Mapping[str, Array]) -> list[str]:
         fed = ((x, feed[x.name].shape) for x in self._inputs)

@@ -7,9 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from graphdrop.distributed.collectives import exchange
 from graphdrop.distributed.parallelize import split_batch
@@ -18,6 +15,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Shape, Size, Sizes, product, symbol, symbols_in
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import along
 from graphdrop.ops.shards import SHARD, SHARD_TOTAL, has_shard
 from graphdrop.optimizer import losses
 from graphdrop.passes.prune import prune
@@ -82,13 +80,11 @@ class Cut:
         needs_all_rows = any(op.definition is exchange or SHARD_TOTAL in op.symbols for op in work)
         if needs_all_rows or any(map(has_shard, masks)):
             return None
-        inputs = [x for x in program.inputs if has_shard(x.shape)]
-        axes = [_rows_axis(x.shape) for x in (*inputs, *program.outputs)]
-        if -1 in axes:
+        input_axes = {x.name: _rows_axis(x.shape) for x in program.inputs if has_shard(x.shape)}
+        output_axes = [_rows_axis(y.shape) for y in program.outputs]
+        if -1 in (*input_axes.values(), *output_axes):
             return None
-        return Cut(
-            program, dict(zip((x.name for x in inputs), axes, strict=False)), axes[len(inputs) :]
-        )
+        return Cut(program, input_axes, output_axes)
 
     def rows(self, feed: Mapping[str, Array]) -> int:
         """0 unless the arrays agree on it, which is then for a run on all of them to report."""
@@ -103,10 +99,6 @@ def parts(
     for start in range(0, rows, size):
         own = slice(start, min(start + size, rows))
         yield own, {**feed, **{name: feed[name][along(axis, own)] for name, axis in axes.items()}}
-
-
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    return (np.s_[:],) * axis + (index,)
 
 
 def _rows_axis(shape: Shape) -> int:

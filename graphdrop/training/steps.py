@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class Steps:
     def __init__(self, executor: Executor, program: Program, fetches: Sequence[Variable]) -> None:
         self._executor, self._program, self._fetches = executor, program, fetches
         self._key = (Steps, executor.device, executor.jit, *(x.name for x in fetches))
-        self.has_statistics = bool(running_statistics(program))
+        self._has_statistics = bool(running_statistics(program))
         self._may_screen, self._moderate_version = True, -1
 
     def take(self, feed: Mapping[str, Any], moves_statistics: bool) -> list[Array]:
@@ -75,7 +76,7 @@ class Steps:
         return find_non_finite(self._executor, self._program, feed, self._fetches)
 
     def _plan(self, is_exact: bool, moves_statistics: bool) -> CompiledProgram:
-        program, variant = self._program, (is_exact, moves_statistics or not self.has_statistics)
+        program, variant = self._program, (is_exact, moves_statistics or not self._has_statistics)
 
         def build() -> Runner:
             lowered = _checked(self._executor, program, self._fetches, *variant)
@@ -170,9 +171,7 @@ def _largest_rate(op: Op) -> float:
         return _MODERATE_RATE if op.attrs["epsilon"] > 2.0**-80 else 0
     if op.definition is not ops.adam:
         return 0
-    beta1, beta2, epsilon, decay = map(
-        op.attrs.__getitem__, ("beta1", "beta2", "epsilon", "weight_decay")
-    )
+    beta1, beta2, epsilon, decay = itemgetter("beta1", "beta2", "epsilon", "weight_decay")(op.attrs)
     if epsilon * math.sqrt(1 - beta2) < 2.0**-80:  # The least that the mean is divided by.
         return 0
     # A step is at most rate * moment1 / (epsilon * (1 - beta1)), and decay must not grow a weight.

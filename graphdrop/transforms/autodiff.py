@@ -16,6 +16,7 @@ from graphdrop.ir.scope import Building, current_origin, target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.losses import matched
 from graphdrop.ops.opaque import refuse_opaque
+from graphdrop.ops.primitives.sources import filled_like
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.transforms.loop_gradient import scan_gradients
 
@@ -46,7 +47,7 @@ def gradients(
         found = differentiate(targets, inputs, target_gradients)
         with Building(program, Origin(here, "backward")):
             for x, gradient in zip(inputs, found, strict=True):
-                results.append(_filled(x, 0) if gradient is None else gradient)
+                results.append(filled_like(x, 0) if gradient is None else gradient)
     return results
 
 
@@ -71,7 +72,7 @@ def differentiate(
     for target, weight in zip(targets, weights, strict=True):
         with Building(program, Origin(here, "backward", target.name)):
             if weight is None:
-                backward.add(target, _filled(target, 1))
+                backward.add(target, filled_like(target, 1))
             else:
                 complaint = f"the gradient given for {target.name!r} does not match its shape"
                 backward.add(target, matched(program.var(weight), target.shape, -1, complaint))
@@ -114,18 +115,18 @@ class _Backward:
                 continue
             tag = origin or Origin(op.location, "backward", op.outputs[0].name)
             with Building(self.graph, tag):
-                for x, gradient in self._of(op, tag, op in discardable, varying):
+                for x, gradient in self._vjp(op, tag, op in discardable, varying):
                     if gradient is not None and x in varying:
                         # Even an op that passes its gradient on must show that it has one.
                         is_own = gradient.producer and gradient.producer.origin is tag
                         self.add(x, gradient if is_own or origin else ops.identity(gradient))
         return [self.totals.get(x) for x in inputs]
 
-    def _of(
+    def _vjp(
         self, op: Op, origin: Origin, is_discardable: bool, varying: Container[Variable]
     ) -> Iterable[tuple[Variable, Variable | None]]:
         if op.definition is ops.scan:
-            return scan_gradients(op, self.totals, varying, partial(_of_a_turn, is_discardable))
+            return scan_gradients(op, self.totals, varying, partial(_through_turn, is_discardable))
         refuse_opaque([op], ())
         if (found := self._by_rule(op)) is None:
             return self._by_formula(op, op.inputs, op.inputs, origin, is_discardable)
@@ -166,18 +167,18 @@ class _Backward:
         """The gradient for each input but a composite op's weights, if the op has its own."""
         if op.definition.grad is None:
             return None
-        inputs, gs = op.inputs, [self._reaching(y) for y in op.outputs]
+        inputs, gs = op.inputs, [self._cotangent(y) for y in op.outputs]
         if op.is_composite:
-            return self._by_closed_rule(op, gs)
+            return self._by_composite_rule(op, gs)
         if op.definition is ops.dot and op.outputs[0] in self.suspects:
             # A product sums over rows, so a discarded row's NaN has to go before it, not after.
             inputs = tuple(
                 ops.finite_if_unused(x, gs[0], dim=axis) if x in self.suspects else x
                 for x, axis in zip(inputs, (-1, -2), strict=True)
             )
-        return _ruled(op, gs, op.outputs, inputs)
+        return _apply_rule(op, gs, op.outputs, inputs)
 
-    def _by_closed_rule(
+    def _by_composite_rule(
         self, op: Op, gs: Sequence[Variable | None]
     ) -> Sequence[Variable | None] | None:
         """The layers that the rule calls get the formula's mode, streams and weights, in order."""
@@ -185,7 +186,7 @@ class _Backward:
         stand_ins = {g: scratch.stand_ins([g.type])[0] for g in gs if g is not None}
         with Building(scratch):
             ys = scratch.append(op.definition, scratch.inputs, op.attrs, op.origin)
-            found = _ruled(
+            found = _apply_rule(
                 op, [None if g is None else stand_ins[g] for g in gs], ys, scratch.arguments
             )
         if found is None:
@@ -194,14 +195,14 @@ class _Backward:
         built = iter(scratch.inline(op.inputs, [dx for dx in found if dx is not None], known))
         return [None if dx is None else next(built) for dx in found]
 
-    def _reaching(self, y: Variable) -> Variable | None:
+    def _cotangent(self, y: Variable) -> Variable | None:
         """A result's gradient: zeros if it is unused, and None if it is no float."""
         if y in self.totals:
             return self.totals[y]
-        return _filled(y, 0) if y.dtype.kind == "f" else None
+        return filled_like(y, 0) if y.dtype.kind == "f" else None
 
 
-def _of_a_turn(
+def _through_turn(
     is_discardable: bool,
     turn: Graph,
     seeds: Sequence[tuple[Variable, Variable]],
@@ -214,7 +215,7 @@ def _of_a_turn(
     return backward.through(forward, inputs, None, is_discardable)
 
 
-def _ruled(
+def _apply_rule(
     op: Op, gs: Sequence[Variable | None], ys: Sequence[Variable], inputs: Sequence[Variable]
 ) -> Sequence[Variable | None] | None:
     assert op.definition.grad is not None
@@ -255,10 +256,6 @@ def _unbroadcast(gradient: Variable, variable: Variable) -> Variable:
     if stretched := [axis for axis, (own, met) in enumerate(sizes) if own == 1 and met != 1]:
         gradient = ops.reduce_sum(gradient, dim=stretched, keep_dim=True)
     return reshaped(gradient, variable.shape)
-
-
-def _filled(like: Variable, value: float) -> Variable:
-    return ops.fill_constant(shape=like.shape, dtype=like.dtype.name, value=float(value))
 
 
 def _listed(values: Values) -> list[Variable]:

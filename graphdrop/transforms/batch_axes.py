@@ -91,9 +91,7 @@ class _Analysis:
         for op in self.lowered.ops:
             if not positions.isdisjoint(op.inputs) or op.is_random or self._counts(op, batch):
                 positions.update(op.outputs)
-            elif op.definition is ops.guard and batch & symbols_in(
-                self._substituted(op.attrs["high"])
-            ):
+            elif op.definition is ops.guard and batch & self._symbols(op.attrs["high"]):
                 obstacle = f"the {op.attrs['what']} at {op.location} refers to rows by number"
             if (length := self._rows_by_position(op, batch, positions)) is not None:
                 tables[length] = f"the array that is indexed at {op.location}"
@@ -104,7 +102,7 @@ class _Analysis:
         inputs = self.program.inputs
         sharded = [size for x in inputs for size in x.shape if symbols_in(size) == {SHARD}]
         if sharded:
-            return [self._substituted(sharded[0])], []
+            return [substitute(sharded[0], self.equal)], []
         first = _distinct(self.shapes[x.name][0] for x in inputs if symbols_in(x.shape[:1]))
         first = [size for size in first if isinstance(size, int) or size.name]
         # A fixed first axis, as in x [4, n] or mask [1, n], may leave the batch to a later one.
@@ -116,9 +114,8 @@ class _Analysis:
         chosen = self._summed(first) or self._summed([size for size in later if size in rivals])
         if not chosen:
             return first, []
-        beaten = {
-            size for pair in self._pairs(first + chosen) if set(pair) & set(chosen) for size in pair
-        }
+        contests = (pair for pair in self._pairs(first + chosen) if set(pair) & set(chosen))
+        beaten = {size for pair in contests for size in pair}
         sizes = _distinct(chosen + [size for size in first if size not in beaten])
         return sizes, [size for size in first if size not in sizes]
 
@@ -185,7 +182,7 @@ class _Analysis:
     def _counts(self, op: Op, batch: frozenset[str]) -> bool:
         """Whether the op numbers the batch's rows."""
         is_iota = op.definition is ops.iota
-        return is_iota and bool(batch & symbols_in(self.shape(op.outputs[0])[op.attrs["axis"]]))
+        return is_iota and bool(batch & self._symbols(op.outputs[0].shape[op.attrs["axis"]]))
 
     def _rows_by_position(
         self, op: Op, batch: frozenset[str], positions: set[Variable]
@@ -199,9 +196,8 @@ class _Analysis:
             lengths = [self.shape(op.inputs[0])[op.attrs["axis"]]]
         return next((length for length in lengths if isinstance(length, int)), None)
 
-    def _substituted(self, size: Dim) -> Dim:
-        found: Dim = substitute(size, self.equal)
-        return found
+    def _symbols(self, size: Dim) -> frozenset[str]:
+        return symbols_in(substitute(size, self.equal))
 
 
 def _is_reduction(op: Op) -> bool:

@@ -17,6 +17,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.scope import Building, target_program
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.loops import inputs_of, results_of
+from graphdrop.ops.primitives.sources import filled_like
 
 # (a program, its results with their gradients, some inputs) -> the gradients of those.
 Sweep: TypeAlias = Callable[
@@ -38,7 +39,7 @@ def scan_gradients(
     found = sweep(turn, [(results[i], seeds[i]) for i in seeded], [inputs[i] for i in active])
     with Building(turn):
         gradients = {
-            i: _zeros(inputs[i]) if dx is None else dx
+            i: filled_like(inputs[i], 0) if dx is None else dx
             for i, dx in zip(active, found, strict=True)
             if dx is not None or i < count
         }
@@ -56,7 +57,7 @@ def scan_gradients(
         stacks = ops.scan.apply(*op.inputs, **{**op.attrs, "body": saving, "sums": 0})[count:]
         outer |= zip(residuals, stacks, strict=True)
     for i, seed in seeds.items():
-        outer[seed] = reaching[op.outputs[i]] if i in given else _zeros(op.outputs[i])
+        outer[seed] = reaching[op.outputs[i]] if i in given else filled_like(op.outputs[i], 0)
     own, theirs = inputs_of(inputs, op.attrs), results_of(range(len(results)), op.attrs)
     carries, stacked, wholes = ([seeds[i] for i in part if i in seeds] for part in theirs)
     slices = residuals + [x for x in own.stacks + stacked if x in read]
@@ -93,7 +94,3 @@ def _active(
         if len(varying) + len(reached) == known:
             floats = (i for i in sorted(varying) if inputs[i].dtype.kind == "f")
             return [i for i in floats if (i in reached if i < carries else inputs[i] in behind)]
-
-
-def _zeros(like: Variable) -> Variable:
-    return ops.fill_constant(shape=like.shape, dtype=like.dtype.name, value=0.0)

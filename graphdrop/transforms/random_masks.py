@@ -76,12 +76,9 @@ def _number(scalar: Scalar, value: Variable) -> float | None:
     """The constant that every element of `value` is."""
     while (op := value.producer) and op.definition is ops.broadcast_to:
         value = op.inputs[0]
-    if (
-        op
-        and op.definition in (ops.fill_constant, ops.constant)
-        and not isinstance(op.attrs["value"], Size)
-    ):
-        distinct = np.unique(np.asarray(op.attrs["value"], value.dtype))
+    held = op.attrs["value"] if op and op.definition in (ops.fill_constant, ops.constant) else None
+    if not isinstance(held, Size | None):
+        distinct = np.unique(np.asarray(held, value.dtype))
         number = as_typed(distinct) if distinct.size == 1 else None
     else:
         number = scalar(value)

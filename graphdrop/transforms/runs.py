@@ -6,7 +6,6 @@ split off, to be computed once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from graphdrop.ir.sizes import symbol
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.attention import Given
 from graphdrop.transforms.lowering import Lowered, as_primitives
-from graphdrop.transforms.vmap import ATTENTION, added
+from graphdrop.transforms.vmap import ATTENTION, rebuild
 
 RUNS = symbol("#runs")
 
@@ -32,7 +31,8 @@ class Batched(NamedTuple):
 
 def batch_runs(lowered: Lowered) -> Batched | None:
     """The runs from the current one on, or None if all would be alike. No state may be written."""
-    varies = downstream(lowered.ops, _run_numbers(lowered.ops))
+    positions = (op.outputs[0] for op in lowered.ops if op.definition is ops.run_position)
+    varies = downstream(lowered.ops, positions)
     if not varies.issuperset(lowered.results):
         return None
     if any(_given(op).rate in varies for op in lowered.ops if op.definition in ATTENTION):
@@ -44,7 +44,7 @@ def batch_runs(lowered: Lowered) -> Batched | None:
         new[x] = graph.declare(x.name, x.type, "input", x.location)
     for op in lowered.ops:
         with Building(graph, op.origin):
-            for old, twin in added(op, new, varies, RUNS).items():
+            for old, twin in rebuild(op, new, varies, RUNS).items():
                 new.setdefault(old, twin)
     feeds, results = ([new[x] for x in old] for old in (lowered.feeds + shared, lowered.results))
     state = [new[x] for x in lowered.state]
@@ -52,10 +52,6 @@ def batch_runs(lowered: Lowered) -> Batched | None:
         replace(lowered, ops=needed_ops(lowered.ops, shared), results=shared),
         Lowered(needed_ops(graph.ops, results), feeds, state, results, [], graph),
     )
-
-
-def _run_numbers(work: Sequence[Op]) -> set[Variable]:
-    return {op.outputs[0] for op in work if op.definition is ops.run_position}
 
 
 def _handed_over(lowered: Lowered, varies: set[Variable]) -> list[Variable]:

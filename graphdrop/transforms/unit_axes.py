@@ -21,6 +21,7 @@ _Sources: TypeAlias = list[frozenset[int]]
 
 _LOOKUPS = (ops.embedding, ops.gather)
 _PRODUCTS = (ops.matmul, ops.dot, ops.fc, ops.einsum)
+_APPLIERS = (*_LOOKUPS, *_PRODUCTS, *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, *RECURRENT)
 
 
 def unit_axis(program: Program, weight: Variable) -> int | tuple[int, ...]:
@@ -46,13 +47,7 @@ def _uses(
         for position, x in enumerate(op.inputs):
             if x not in forms:
                 continue
-            if op.definition in (
-                *_LOOKUPS,
-                *_PRODUCTS,
-                *CONVOLUTIONS,
-                *TRANSPOSED_CONVOLUTIONS,
-                *RECURRENT,
-            ):
+            if op.definition in _APPLIERS:
                 units = _units_of(work, op, position)
                 yield op, frozenset[int]().union(*(forms[x][axis] for axis in units))
             elif op.outputs and (sources := _carried(op, x, forms[x])):
@@ -96,14 +91,9 @@ def _carried(op: Op, x: Variable, sources: _Sources) -> _Sources | None:
     if op.definition is not ops.reshape:
         return sources if y.ndim == x.ndim else None
     # [6, 4] has the spans 1 to 6 and 6 to 24, so its first axis is the first two of [2, 3, 4].
+    old = list(zip(sources, _spans(x), strict=True))
     return [
-        frozenset[int]().union(
-            *(
-                axes
-                for axes, (a, b) in zip(sources, _spans(x), strict=True)
-                if max(a, c) < min(b, d)
-            )
-        )
+        frozenset(axis for axes, (a, b) in old if max(a, c) < min(b, d) for axis in axes)
         for c, d in _spans(y)
     ]
 

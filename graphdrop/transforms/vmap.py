@@ -37,12 +37,13 @@ def vmapped(
     op: Op, inputs: Sequence[Variable], varies: Sequence[bool], count: Dim
 ) -> tuple[Variable, ...]:
     """`op` for `count` runs, or turns of a loop. The inputs that vary have a row for each."""
-    return as_tuple(_ForAllRuns(op, varies, count).apply(inputs))
+    return as_tuple(_Batcher(op, varies, count).apply(inputs))
 
 
-def added(
+def rebuild(
     op: Op, new: Mapping[Variable, Variable], varies: Container[Variable], count: Dim
 ) -> dict[Variable, Variable]:
+    """Build `op` on the `new` forms of its inputs, vmapped if it varies. Maps its results."""
     inputs = [new[x] for x in op.inputs]
     if op.outputs[0] in varies:
         outputs = vmapped(op, inputs, [x in varies for x in op.inputs], count)
@@ -51,7 +52,7 @@ def added(
     return dict(zip(op.outputs, outputs, strict=True))
 
 
-class _ForAllRuns:
+class _Batcher:
     """Builds one op for all the runs."""
 
     def __init__(self, op: Op, varies: Sequence[bool], count: Dim) -> None:
@@ -174,7 +175,7 @@ class _ForAllRuns:
         if self.varies[0]:  # Lay the runs' tables end to end, and send each run to its own.
             length, x = x.shape[axis + 1], moved_axis(x, 0, axis)
             x = reshaped(x, (*x.shape[:axis], self.count * length, *x.shape[axis + 2 :]))
-            index = _apart(index, length)
+            index = index + ops.iota(shape=index.shape) * length
         return moved_axis(self.same(x, index), axis, 0)
 
     @_RULES.of(ops.take_along)
@@ -202,7 +203,7 @@ class _ForAllRuns:
         new = dict(zip(body.inputs, stand_ins := turn.stand_ins(types), strict=True))
         for op in body.ops:
             with Building(turn, op.origin):
-                new |= added(op, new, varies, self.count)
+                new |= rebuild(op, new, varies, self.count)
         with Building(turn):
             results = [
                 new[y] if y in varies else ops.broadcast_to(new[y], shape=(self.count, *y.shape))
@@ -211,7 +212,3 @@ class _ForAllRuns:
         made = ops.loop.apply(*outer, body=Body(stand_ins, turn.ops, results), **attrs)
         last, stacks, _ = results_of(made, attrs)
         return [*last, *(moved_axis(y, 1, 0) for y in stacks)]
-
-
-def _apart(index: Variable, length: Dim) -> Variable:
-    return index + ops.iota(shape=index.shape) * length

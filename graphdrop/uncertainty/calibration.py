@@ -16,7 +16,7 @@ import safetensors.numpy
 from graphdrop.base.arguments import number
 from graphdrop.base.errors import DTypeError, FormatError, ShapeError, import_extra
 from graphdrop.base.files import PathLike
-from graphdrop.base.memory import HOST, plain_tensor
+from graphdrop.base.memory import HOST
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import Array
 from graphdrop.passes.set_dropout_rate import CALIBRATED_AT, CALIBRATION
@@ -42,16 +42,13 @@ class Calibration(ABC):
             raise ValueError("the program has no calibration; make one, and attach it")
         try:
             note = json.loads(program.metadata[CALIBRATION])
-            kind, since = (
-                note["kind"],
-                program.state.iteration - int(program.metadata[CALIBRATED_AT]),
-            )
+            kind, step = note["kind"], int(program.metadata[CALIBRATED_AT])
             arrays = safetensors.numpy.load(base64.b64decode(note["arrays"]))
         except (ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
             raise FormatError(f"the program's calibration is damaged: {error!r}") from error
         if kind != cls.__name__:
             raise ValueError(f"the program's calibration is a {kind}, not a {cls.__name__}")
-        if since > 0:
+        if (since := program.state.iteration - step) > 0:
             raise ValueError(f"the program has trained for {since} steps since it was calibrated")
         if since < 0:
             raise ValueError(f"the program's weights are {-since} steps older than its calibration")
@@ -117,7 +114,7 @@ def samples_of(prediction: Prediction) -> Array:
 
 
 def numbers(what: str, values: Any) -> Array:
-    array = HOST.as_array(plain_tensor(values))
+    array = HOST.as_array(values)
     if array.dtype.kind not in "biuf":
         raise DTypeError(f"the {what} must be numbers, got {array.dtype}")
     return array

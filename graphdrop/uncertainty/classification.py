@@ -67,7 +67,10 @@ class Classification(Calibration):
 
     def probabilities(self, prediction: Prediction) -> Array:
         """The chance of each class: the mean over the samples of the tempered softmax."""
-        return np.exp(self._checked(_log_probabilities(_logits(prediction), self.temperature)))
+        chances = np.exp(_log_probabilities(_logits(prediction), self.temperature))
+        if chances.shape[-1] != (classes := self._arrays["classes"]):
+            raise ShapeError(f"the calibration is for {classes} classes, got {chances.shape[-1]}")
+        return chances
 
     def sets(self, prediction: Prediction, coverage: float = 0.9) -> Array:
         """Booleans by class, which include a new row's label with a chance of at least `coverage`.
@@ -78,11 +81,6 @@ class Classification(Calibration):
         chances = self.probabilities(prediction)
         is_likeliest = chances == chances.max(axis=-1, keepdims=True)
         return is_likeliest | (-_log_probabilities(_logits(prediction), 1) <= limit)
-
-    def _checked(self, values: Array) -> Array:
-        if values.shape[-1] != (classes := self._arrays["classes"]):
-            raise ShapeError(f"the calibration is for {classes} classes, got {values.shape[-1]}")
-        return values
 
     def _reliability(self) -> Mapping[str, tuple[Array, Array]]:
         pairs = zip(("uncalibrated", "calibrated"), self._arrays["bins"], strict=True)
@@ -159,9 +157,8 @@ def _log_softmaxes(logits: Array, temperature: float) -> Iterator[Array]:
 
 
 def _log_probabilities(logits: Array, temperature: float) -> Array:
-    return functools.reduce(np.logaddexp, _log_softmaxes(logits, temperature)) - math.log(
-        len(logits)
-    )
+    total = functools.reduce(np.logaddexp, _log_softmaxes(logits, temperature))
+    return total - math.log(len(logits))
 
 
 def _picked(values: Array, labels: Array) -> Array:

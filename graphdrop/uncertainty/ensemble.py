@@ -29,7 +29,7 @@ from graphdrop.training import fit, predict
 MEMBERS = 8
 # From this many rows on, all members can spare the same ones: an eighth, up to a limit.
 _LARGE_TABLE, _MOST_HELD_OUT = 4000, 2000
-# Each column gets this many learned bumps, while the table has at most so many in all.
+# Learned radial basis functions for each column, and the most for a whole table.
 _BUMPS, _MOST_BUMPS = 4, 128
 # Past this many rows, the default regularization eases and the default steps grow more slowly.
 _SMALL_TABLE = 1500
@@ -154,9 +154,8 @@ class Ensemble:
         h = white.astype(FLOAT32) * w["gain"]
         if self._bumps:
             repeated = layers.concat([z.astype(FLOAT32)] * self._bumps, axis=-1)
-            h = layers.concat(
-                [h, layers.exp(-layers.square(repeated * w["slope"] + w["shift"]))], axis=-1
-            )
+            bumps = layers.exp(-layers.square(repeated * w["slope"] + w["shift"]))
+            h = layers.concat([h, bumps], axis=-1)
         for i in range(depth := len(self._settings.hidden_layer_sizes)):
             h = (layers.relu if i else layers.gelu)(h @ w[f"layer{i}.w"] + w[f"layer{i}.b"])
             h = layers.dropout(h, self._settings.dropout_prob, dropout_implementation=UPSCALE)

@@ -19,12 +19,13 @@ from graphdrop.ir.program import FetchList, Program, Run
 from graphdrop.ir.sizes import product, with_symbols
 from graphdrop.ir.types import FLOAT64, Array, type_of
 from graphdrop.ir.variable import Variable
+from graphdrop.ops.checks import along
 from graphdrop.ops.shards import SHARD_START
 from graphdrop.runtime.executor import Executor
 from graphdrop.runtime.feeds import Feeder
 from graphdrop.training.batches import indexable
 from graphdrop.training.evaluation import check_arguments
-from graphdrop.training.rows import Cut, Footprint, along, batch_of, parts
+from graphdrop.training.rows import Cut, Footprint, batch_of, parts
 from graphdrop.transforms.runs import RUNS, batch_runs
 
 # As many samples run at once as keep the largest value within this, and at least one.
@@ -68,10 +69,8 @@ class Prediction:
 
 def moments(samples: Array) -> tuple[Array, Array]:
     """The mean and variance along the first axis, in float64, with no copy of all the samples."""
-    mean, step = (
-        samples.mean(axis=0, dtype=FLOAT64),
-        max(CHUNK_BYTES // (8 * samples[0].size or 1), 1),
-    )
+    mean = samples.mean(axis=0, dtype=FLOAT64)
+    step = max(CHUNK_BYTES // (mean.nbytes or 1), 1)
     blocks = (samples[first : first + step] - mean for first in range(0, len(samples), step))
     return mean, sum(np.square(block).sum(axis=0) for block in blocks) / len(samples)
 
@@ -169,9 +168,8 @@ class _Sampler:
         self._memory = executor.device.memory
         self.feeder = Feeder(self.clone, lowered, self._memory)
         self.footprint = Footprint(self.feeder.inputs, lowered.ops)
-        self._shared, self._varying = map(
-            executor.build_alone if is_part else executor.build, batched
-        )
+        build = executor.build_alone if is_part else executor.build
+        self._shared, self._varying = map(build, batched)
         results = (y for op in batched.varying.ops for y in op.outputs if y.shape[:1] == (RUNS,))
         self._row_bytes = {product(y.shape[1:]) * y.dtype.itemsize for y in results}
 

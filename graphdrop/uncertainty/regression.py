@@ -143,11 +143,9 @@ def _fit(squares: Array, components: Array) -> Array:
     weights = np.ones_like(sizes) * prior
     for _ in range(_ITERATIONS):
         precision = 1 / _variance(weights, components)
-        rising = (components * (squares * precision**2)).sum(
-            axis=1, keepdims=True
-        ) + prior / weights**2
-        falling = (components * precision).sum(axis=1, keepdims=True) + 1 / weights
-        weights *= np.sqrt(rising / falling)
+        observed = (components * (squares * precision**2)).sum(axis=1, keepdims=True)
+        expected = (components * precision).sum(axis=1, keepdims=True)
+        weights *= np.sqrt((observed + prior / weights**2) / (expected + 1 / weights))
     return np.where(sizes > _TINY, weights / sizes, 1)
 
 

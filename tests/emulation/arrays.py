@@ -18,19 +18,7 @@ FUNCTIONS = """
     minimum multiply negative nonzero not_equal ones power remainder sin sqrt stack subtract tanh
     where zeros arccos arccosh arcsin arcsinh arctan arctanh cosh sinh tan
 """.split()  # noqa: SIM905
-METHODS = [
-    "all",
-    "any",
-    "astype",
-    "copy",
-    "max",
-    "min",
-    "ravel",
-    "reshape",
-    "sum",
-    "transpose",
-    "view",
-]
+METHODS = "all any astype copy max min ravel reshape sum swapaxes transpose view".split()  # noqa: SIM905
 _OPERATORS = "add sub mul and or xor lshift rshift eq ne lt le gt ge neg invert iadd".split()  # noqa: SIM905
 
 _mprotect = ctypes.CDLL(None).mprotect

@@ -134,7 +134,7 @@ def test_the_norms_weights(program):
         (lambda x: layers.conv2d_transpose(x, 2, 13, 3, stride=2), "output_size is more"),
         (lambda x: layers.resize(x), "either sizes or scales"),
         (lambda x: layers.resize(x, sizes=[3]), "for each of the axes"),
-        (lambda x: layers.resize(x, scales=0), "must be positive"),
+        (lambda x: layers.resize(x, scales=0), "must be finite and above 0"),
         (lambda x: layers.resize(x, scales=2, mode="bilinear"), "one of 'nearest', 'linear'"),
         (lambda x: layers.image_resize(x), "give out_shape or scale"),
         (lambda x: layers.image_resize(x, x), "cannot be a Variable"),

@@ -1,6 +1,6 @@
 import numpy as np
 
-from graphdrop.ops.modes import switched_rate
+from graphdrop.ops import switched_rate
 from samples.sample import Sample, between, boolean
 
 SAMPLES = [

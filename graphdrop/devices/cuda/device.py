@@ -169,13 +169,13 @@ def _translated(step: Step) -> Callable[[Sizes], Sequence[Call | Gemm | Guard]]:
 
 def _action(call: Call | Gemm | Guard, places: dict[Buffer, int], device: Gpu) -> _Action:
     if isinstance(call, Gemm):
-        return _multiplying(call, places, device)
+        return _gemm_action(call, places, device)
     if isinstance(call, Guard):
-        return _checking(places[call.is_valid], device)
-    return _launching(call, places, device)
+        return _guard_action(places[call.is_valid], device)
+    return _kernel_action(call, places, device)
 
 
-def _launching(call: Call, places: dict[Buffer, int], device: Gpu) -> _Action:
+def _kernel_action(call: Call, places: dict[Buffer, int], device: Gpu) -> _Action:
     function, grid, integers = device.functions[call.code], (call.blocks,), list(call.integers)
     pointers = [places[buffer] for buffer in call.buffers]
 
@@ -187,7 +187,7 @@ def _launching(call: Call, places: dict[Buffer, int], device: Gpu) -> _Action:
     return start
 
 
-def _multiplying(gemm: Gemm, places: dict[Buffer, int], device: Gpu) -> _Action:
+def _gemm_action(gemm: Gemm, places: dict[Buffer, int], device: Gpu) -> _Action:
     cublas, runtime, dtype = device.cuda.cublas, device.cuda.runtime, gemm.out.buffer.dtype
     types = {FLOAT16: runtime.CUDA_R_16F, FLOAT32: runtime.CUDA_R_32F, FLOAT64: runtime.CUDA_R_64F}
     # On float16 operands, float32 sums use the tensor cores. On float32 ones they use no TF32.
@@ -212,7 +212,7 @@ def _multiplying(gemm: Gemm, places: dict[Buffer, int], device: Gpu) -> _Action:
     return multiply
 
 
-def _checking(place: int, device: Gpu) -> _Action:
+def _guard_action(place: int, device: Gpu) -> _Action:
     runtime, stream, is_valid = device.cuda.runtime, device.memory.stream, np.zeros(1, bool)
 
     def fails(table: Sequence[int]) -> bool:  # It may be interrupted: no write comes before it.

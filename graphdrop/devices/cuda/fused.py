@@ -165,10 +165,8 @@ class _Renderer:
         self.code.line(f"const i64 beyond = share - ({rows} - 1) * {first};")
         self.code.line(f"const i64 least = beyond > 0 ? (beyond + {second - 1}) / {second} : 0;")
         residue = f"share % {first} * {pow(second, -1, first)} + {first} - least % {first}"
-        start, is_inside = (
-            f"least + ({residue}) % {first}",
-            f"j < {columns} && j * {second} <= share",
-        )
+        start = f"least + ({residue}) % {first}"
+        is_inside = f"j < {columns} && j * {second} <= share"
         with self.code.block(f"for (i64 j = {start}; {is_inside}; j += {first})"):
             for axis, at in zip(axes, [f"(share - j * {second}) / {first}", "j"], strict=False):
                 self.code.line(f"const i64 i{axis} = {at};")
@@ -212,9 +210,8 @@ class _Renderer:
             ):
                 other = self.define("other", dtype, f"team.exchange({total}, d)", laned)
                 self.each_lane(self.fold(i, other), laned)
-        self.values[i] = self.define(
-            f"v{i}", step.dtype, scalars.cast(total, dtype, step.dtype), laned
-        )
+        result = scalars.cast(total, dtype, step.dtype)
+        self.values[i] = self.define(f"v{i}", step.dtype, result, laned)
 
     def total(self, i: int) -> str:
         return f"total{i}[lane]" if self.has_lanes(i) else f"total{i}"
@@ -296,7 +293,7 @@ class _Renderer:
         terms += [self.integer(access.offset)] if access.offset != 0 else []
         return " + ".join(terms) or "0"
 
-    # The means that the above share.
+    # Lanes, names and parameters.
 
     def has_lanes(self, i: int) -> bool:
         return self.lanes > 1 and self.division.lane_axis in self.kernel.varies[i]

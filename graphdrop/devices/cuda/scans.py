@@ -71,12 +71,8 @@ class Scan:
             *map(moved, body[at + 1 :]),
         )
         first = filling(View.of(starts.buffer, (row,)), 0)
-        return [
-            totalling,
-            first,
-            Scan(Kernel(totals.shape, frozenset([0]), summing, ())),
-            finishing,
-        ]
+        of_totals = Scan(Kernel(totals.shape, frozenset([0]), summing, ()))
+        return [totalling, first, of_totals, finishing]
 
     def _chunked(self, access: Access | None) -> Access | None:
         if access is None:

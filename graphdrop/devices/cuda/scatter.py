@@ -77,7 +77,9 @@ class Scatter:
             chunks = -(-count // CHUNK)
             totals = Buffer("temporary", wide, 2 * chunks * columns)
             their_keys = Buffer("temporary", keys.dtype, rows * 2 * chunks)
-            code = _folding(self._combiner, terms.dtype, keys.dtype, wide, dtype, bool(order))
+            code = _segmented_fold_code(
+                self._combiner, terms.dtype, keys.dtype, wide, dtype, bool(order)
+            )
             buffers = [terms, keys, totals, their_keys, self._table, *order]
             integers = [count, rows, columns, after, sizes[self._length], *place]
             calls.append(Call(code, buffers, integers, chunks * columns))
@@ -88,7 +90,7 @@ class Scatter:
 
 
 @functools.cache
-def _folding(
+def _segmented_fold_code(
     combiner: Primitive, term: DType, key: DType, wide: DType, result: DType, has_order: bool
 ) -> Code:
     code, name = Writer(), scalars.type_name

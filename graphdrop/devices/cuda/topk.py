@@ -20,7 +20,7 @@ WAYS = 8
 
 def topk_calls(step: TopK, sizes: Sizes) -> list[Call]:
     rows, length, k = sizes.of((step.rows, step.length, step.k))
-    code, widths = _merging(step.x.dtype, step.largest), [1]
+    code, widths = _merge_code(step.x.dtype, step.largest), [1]
     while WAYS * widths[-1] < length:
         widths.append(WAYS * widths[-1])
     source, spare = (Buffer("temporary", INT64, rows * length) for _ in range(2))
@@ -36,7 +36,7 @@ def topk_calls(step: TopK, sizes: Sizes) -> list[Call]:
 
 
 @functools.cache
-def _merging(dtype: DType, largest: bool) -> Code:
+def _merge_code(dtype: DType, largest: bool) -> Code:
     """A run stays where its `width` entries were, sorted, and only its first `kept` are valid."""
     code, type = Writer(), scalars.type_name(dtype)
 

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphdrop.base import philox
-from graphdrop.base.arguments import integer
 from graphdrop.ir.definition import require_at_least
 from graphdrop.ir.primitive import Kind, primitive
-from graphdrop.ir.sizes import Dim, Shape, Size
+from graphdrop.ir.sizes import Dim, Shape
 from graphdrop.ir.types import BOOL, INT32, Array, DType, TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import broadcast, shape_of
+from graphdrop.ops.checks import broadcast, dim_of, shape_of
 
 _MASK_BLOCKS_AT_ONCE = 1 << 14
 
@@ -60,8 +59,7 @@ def _drawn(
     dtype: DType, key: Variable, position: Variable, shape: Shape, offset: Dim
 ) -> TensorType:
     """The axes of the keys and the positions, broadcast together, come first."""
-    checked = offset if isinstance(offset, Size) else integer("offset", offset)
-    require_at_least(checked, 0, "the offset is negative")
+    require_at_least(dim_of("offset", offset), 0, "the offset is negative")
     return TensorType(dtype, (*broadcast(key.shape, position.shape), *shape_of(shape)))
 
 

@@ -7,11 +7,7 @@ from typing import Any
 from graphdrop.ir.primitive import Kind, primitive
 from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import (
-    ANY,
-    common_dtype,
-    same_shape,
-)
+from graphdrop.ops.checks import ANY, common_dtype, same_shape
 
 
 @primitive(Kind.OTHER, carries=slice(1), is_internal=True)

@@ -10,13 +10,7 @@ from graphdrop.ir.primitive import Kind, Primitive, primitive
 from graphdrop.ir.sizes import Dim
 from graphdrop.ir.types import Array, TensorType
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import (
-    NUMBERS,
-    common_dtype,
-    same_shape,
-    shape_of,
-    spliced,
-)
+from graphdrop.ops.checks import NUMBERS, along, common_dtype, same_shape, shape_of, spliced
 from graphdrop.ops.primitives.reductions import identity_of
 from graphdrop.ops.primitives.scalar import add, maximum, minimum, multiply
 
@@ -26,7 +20,7 @@ COMBINERS = {"add": add, "mul": multiply, "max": maximum, "min": minimum}
 
 @primitive(
     Kind.OTHER,
-    reference=lambda xp, x, index, axis: x[(slice(None),) * axis + (index,)],
+    reference=lambda xp, x, index, axis: x[along(axis, index)],
     carries=slice(1),
     is_costly=True,
     is_internal=True,

@@ -59,9 +59,8 @@ def _types(
         raise TypeError(f"expected a body in braces, got {body!r}")
     counts = {"carries": carries, "slices": slices, "sums": sums}
     counts = {key: integer(key, count, least=0) for key, count in counts.items()}
-    if not carries + slices <= len(inputs) == len(body.inputs) or carries + sums > len(
-        body.results
-    ):
+    has_inputs = carries + slices <= len(inputs) == len(body.inputs)
+    if not has_inputs or carries + sums > len(body.results):
         raise ValueError(
             f"{len(inputs)} inputs and {counts} do not fit a body of {len(body.inputs)} inputs "
             f"and {len(body.results)} results"

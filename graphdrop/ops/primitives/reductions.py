@@ -63,9 +63,8 @@ def _reduction(
     def reference(xp: Any, x: Array, dim: Axes, keep_dim: bool, **_: Any) -> Array:
         axes = axes_of(dim, x.ndim)
         if combiner is add:
-            return x.sum(
-                axis=axes, dtype=np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=keep_dim
-            )
+            dtype = np.float64 if x.dtype.kind == "f" else x.dtype
+            return x.sum(axis=axes, dtype=dtype, keepdims=keep_dim)
         if x.size == 0:
             shape = reduced_shape(x.shape, dim, keep_dim)
             return xp.full(shape, identity_of(combiner, x.dtype), x.dtype)

@@ -38,9 +38,8 @@ def _function(
         if len(inputs) != arity:
             raise TypeError(f"expected {arity} inputs, got {len(inputs)}")
         dtype = common_dtype(kinds, *inputs)
-        return TensorType(
-            dtype if result is None else result, broadcast(*(x.shape for x in inputs))
-        )
+        shape = broadcast(*(x.shape for x in inputs))
+        return TensorType(dtype if result is None else result, shape)
 
     result_type.__doc__ = f"Elementwise {name.replace('_', ' ')}, with NumPy's broadcasting."
     traits.setdefault("reference", lambda xp, *arrays: getattr(xp, name)(*arrays))
@@ -53,7 +52,7 @@ def _shared_between_ties(g: Variable, y: Variable, a: Variable, b: Variable) -> 
     return [where(y == a, share, 0), where(y == b, share, 0)]
 
 
-def _quotient_gradient(g: Variable, y: Variable, a: Variable, b: Variable) -> list[Variable]:
+def _divide_gradient(g: Variable, y: Variable, a: Variable, b: Variable) -> list[Variable]:
     return [g / b, -(g * y / b)]
 
 
@@ -102,7 +101,7 @@ multiply = _function(
     onnx="Mul",
     **NONLINEAR,
 )
-divide = _function("divide", 2, FLOATS, _quotient_gradient, is_costly=True, onnx="Div", **SINGULAR)
+divide = _function("divide", 2, FLOATS, _divide_gradient, is_costly=True, onnx="Div", **SINGULAR)
 power = _function(
     "power", 2, FLOATS, _power_gradient, is_costly=True, libm="pow", onnx="Pow", **SINGULAR
 )

@@ -12,6 +12,7 @@ from graphdrop.ir.primitive import Kind, primitive
 from graphdrop.ir.program import Run
 from graphdrop.ir.sizes import Dim, Shape, Size
 from graphdrop.ir.types import INT64, Array, TensorType, as_dtype
+from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axis_of, fitting, shape_of
 
 
@@ -27,6 +28,10 @@ def fill_constant(*, shape: Shape, dtype: str, value: float | Dim) -> TensorType
         checked = value if isinstance(value, Size) else exact_number("value", value)
         fitting("the value", checked, element)
     return TensorType(element, shape_of(shape))
+
+
+def filled_like(x: Variable, value: float) -> Variable:
+    return fill_constant(shape=x.shape, dtype=x.dtype.name, value=float(value))
 
 
 @primitive(Kind.SOURCE, reference=lambda xp, value: value)

@@ -14,6 +14,7 @@ from graphdrop.ir.types import Array, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import (
     NUMBERS,
+    along,
     axes_of,
     axis_of,
     broadcast,
@@ -81,7 +82,9 @@ def broadcast_to(x: Variable, *, shape: Shape) -> TensorType:
     return TensorType(x.dtype, shape)
 
 
-def _add_back(g: Variable, y: Variable, x: Variable, size: int, **attrs: int) -> list[Variable]:
+def _windows_gradient(
+    g: Variable, y: Variable, x: Variable, size: int, **attrs: int
+) -> list[Variable]:
     return [overlap_add(g, length=x.shape[attrs["axis"]], name=None, **attrs)]
 
 
@@ -89,9 +92,11 @@ def _taps(
     shape: Sequence[int], axis: int, size: int, stride: int, dilation: int
 ) -> list[tuple[slice, ...]]:
     """For each position within a window, the subscript that gives it for all windows."""
-    reach, before = shape[axis] - (size - 1) * dilation, (slice(None),) * (axis % len(shape))
+    axis, reach = axis % len(shape), shape[axis] - (size - 1) * dilation
     stride = min(stride, reach)  # CuPy takes none past 64 bits.
-    return [(*before, slice(at, at + reach, stride)) for at in range(0, size * dilation, dilation)]
+    return [
+        along(axis, slice(at, at + reach, stride)) for at in range(0, size * dilation, dilation)
+    ]
 
 
 def _stacked(xp: Any, x: Array, **window: int) -> Array:
@@ -107,12 +112,12 @@ def _overlapped(xp: Any, x: Array, axis: int, length: int, stride: int, dilation
     return out
 
 
-@primitive(Kind.VIEW, grad=_add_back, reference=_stacked, **CARRIES_FIRST)
+@primitive(Kind.VIEW, grad=_windows_gradient, reference=_stacked, **CARRIES_FIRST)
 def windows(x: Variable, *, axis: int, size: int, stride: int = 1, dilation: int = 1) -> TensorType:
     """Sliding windows: `axis` counts them, and a new last axis runs within each."""
-    axis = axis_of(axis, x.ndim)
-    shape = _window_shape(x.shape, axis, size, stride, dilation)
-    return TensorType(x.dtype, shape)
+    return TensorType(
+        x.dtype, _window_shape(x.shape, axis_of(axis, x.ndim), size, stride, dilation)
+    )
 
 
 @primitive(
