@@ -14,6 +14,7 @@ from graphdrop import ops
 from graphdrop.base.arguments import BELOW_ONE, FINITE, flag, in_range, positive
 from graphdrop.base.errors import ShapeError, unknown_name
 from graphdrop.base.fluid_names import NO_STARTUP
+from graphdrop.base.garbage import collection_paused
 from graphdrop.ir.formula import leaves
 from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.program import Program
@@ -158,7 +159,7 @@ class Optimizer(ABC):
                     f"no_grad_set takes parameters; for {frozen!r}, use layers.stop_gradient"
                 )
             parameters = [param for param in parameters if param is not frozen]
-        with Building(program), program.transaction():
+        with Building(program), program.transaction(), collection_paused():
             pairs = _gradient_pairs(program, loss, parameters, here)
             _warn_of_frozen_masks(program, loss)
             with Building(program, Origin(here, "update", loss.name)), program.recording() as added:

@@ -16,6 +16,7 @@ import numpy as np
 
 from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import OutOfRangeError
+from graphdrop.base.garbage import collection_paused
 from graphdrop.base.memory import CACHE_LINE, Memory
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.ordering import recipes
@@ -75,6 +76,7 @@ class _PerThread(threading.local):
 class CompiledPlan(ABC):
     """A lowered program as native code. A device supplies `_prepare`."""
 
+    @collection_paused()
     def __init__(
         self, lowered: Lowered, memory: Memory, abilities: Abilities, device_key: str = ""
     ) -> None:

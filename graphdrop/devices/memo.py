@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from graphdrop.base.garbage import collection_paused
 from graphdrop.base.memory import HOST
 from graphdrop.devices import cache
 from graphdrop.ir.definition import OpDef
@@ -41,6 +42,7 @@ _MOST_BYTES = 32 << 20
 _IMPORTED_AT = time.time_ns()
 
 
+@collection_paused()
 def remembered(
     key: Sequence[str],
     build: Callable[[], T],

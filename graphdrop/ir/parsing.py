@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from graphdrop.base.errors import FormatError, reason_at, unknown_name
+from graphdrop.base.garbage import collection_paused
 from graphdrop.ir import sizes
 from graphdrop.ir.body import Body, program_inside
 from graphdrop.ir.nested import BODY
@@ -85,6 +86,7 @@ def parse(text: str) -> Program:
     return read_program(text, "the text")
 
 
+@collection_paused()
 def read_program(
     text: str,
     source: str,

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from graphdrop.base.errors import unknown_name
+from graphdrop.base.garbage import collection_paused
 from graphdrop.inspection.diffing import Diff, diff
 from graphdrop.ir.op import Op, nested_ops
 from graphdrop.ir.program import Program
@@ -153,6 +154,7 @@ def _row(step: PassResult, width: int) -> str:
     return f"{step.name:<{width}} {size:>6} ops {milliseconds:>8.1f} ms  {summary}"
 
 
+@collection_paused()
 def _run(graph_pass: Pass, program: Program, original: Program) -> PassResult:
     name, start = _name_of(graph_pass), time.perf_counter()
     try:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.base.garbage import collection_paused
 from graphdrop.ir.attributes import attrs_key
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.graph import Graph
@@ -57,6 +58,7 @@ class Lowered:
     key: str = field(default="", init=False)
 
 
+@collection_paused()
 def lower(
     program: Program,
     fetches: Sequence[Variable],

@@ -5,21 +5,20 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
+from collections.abc import Sequence
 
 from llvmlite import binding as llvm
 
-PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 
-
-def object_file(source: str, triple: str, cpu: str, features: str) -> bytes:
+def object_file(source: str, passes: Sequence[str], triple: str, cpu: str, features: str) -> bytes:
     target = machine(triple, cpu, features)
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = triple, str(target.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    for name in PASSES:
-        getattr(passes, f"add_{name}_pass")()
-    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    manager = llvm.create_new_module_pass_manager()
+    for name in passes:
+        getattr(manager, f"add_{name}_pass")()
+    manager.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
     return bytes(target.emit_object(module))
 
 

@@ -5,47 +5,34 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from graphdrop import ops
+from graphdrop.base.garbage import collection_paused
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
-from graphdrop.compiler.epilogues import plain_epilogue
 from graphdrop.compiler.row_splitting import split_rows
 from graphdrop.compiler.steps import (
     Guard,
-    Kernel,
     Loop,
-    Mask,
-    MatMul,
-    Opaque,
     Pack,
     Step,
-    TopK,
     nested_steps,
 )
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime
-from graphdrop.devices.cpu.attention import backward_call, forward_call
 from graphdrop.devices.cpu.calling import WORK_PER_TASK, Argument, Call
 from graphdrop.devices.cpu.clock import Readings
-from graphdrop.devices.cpu.epilogues import Epilogue
-from graphdrop.devices.cpu.fused import FusedKernel
-from graphdrop.devices.cpu.masks import mask_call
-from graphdrop.devices.cpu.matmul import matmul_call
-from graphdrop.devices.cpu.packed import pack_call, packed_size, unpacker
+from graphdrop.devices.cpu.packed import packed_size, unpacker
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
-from graphdrop.devices.cpu.parallel_jit import load_all
 from graphdrop.devices.cpu.shares import share_count, shares_call
 from graphdrop.devices.cpu.target import Target, host_target
-from graphdrop.devices.cpu.topk import topk_call
-from graphdrop.devices.cpu.winograd import METHODS
 from graphdrop.devices.memo import remembered
 from graphdrop.devices.placement import default_threads
 from graphdrop.devices.weights import Unpacker
@@ -53,6 +40,9 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
 from graphdrop.ir.types import Array
 from graphdrop.transforms.lowering import Lowered
+
+if TYPE_CHECKING:
+    from graphdrop.devices.cpu.generators import Generators
 
 # Enough tasks to even out the threads' loads, and few enough to make claiming them free.
 _TASKS_PER_THREAD = 16
@@ -62,15 +52,13 @@ _WORK_WORTH_THREADS = 8 * WORK_PER_TASK
 # Some tens of milliseconds, beside which a return to Python costs nothing.
 _WORK_BETWEEN_PAUSES = 1 << 26
 
-_WHOLE = {ops.attention: forward_call, ops.attention_gradient: backward_call}
-
 
 @dataclass(frozen=True, eq=False)
 class Cpu:
     target: Target
     threads: int
     memory: ClassVar[Memory] = HOST
-    takes_whole: ClassVar[tuple[OpDef, ...]] = tuple(_WHOLE)
+    takes_whole: ClassVar[tuple[OpDef, ...]] = (ops.attention, ops.attention_gradient)
 
     @staticmethod
     def of_this_machine(threads: int | None = None) -> Cpu:
@@ -90,41 +78,19 @@ class CpuPlan(CompiledPlan):
         abilities = Abilities(AXES_PER_SPAN, size, has_epilogues=True)
         super().__init__(lowered, device.memory, abilities, repr(device.target))
         self._device = device
-        self._fused: dict[Hashable, FusedKernel] = {}
-        self._epilogues: dict[Hashable, Epilogue] = {}
         self._split_rows = functools.cache(split_rows)
         self._code: dict[str, jit.Code] = {}
         # The calls that were worked out ahead, until `_prepare` takes them.
         self._ahead: dict[tuple[Step, Sizes], Call] = {}
 
     def call(self, step: Step, sizes: Sizes, threads: int | None = None) -> Call:
-        if isinstance(step, MatMul):
-            return self._product_call(step, sizes, threads or self._device.threads)
-        if isinstance(step, Pack):
-            return pack_call(step, self._device.target, sizes)
-        if isinstance(step, Mask):
-            return mask_call(step, self._device.target, sizes)
-        if isinstance(step, TopK):
-            return topk_call(step, sizes)
-        if isinstance(step, Opaque):
-            return _WHOLE[step.definition](step, self._device.target, self._device.threads, sizes)
-        assert isinstance(step, Kernel)
-        if (pattern := step.pattern) not in self._fused:
-            self._fused[pattern] = FusedKernel(step, self._device.target)
-        return self._fused[pattern].call(step.buffers, sizes)
+        return self._generators.call(step, sizes, threads or self._device.threads)
 
-    def _product_call(self, step: MatMul, sizes: Sizes, threads: int) -> Call:
-        device = self._device.target, threads
-        for method in METHODS:
-            if image := method.image_of(step, sizes):
-                words = self._words(step.epilogue or plain_epilogue(step), sizes)
-                return cast(Call, method.call(step, image, words, *device, sizes))
-        words = self._words(step.epilogue, sizes) if step.epilogue else [0]
-        return matmul_call(step, words, *device, sizes)
+    @functools.cached_property
+    def _generators(self) -> Generators:
+        from graphdrop.devices.cpu.generators import Generators
 
-    def _words(self, kernel: Kernel, sizes: Sizes) -> list[Argument]:
-        epilogue = self._epilogues.setdefault(kernel.pattern, Epilogue(kernel, self._device.target))
-        return epilogue.words(kernel.buffers, sizes)
+        return Generators(self._device.target)
 
     def source(self, step: Step, sizes: Sizes) -> str:
         if isinstance(step, Guard):
@@ -134,17 +100,24 @@ class CpuPlan(CompiledPlan):
         source, arguments, _, _ = self.call(step, sizes)
         return "\n\n".join(dict.fromkeys([source, *(a for a in arguments if isinstance(a, str))]))
 
+    @collection_paused()
     def _bind(self, sizes: Sizes) -> Any:
         if not self._code:  # Later sizes share most of their code with the first.
             every = nested_steps(self.plan.setup + self.plan.steps)
             steps = [step for step in every if not isinstance(step, Guard | Loop)]
             key = ["calls", self._key, repr((self._device.threads, sorted(sizes.symbols.items())))]
-            build = functools.partial(self._compiled_calls, steps, sizes)
-            calls = remembered(key, build, [*self.places]) if self._key else build()
+            if self._key:
+                build = functools.partial(self._linked_calls, steps, sizes)
+                calls, code = remembered(key, build, [*self.places])
+                self._code |= code
+            else:
+                calls = self._compiled_calls(steps, sizes)
             self._ahead.update(zip(((step, sizes) for step in steps), calls, strict=True))
         return super()._bind(sizes)
 
     def _compiled_calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call]:
+        from graphdrop.devices.cpu.parallel_jit import load_all
+
         calls: list[Call] = []
 
         def sources() -> Iterator[str]:
@@ -154,6 +127,22 @@ class CpuPlan(CompiledPlan):
 
         self._code |= load_all(sources(), self._device.target, self._device.threads)
         return calls
+
+    def _linked_calls(
+        self, steps: Sequence[Step], sizes: Sizes
+    ) -> tuple[list[Call], dict[str, jit.Code]]:
+        """The calls with a short name in place of each source, and the code by those names."""
+        code: dict[str, jit.Code] = {}
+
+        def named(source: str) -> str:
+            loaded = self._loaded(source)
+            code[loaded.key] = loaded
+            return loaded.key
+
+        return [
+            Call(named(source), [named(a) if isinstance(a, str) else a for a in arguments], *work)
+            for source, arguments, *work in self._compiled_calls(steps, sizes)
+        ], code
 
     def _unpacker(self, step: Pack) -> Unpacker | None:
         return unpacker(step, self._device.target)
@@ -236,9 +225,12 @@ class CpuPlan(CompiledPlan):
     def _number(self, argument: Argument) -> int:
         if not isinstance(argument, str):
             return self.places[argument] if isinstance(argument, Buffer) else argument
-        if argument not in self._code:
-            self._code[argument] = jit.load(argument, self._device.target)
-        return self._code[argument].address
+        return self._loaded(argument).address
+
+    def _loaded(self, source: str) -> jit.Code:
+        if source not in self._code:
+            self._code[source] = jit.load(source, self._device.target)
+        return self._code[source]
 
 
 class _Table:

@@ -73,7 +73,7 @@ def _help(
         assert child.stdout
         try:
             while source := waiting.get():
-                pickle.dump((source, target.triple, target.cpu, target.features), child.stdin)
+                pickle.dump(jit.job(source, target), child.stdin)
                 child.stdin.flush()
                 compiled[source] = pickle.load(child.stdout)
         finally:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import os
 from dataclasses import dataclass
 
-from llvmlite import binding as llvm
+import llvmlite
+import numpy as np
 
+from graphdrop.devices import cache
 from graphdrop.ir.types import DType
+
+_IDENTIFYING = ("vendor_id", "cpu family", "model", "stepping", "flags")
 
 
 @dataclass(frozen=True)
@@ -50,5 +57,26 @@ class Target:
 
 @functools.cache
 def host_target() -> Target:
+    """LLVM's answer, which is cached since LLVM takes long to import."""
+    description = _description()
+    # NumPy asks the processor itself, which under an emulator is not the one that Linux describes.
+    extensions = np.show_config("dicts")["SIMD Extensions"]
+    key = cache.key_of("target", llvmlite.__version__, repr(extensions), *description)
+    detected = cache.cached(key, _detected) if description else _detected()
+    return Target(*detected.decode().split("\n"))
+
+
+def _detected() -> bytes:
+    from llvmlite import binding as llvm
+
     features = llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return f"{llvm.get_process_triple()}\n{llvm.get_host_cpu_name()}\n{features}".encode()
+
+
+def _description() -> list[str]:
+    """What Linux says of an x86-64 processor's model and features. Elsewhere it is empty."""
+    if os.uname().machine == "x86_64":
+        with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+            first_core = itertools.takewhile(str.strip, file)
+            return [line for line in first_core if line.startswith(_IDENTIFYING)]
+    return []
