@@ -111,12 +111,11 @@ def needed_ops(
     ops: Sequence[Op], wanted: Iterable[Variable], roots: Container[Op] = ()
 ) -> list[Op]:
     """Those of `ops`, in order, that are `roots` or that `wanted` and the roots depend on."""
-    live = {variable.producer for variable in wanted}
-    needed = []
+    live, needed = set(wanted), []
     for op in reversed(ops):
-        if op in live or op in roots:
+        if op in roots or not live.isdisjoint(op.outputs):
             needed.append(op)
-            live.update([variable.producer for variable in op.inputs])
+            live.update(op.inputs)
     return needed[::-1]
 
 

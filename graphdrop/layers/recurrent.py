@@ -13,12 +13,12 @@ from graphdrop.base.arguments import flag, in_range, integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.initializer import Uniform
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.sizes import Shape
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.building import fixed_size, layer, without_unit_axis
 from graphdrop.layers.dropouts import dropout
 from graphdrop.layers.weights import state_prefix, weight
 from graphdrop.ops.checks import FLOATS, common_dtype, same_shape
+from graphdrop.ops.primitives.sources import filled_like
 from graphdrop.ops.promotion import as_variable
 from graphdrop.ops.random import DOWNGRADE, UPSCALE
 from graphdrop.ops.rates import Rate
@@ -189,7 +189,9 @@ class _Network:
             is_top = level == self.depth - 1
             name = self.name if is_top else None
             for reverse in self.directions:
-                firsts = [_filled(x, shape[1:], 0) if s is None else s[len(lasts)] for s in states]
+                firsts = [
+                    filled_like(x, 0, shape[1:]) if s is None else s[len(lasts)] for s in states
+                ]
                 w_ih, w_hh, given = self._inputs(x, f"l{level}{'_reverse' * reverse}", len(states))
                 given |= shared
                 y, *last = self.cell.apply(
@@ -222,17 +224,12 @@ class _Network:
         }
         w_ih, w_hh = given.pop("weight_ih"), rates.dropped("weight_dropout", given.pop("weight_hh"))
         if rates.is_on("recurrent_dropout"):
-            ones = _filled(x, (x.shape[0], self.size), 1)
+            ones = filled_like(x, 1, (x.shape[0], self.size))
             given["state_mask"] = rates.dropped("recurrent_dropout", ones)
         for key in UPDATES[: states * rates.is_on("zoneout")]:
-            given[key] = rates.dropped(
-                "zoneout", _filled(x, (*x.shape[:2], self.size), 1), DOWNGRADE
-            )
+            ones = filled_like(x, 1, (*x.shape[:2], self.size))
+            given[key] = rates.dropped("zoneout", ones, DOWNGRADE)
         return w_ih, w_hh, given
-
-
-def _filled(like: Variable, shape: Shape, value: float) -> Variable:
-    return ops.fill_constant(shape=shape, dtype=like.dtype.name, value=float(value))
 
 
 def _stacked(values: Sequence[Variable]) -> Variable:

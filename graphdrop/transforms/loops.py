@@ -11,14 +11,14 @@ whatever else they return, and a gradient shares the forward pass. `pruned` drop
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphdrop import ops
 from graphdrop.base import philox
 from graphdrop.ir.body import Body
 from graphdrop.ir.graph import Graph
-from graphdrop.ir.op import Op, Origin
+from graphdrop.ir.op import Op, Origin, needed_ops
 from graphdrop.ir.primitive import Kind, Primitive, kind_of
 from graphdrop.ir.scope import Building, current_origin, target_graph
 from graphdrop.ir.sizes import Dim, product, typical
@@ -26,6 +26,7 @@ from graphdrop.ir.types import TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.loops import inputs_of, results_of
+from graphdrop.ops.primitives.sources import filled_like
 from graphdrop.ops.primitives.views import moved_axis, reshaped
 from graphdrop.transforms.pruning import pruned
 from graphdrop.transforms.vmap import vmapped
@@ -80,7 +81,7 @@ class _Lowering:
         accumulated = [y for y in terms if y in self.bulky]
         wanted = [*self.made.stacks, *(x for x in terms if x not in self.bulky)]
         # What reads or makes a bulky value cannot wait until after the loop.
-        behind = set(_behind(tied, [*wanted, *(x for op in summed for x in self._factors(op))]))
+        behind = set(needed_ops(tied, [*wanted, *(x for op in summed for x in self._factors(op))]))
         late = [op for op in tied if op in behind]
         roots = [y for op in late if self._is_bulky(op) for y in op.outputs]
         last = self._loop(roots, accumulated)
@@ -181,7 +182,7 @@ class _Lowering:
             for term in map(widened, accumulated):
                 (total,) = self.turn.stand_ins([term.type])
                 with Building(self.graph):
-                    zeros = ops.fill_constant(shape=term.shape, dtype=term.dtype.name, value=0)
+                    zeros = filled_like(term, 0)
                 carries.append((total, zeros, total + term))
         nexts = [after for _, _, after in carries]
         # Elementwise work on a slice stays inside, where it fuses and needs no memory.
@@ -192,7 +193,7 @@ class _Lowering:
             if op.outputs[0] not in self.wholes
             and (op.outputs[0] not in self.stacks or kind_of(op) in fused)
         ]
-        inside = _behind(inside, [*nexts, *roots])
+        inside = needed_ops(inside, [*nexts, *roots])
         own = {*(x for x, _, _ in carries), *(y for op in inside for y in op.outputs)}
         read = dict.fromkeys([*(x for op in inside for x in op.inputs), *nexts])
         slices = [x for x in read if x not in own and x not in self.wholes]
@@ -216,15 +217,6 @@ class _Lowering:
         for term, total in zip(accumulated, outputs[len(self.carries) :], strict=False):
             self.totals[term] = total.astype(term.dtype)
         return list(outputs[: len(self.carries)])
-
-
-def _behind(work: Sequence[Op], wanted: Iterable[Variable]) -> list[Op]:
-    live, needed = set(wanted), []
-    for op in reversed(work):
-        if not live.isdisjoint(op.outputs):
-            needed.append(op)
-            live.update(op.inputs)
-    return needed[::-1]
 
 
 def _size(value: Variable) -> int:

@@ -30,8 +30,10 @@ def fill_constant(*, shape: Shape, dtype: str, value: float | Dim) -> TensorType
     return TensorType(element, shape_of(shape))
 
 
-def filled_like(x: Variable, value: float) -> Variable:
-    return fill_constant(shape=x.shape, dtype=x.dtype.name, value=float(value))
+def filled_like(x: Variable, value: float, shape: Shape | None = None) -> Variable:
+    """`value` in the dtype of `x` and, unless another is given, in its shape."""
+    shape = x.shape if shape is None else shape
+    return fill_constant(shape=shape, dtype=x.dtype.name, value=float(value))
 
 
 @primitive(Kind.SOURCE, reference=lambda xp, value: value)
