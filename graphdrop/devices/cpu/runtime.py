@@ -12,7 +12,8 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from graphdrop.base.interruptions import NativeCall, in_one_go
@@ -48,9 +49,10 @@ GUARD, FIRST_TURN, NEXT_TURN = range(3)
 _CURSOR_WORDS = 5
 
 # The words of a pool. `UNCLAIMED` holds the first task left and, above it, the end of those left.
-# The two counters have a cache line each.
-_UNCLAIMED, _STEP, _ADDRESSES, _FINISHED, _IS_RUNNING = 0, 1, 2, 8, 16
-_POOL_WORDS = 24
+# `FINISHED` counts all the tasks that helpers have ever done. Words that change at different times
+# lie two cache lines apart, since a processor fetches lines in pairs.
+_UNCLAIMED, _STEP, _FINISHED, _IS_RUNNING, _ADDRESSES = 0, 1, 16, 32, 33
+_POOL_WORDS = 48
 
 _SPINS_BEFORE_YIELDING = 200
 _SPINS_BEFORE_SLEEPING = 2_000
@@ -201,12 +203,13 @@ def _helper_source(target: Target) -> str:
     code = Function("ptr %scratch, ptr %pool")
     shared = _Shared(code, Pointer(code, "%pool", INT64), target)
     spins = Cell(code.value(0, INT64))
-    with code.repeat(
-        lambda: (spins.value < _SPINS_BEFORE_SLEEPING) | shared.load(_IS_RUNNING).differs(0)
+    with (
+        code.repeat(
+            lambda: (spins.value < _SPINS_BEFORE_SLEEPING) | shared.load(_IS_RUNNING).differs(0)
+        ),
+        shared.claim(spins, from_front=False),
     ):
-        shared.pause(spins)
-        with code.when(shared.work(from_front=False)):
-            spins.value = code.value(0, INT64)
+        code.assign(f"atomicrmw add {shared.words + _FINISHED}, i64 1 acq_rel")
     return str(code)
 
 
@@ -230,38 +233,45 @@ class _Shared:
         self.code.write(f"store atomic {value}, {self.words + word} release, align 8")
 
     def post(self, step: Pointer, tasks: Value) -> None:
-        """Offer a step's tasks, take part, and wait until all are finished."""
-        code = self.code
-        self.store(_STEP, code.emit(f"ptrtoint {step} to i64", INT64))
-        self.store(_FINISHED, 0)
-        self.store(_UNCLAIMED, tasks << 32)
-        spins = Cell(code.value(0, INT64))
-        with (
-            code.repeat(lambda: self.load(_FINISHED) < tasks),
-            code.when(~self.work(from_front=True)),
-        ):
-            self.pause(spins)
+        """Keep a step's first task, offer the others, and go on until all are finished.
 
-    def work(self, from_front: bool) -> Value:
-        """Try to claim a task and do it. Gives whether there was any left to try for."""
+        Each line that passes between cores takes long, so the caller counts its own tasks apart.
+        """
+        code = self.code
+        awaited, spins = Cell(self.load(_FINISHED) + tasks - 1), Cell(code.value(0, INT64))
+        self.store(_STEP, code.emit(f"ptrtoint {step} to i64", INT64))
+        self.store(_UNCLAIMED, tasks << 32 | 1)
+        self._do(step, code.value(0, INT64))
+        with (
+            code.repeat(lambda: self.load(_FINISHED) < awaited.value),
+            self.claim(spins, from_front=True),
+        ):
+            awaited.value -= 1
+
+    @contextmanager
+    def claim(self, spins: Cell, from_front: bool) -> Iterator[None]:
+        """Claim a task and do it, and then what this encloses. If none is left, pause."""
         code, unclaimed = self.code, self.load(_UNCLAIMED)
         first, end = unclaimed & 0xFFFFFFFF, unclaimed >> 32
-        any_left: Value = first < end
-        with code.when(any_left):
+        with code.when(first < end):
             task, rest = (first, unclaimed + 1) if from_front else (end - 1, unclaimed - (1 << 32))
             swap = code.assign(
                 f"cmpxchg {self.words + _UNCLAIMED}, {unclaimed}, {rest} acq_rel acquire"
             )
             # The job is read only after the claim, which keeps it from being replaced.
             with code.when(code.emit(f"extractvalue {{i64, i1}} {swap}, 1", BOOL)):
-                step = code.pointer(self.load(_STEP), INT64)
-                per_task = (step + ITEMS_PER_TASK).load()
-                stop = ((task + 1) * per_task).at_most((step + ITEMS).load())
-                _call(code, step, self.load(_ADDRESSES), task * per_task, stop)
-                code.assign(f"atomicrmw add {self.words + _FINISHED}, i64 1 acq_rel")
-        return any_left
+                self._do(code.pointer(self.load(_STEP), INT64), task)
+                yield
+                spins.value = code.value(0, INT64)
+        with code.when(first >= end):
+            self._pause(spins)
 
-    def pause(self, spins: Cell) -> None:
+    def _do(self, step: Pointer, task: Value) -> None:
+        per_task = (step + ITEMS_PER_TASK).load()
+        stop = ((task + 1) * per_task).at_most((step + ITEMS).load())
+        _call(self.code, step, self.load(_ADDRESSES), task * per_task, stop)
+
+    def _pause(self, spins: Cell) -> None:
         spins.value += 1
         if self.target.is_x86:
             self.code.call_void("llvm.x86.sse2.pause")
