@@ -19,7 +19,7 @@ from graphdrop.devices.cpu.blocks import BLOCK_DEPTH, BLOCK_ROWS, PANEL_VECTORS,
 from graphdrop.devices.cpu.calling import Argument, Call, KernelFunction, Record
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.epilogues import EpilogueWords, finish
-from graphdrop.devices.cpu.matvec import MOST_ROWS, matvec_call
+from graphdrop.devices.cpu.matvec import MOST_ROWS, matvec_call, packed_matvec_call
 from graphdrop.devices.cpu.packed import packed_matrices
 from graphdrop.devices.cpu.panels import TABLE_SLACK, Matrices, SpanWords, order_of, pack_source
 from graphdrop.devices.cpu.segments import SEGMENT, Totals
@@ -91,6 +91,22 @@ def matmul_call(
     b_order = order_of(b.rows, b.columns, lanes)
     a_order = order_of(a.rows, a.columns, lanes)
     is_thin = 0 < 4 * columns <= lanes <= depth // 2 and a_order == "rows" and not step.epilogue
+    is_one_row = count * rows == 1 and a.columns[-1] == (depth, 1) and columns > 0
+    if is_one_row and step.packed and not is_thin:
+        return packed_matvec_call(
+            target,
+            dtype,
+            threads,
+            a=step.a.buffer,
+            a_offset=a.offset,
+            b=step.packed,
+            b_pitch=b.rows[-1][1],
+            b_length=b.columns[-2][1],
+            out=out,
+            depth=depth,
+            columns=columns,
+            epilogue=epilogue,
+        )
     if (
         not is_thin
         and 0 < rows <= (MOST_ROWS if columns >= 4 * lanes else 1)
