@@ -11,6 +11,7 @@ from graphdrop.compiler.epilogues import with_epilogues
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
 from graphdrop.compiler.layout import Layout, turned_gradients
+from graphdrop.compiler.loop_pairs import with_loops_paired
 from graphdrop.compiler.nodes import Node, Turns, Work
 from graphdrop.compiler.ordering import hoisted, order_updates, split_setup
 from graphdrop.compiler.packing import PackedSize, with_packed_filters
@@ -62,7 +63,7 @@ def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
     for write in row_writes:
         layout.add_row_write(write)
     fused = _fused(rematerialize(layout.work), abilities.packed_size)
-    setup, steps = split_setup(order_updates(fused), abilities.packed_size)
+    setup, steps = split_setup(order_updates(with_loops_paired(fused)), abilities.packed_size)
     if abilities.packed_size:
         steps = with_packed_filters(steps, abilities.packed_size)
     if abilities.has_epilogues:

@@ -341,6 +341,8 @@ class Loop:
     cursors: tuple[Cursor, ...]
     steps: tuple[Step, ...]
     origins: tuple[Origin, ...]
+    # If given, it is these loops in one. They are independent, so each may run on its own.
+    parts: tuple[Loop, ...] = ()
 
     @cached_property
     def reads(self) -> list[Buffer]:

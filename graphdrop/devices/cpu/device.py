@@ -22,7 +22,6 @@ from graphdrop.compiler.steps import (
     Loop,
     Pack,
     Step,
-    nested_steps,
 )
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
@@ -31,14 +30,14 @@ from graphdrop.devices.cpu.calling import WORK_PER_TASK, Argument, Call
 from graphdrop.devices.cpu.clock import Readings
 from graphdrop.devices.cpu.packed import packed_size, unpacker
 from graphdrop.devices.cpu.panels import AXES_PER_SPAN
-from graphdrop.devices.cpu.shares import share_count, shares_call
+from graphdrop.devices.cpu.shares import Share, shares_call, shares_of
 from graphdrop.devices.cpu.target import Target, host_target
 from graphdrop.devices.memo import remembered
 from graphdrop.devices.placement import default_threads
 from graphdrop.devices.weights import Unpacker
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Sizes
-from graphdrop.ir.types import Array
+from graphdrop.ir.types import FLOAT32, Array
 from graphdrop.transforms.lowering import Lowered
 
 if TYPE_CHECKING:
@@ -84,6 +83,8 @@ class CpuPlan(CompiledPlan):
         self._ahead: dict[tuple[Step, Sizes], Call] = {}
 
     def call(self, step: Step, sizes: Sizes, threads: int | None = None) -> Call:
+        if isinstance(step, Loop):
+            return shares_call(self._shares(step, sizes), functools.partial(self.call, threads=1))
         return self._generators.call(step, sizes, threads or self._device.threads)
 
     @functools.cached_property
@@ -103,8 +104,7 @@ class CpuPlan(CompiledPlan):
     @collection_paused()
     def _bind(self, sizes: Sizes) -> Any:
         if not self._code:  # Later sizes share most of their code with the first.
-            every = nested_steps(self.plan.setup + self.plan.steps)
-            steps = [step for step in every if not isinstance(step, Guard | Loop)]
+            steps = [step for step, _ in self._called(self.plan.setup + self.plan.steps, sizes)]
             key = ["calls", self._key, repr((self._device.threads, sorted(sizes.symbols.items())))]
             if self._key:
                 build = functools.partial(self._linked_calls, steps, sizes)
@@ -167,7 +167,12 @@ class CpuPlan(CompiledPlan):
         return timed
 
     def _add(
-        self, step: Step | Call, sizes: Sizes, rows: list[list[int]], arguments: list[int]
+        self,
+        step: Step | Call,
+        sizes: Sizes,
+        rows: list[list[int]],
+        arguments: list[int],
+        turns: int = 1,
     ) -> int:
         """Add the step's rows to a table, and give the work in it that is worth sharing."""
         start = len(arguments)
@@ -175,41 +180,48 @@ class CpuPlan(CompiledPlan):
             rows.append([runtime.GUARD, start, 0, 1])
             arguments.append(self.places[step.is_valid])
             return 0
-        call = self._in_shares(step, sizes) if isinstance(step, Loop) else None
-        if isinstance(step, Loop) and not call:
+        if isinstance(step, Loop) and not self._shares(step, sizes):
+            if step.parts:  # One after the other, each has the cache to itself.
+                return sum(self._add(part, sizes, rows, arguments, turns) for part in step.parts)
             arguments += runtime.loop_words(step.length, step.cursors, self.places, sizes)
-            inner = list[list[int]]()
-            work = sum(self._add(each, sizes, inner, arguments) for each in step.steps)
+            inner, turns = list[list[int]](), turns * sizes[step.length]
+            work = sum(self._add(each, sizes, inner, arguments, turns) for each in step.steps)
             rows += [[runtime.FIRST_TURN, start, len(inner), 1], *inner]
             rows.append([runtime.NEXT_TURN, start, len(inner), 1])
-            return work * sizes[step.length]
+            return work
         if not isinstance(step, Call):
-            step = call or self._ahead.pop((step, sizes), None) or self.call(step, sizes)
+            step = self._ahead.pop((step, sizes), None) or self.call(step, sizes)
         source, values, items, work = step
         tasks = self._device.threads * _TASKS_PER_THREAD
         per_task = max(-(-WORK_PER_TASK // work), items // tasks)
         per_task = per_task if items >= 2 * per_task else max(items, 1)
         rows.append([self._number(source), start, items, per_task])
         arguments += map(self._number, values)
-        return items * work * (items > per_task and items * work >= _WORK_WORTH_THREADS)
+        work *= items * turns
+        return work if items > per_task and work >= _WORK_WORTH_THREADS else 0
 
-    def _in_shares(self, loop: Loop, sizes: Sizes) -> Call | None:
-        threads = self._device.threads
-        if threads == 1 or not sizes[loop.length] or not (split := self._split_rows(loop)):
-            return None
-        count = share_count(loop, split, sizes, threads, self._work(loop, sizes))
-        for step in loop.steps if count > 1 else ():
-            del self._ahead[step, sizes]
-        alone = functools.partial(self.call, threads=1)
-        return shares_call(loop, split, sizes, count, alone) if count > 1 else None
+    def _shares(self, loop: Loop, sizes: Sizes) -> list[Share]:
+        lanes = self._device.target.lanes(FLOAT32)
+        return shares_of(loop, sizes, self._device.threads, lanes, self._split_rows)
+
+    def _called(self, steps: Sequence[Step], sizes: Sizes) -> Iterator[tuple[Step, int]]:
+        """The steps that become calls, and how often each runs. A loop in shares is one."""
+        for step in steps:
+            if isinstance(step, Loop) and not self._shares(step, sizes):
+                turns = 1 if step.parts else sizes[step.length]
+                inner = self._called(step.parts or step.steps, sizes)
+                yield from ((each, times * turns) for each, times in inner)
+            elif not isinstance(step, Guard):
+                yield step, 1
 
     def _work(self, step: Step, sizes: Sizes) -> int:
-        if isinstance(step, Loop):
-            return sizes[step.length] * sum(self._work(each, sizes) for each in step.steps)
-        if isinstance(step, Guard):
-            return 0
-        call = self._ahead[step, sizes] = self._ahead.get((step, sizes)) or self.call(step, sizes)
-        return call.items * call.work_per_item
+        work = 0
+        for each, times in self._called([step], sizes):
+            call = self._ahead[each, sizes] = self._ahead.get((each, sizes)) or self.call(
+                each, sizes
+            )
+            work += times * call.items * call.work_per_item
+        return work
 
     def _pauses(self, sizes: Sizes) -> list[int]:
         pauses, work = list[int](), 0
