@@ -65,5 +65,6 @@ class Generators:
         return matmul_call(step, words, *device, sizes)
 
     def _words(self, kernel: Kernel, sizes: Sizes) -> list[Argument]:
-        epilogue = self._epilogues.setdefault(kernel.pattern, Epilogue(kernel, self._target))
-        return epilogue.words(kernel.buffers, sizes)
+        if (pattern := kernel.pattern) not in self._epilogues:
+            self._epilogues[pattern] = Epilogue(kernel, self._target)
+        return self._epilogues[pattern].words(kernel.buffers, sizes)
