@@ -6,21 +6,28 @@ import copyreg
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import stat
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, BinaryIO
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import safetensors
 
 from graphdrop.base.arguments import checked_integer
+from graphdrop.base.background import meanwhile
 from graphdrop.base.errors import FormatError
 from graphdrop.base.file_kinds import SAFETENSORS, unreadable
-from graphdrop.base.files import PathLike, read_into, write_atomically
+from graphdrop.base.files import PathLike, drafted, write_atomically
 from graphdrop.base.memory import HOST
+from graphdrop.base.reading import read_arrays
+from graphdrop.devices import cache
 from graphdrop.devices.memo import remembered
+from graphdrop.devices.placement import default_threads
 from graphdrop.ir.lifetime import Orphan
 from graphdrop.ir.op import nested_ops
 from graphdrop.ir.parsing import read_program
@@ -41,9 +48,7 @@ _NOTE = "#note:"
 _DTYPES = {dtype: name.upper() for dtype, name in SHORT_NAMES.items()} | {np.dtype(np.uint8): "U8"}
 _BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
 _BYTES_WORTH_A_THREAD, _OPS_WORTH_REMEMBERING = 1 << 22, 16
-
-# Reads the tensor with this key from the file, and gives it.
-_Fill: TypeAlias = Callable[[str], Array]
+_NO_CHECKSUM = "0" * 64
 
 
 @dataclass
@@ -72,13 +77,37 @@ def save(program: Program, path: PathLike) -> None:
     with program.state.lock:
         metadata, tensors = _contents(program)
         known = extras(program.state).files.setdefault(os.path.abspath(path), [])
-        known.append(metadata["sha256"])  # An interruption may leave the old file or the new.
-        write_atomically(path, _safetensors_parts(metadata, tensors))
-        del known[:-1]
+
+        def header(checksum: str) -> bytes:
+            return _header(metadata | {"sha256": checksum}, tensors)
+
+        data = map(_bytes_of, _in_file_order(tensors).values())
+        if _is_large(tensors):  # Another thread hashes it while it goes to the disk.
+            with (
+                meanwhile(lambda: _checksum(metadata, tensors)) as checksum,
+                drafted(path, [header(_NO_CHECKSUM), *data]) as draft,
+            ):
+                known.append(checksum())
+                _overwrite_start(draft, header(known[-1]))
+        else:
+            known.append(_checksum(metadata, tensors))
+            write_atomically(path, [header(known[-1]), *data])
+        del known[:-1]  # Until here, an interruption may leave the old file or the new.
+
+
+def _overwrite_start(path: Path, start: bytes) -> None:
+    with ExitStack() as stack:
+        if not (mode := path.stat().st_mode) & stat.S_IWUSR:  # The umask has made it read-only.
+            path.chmod(mode | stat.S_IWUSR)
+            stack.callback(path.chmod, mode)
+        file = stack.enter_context(open(path, "r+b"))
+        file.write(start)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
-    """A file's metadata and tensors. They are the live arrays, so hold the state's lock."""
+    """A file's metadata, less the checksum, and its live tensors. Hold the state's lock."""
     check_writable(program)
     tensors: dict[str, Array] = {}
     state, text = program.state, format_program(program, tensors)
@@ -95,23 +124,29 @@ def _contents(program: Program) -> tuple[dict[str, str], dict[str, Array]]:
     }
     if built_ins := unreserved_built_ins(op.definition for op in nested_ops(program.ops)):
         metadata |= {"graphdrop_format": "2", "built_in": " ".join(built_ins)}
-    return {**metadata, "sha256": _checksum(metadata, tensors)}, tensors
+    return metadata, tensors
 
 
-def _safetensors_parts(metadata: Mapping[str, str], tensors: Mapping[str, Array]) -> list[bytes]:
-    """The file in pieces. The library's own writers copy every array twice, or skip fsync."""
-    entries: dict[str, Any] = {"__metadata__": metadata}
-    parts, end = [], 0
-    # The widest elements go first, which aligns them all.
-    for key, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+def _in_file_order(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """The widest elements go first, which aligns them all."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+
+
+def _header(metadata: Mapping[str, str], tensors: Mapping[str, Array]) -> bytes:
+    """What precedes the data. The library's own writers copy every array twice, or skip fsync."""
+    entries, end = dict[str, Any](__metadata__=metadata), 0
+    for key, array in _in_file_order(tensors).items():
         span = end, (end := end + array.nbytes)
         entries[key] = {"dtype": _DTYPES[array.dtype], "shape": array.shape, "data_offsets": span}
-        parts.append(_bytes_of(array))
     header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > MAX_HEADER_BYTES:
         raise ValueError(f"the program's text is over {MAX_HEADER_BYTES} bytes, too long to save")
-    return [len(header).to_bytes(8, "little"), header, *parts]
+    return len(header).to_bytes(8, "little") + header
+
+
+def _is_large(tensors: Mapping[str, Array]) -> bool:
+    return bool(sum(array.nbytes for array in tensors.values()) >= _BYTES_WORTH_A_THREAD)
 
 
 def _bytes_of(array: Array) -> Any:
@@ -147,15 +182,48 @@ def _read(path: str) -> tuple[dict[str, str], dict[str, Array]]:
                 raise ValueError(f"graphdrop stores no tensor as {part.get_dtype()}")
             tensors[key], offsets[key] = HOST.empty(part.get_shape(), dtype), offset
             offset += tensors[key].nbytes
-        _verify(metadata, tensors, path, lambda key: read_into(tensors[key], raw, offsets[key]))
+        places = [(_bytes_of(tensors[key]), offsets[key]) for key in sorted(tensors)]
+        if _is_large(tensors):
+            _read_large(raw, places, metadata, tensors, path)
+        else:
+            read_arrays(raw, places)
+            _verify(metadata, _checksum(metadata, tensors), path)
     return metadata, tensors
 
 
-def _verify(
-    metadata: Mapping[str, str], tensors: Mapping[str, Array], source: str, fill: _Fill | None
+def _read_large(
+    file: BinaryIO,
+    places: Sequence[tuple[Array, int]],
+    metadata: Mapping[str, str],
+    tensors: Mapping[str, Array],
+    path: str,
 ) -> None:
-    others = {key: value for key, value in metadata.items() if key != "sha256"}
-    if metadata.get("sha256") != _checksum(others, tensors, fill):
+    """SHA-256 is slow and serial. So the cache keeps the CRC-32s of data that has passed it."""
+    digest = _digest_of_types(metadata, tensors)
+    key = cache.key_of("verified", digest.hexdigest(), metadata.get("sha256", ""))
+    known = cache.read(key)
+    if known and known == repr(read_arrays(file, places, default_threads())).encode():
+        return
+    crcs, arrived = list[int](), queue.SimpleQueue[Array]()
+
+    def hash_as_they_arrive() -> None:
+        while (data := arrived.get()) is not None:
+            digest.update(data)
+
+    with meanwhile(hash_as_they_arrive) as finish:
+        try:
+            for data, offset in places:
+                crcs += read_arrays(file, [(data, offset)])
+                arrived.put(data)
+        finally:
+            arrived.put(None)
+        finish()
+    _verify(metadata, digest.hexdigest(), path)
+    cache.write(key, repr(crcs).encode())
+
+
+def _verify(metadata: Mapping[str, str], checksum: str, source: str) -> None:
+    if metadata.get("sha256") != checksum:
         raise FormatError(f"{source} is damaged or was altered: its checksum does not match")
 
 
@@ -187,13 +255,14 @@ def _program(metadata: dict[str, str], tensors: dict[str, Array], source: str) -
 
 def _unpickled(metadata: dict[str, str], tensors: dict[str, Array]) -> Program:
     _check_version("a copied program", metadata)
-    _verify(metadata, tensors, "a copied program", None)
+    _verify(metadata, _checksum(metadata, tensors), "a copied program")
     return _program(metadata, tensors, "a copied program")
 
 
 def _reduce_program(program: Program) -> tuple[Any, ...]:
     with program.state.lock:
         metadata, tensors = _contents(program)
+        metadata["sha256"] = _checksum(metadata, tensors)
         return _unpickled, (metadata, {key: array.copy() for key, array in tensors.items()})
 
 
@@ -231,17 +300,15 @@ def _check_version(path: str, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _checksum(
-    metadata: Mapping[str, str], tensors: Mapping[str, Array], fill: _Fill | None = None
-) -> str:
-    """Given what will `fill` the tensors, another thread hashes each while the next is read."""
-    types = {key: str(type_of(array)) for key, array in tensors.items()}
-    digest = hashlib.sha256(json.dumps([metadata, types], sort_keys=True).encode())
-    if fill and sum(array.nbytes for array in tensors.values()) >= _BYTES_WORTH_A_THREAD:
-        with ThreadPoolExecutor(1) as hasher:
-            for key in sorted(tensors):
-                hasher.submit(digest.update, _bytes_of(fill(key)))
-    else:
-        for key in sorted(tensors):
-            digest.update(_bytes_of(fill(key) if fill else tensors[key]))
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Array]) -> str:
+    digest = _digest_of_types(metadata, tensors)
+    for key in sorted(tensors):
+        digest.update(_bytes_of(tensors[key]))
     return digest.hexdigest()
+
+
+def _digest_of_types(metadata: Mapping[str, str], tensors: Mapping[str, Array]) -> hashlib._Hash:
+    """The checksum before any data has gone into it."""
+    others = {key: value for key, value in metadata.items() if key != "sha256"}
+    types = {key: str(type_of(array)) for key, array in tensors.items()}
+    return hashlib.sha256(json.dumps([others, types], sort_keys=True).encode())

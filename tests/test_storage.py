@@ -2,6 +2,7 @@
 
 import os
 import stat
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import safetensors.numpy
 from support import classifier, run_python
 
 import graphdrop as gd
+from graphdrop import storage
 from graphdrop.devices import cache
 
 # Every release must open these. Never write them again.
@@ -76,6 +78,55 @@ def test_a_file_cut_or_altered_anywhere_is_refused(tmp_path):
             path.unlink(missing_ok=True), path.write_bytes(damaged)
             with pytest.raises(gd.FormatError, match="damaged|format version"):
                 gd.load(path)
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """A model that is read and hashed on several threads, its weights, and its file."""
+    monkeypatch.setenv("GRAPHDROP_CACHE_DIR", str(tmp_path / "cache"))
+    rng = np.random.default_rng(0)
+    weights = {f"w{i}": rng.random(n, "float32") for i, n in enumerate([3, 900_001, 0, 300_000])}
+    with gd.program_guard(gd.Program(seed=0)) as program:
+        for name, value in weights.items():
+            gd.parameter(name, value)
+    gd.save(program, tmp_path / "model")
+    return program, weights, tmp_path / "model"
+
+
+def test_a_large_file_is_written_as_a_small_one_is(large, monkeypatch):
+    program, _, path = large
+    monkeypatch.setattr(storage, "_BYTES_WORTH_A_THREAD", 1 << 40)
+    gd.save(program, other := path.with_name("other"))
+    assert path.read_bytes() == other.read_bytes()
+
+
+def test_damage_is_found_in_a_file_that_was_once_whole(large):
+    _, weights, path = large
+    contents, times = path.read_bytes(), path.stat()
+    for _ in range(2):
+        np.testing.assert_equal(dict(gd.load(path).state), weights)
+    seed, half = contents.index(b"seed=0") + 5, 1 << 19
+    start = len(contents) - 4 * (900_001 + 300_000)
+    first, second = contents[start : start + half], contents[start + half : start + 2 * half]
+    swapped = contents[:start] + second + first + contents[start + 2 * half :]
+    flips = [seed, start - 1, *range(start, len(contents), 400_003), len(contents) - 1]
+    flipped = (contents[:at] + bytes([contents[at] ^ 1]) + contents[at + 1 :] for at in flips)
+    for damaged in (swapped, *flipped):
+        path.write_bytes(damaged)
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+        with pytest.raises(gd.FormatError, match="damaged"):
+            gd.load(path)
+
+
+def test_a_large_model_is_saved_and_loaded_with_no_thread_to_be_had(large, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    program, weights, path = large
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    gd.save(program, path)
+    for _ in range(2):
+        np.testing.assert_equal(dict(gd.load(path).state), weights)
 
 
 WRITERS = """

@@ -7,6 +7,7 @@ user's op is never written, since that op's formula may change.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import io
@@ -17,7 +18,7 @@ import sys
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -80,20 +81,30 @@ def constants_of(ops: Sequence[Op]) -> list[Array]:
 
 def version_of(path: str | Path) -> str:
     """Changes whenever the file does."""
-    status = os.stat(path)
+    return _version(os.stat(path))
+
+
+def _version(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 @functools.cache
 def _release() -> str:
     """Names the code that is running. It is "" if the files have changed since it was imported."""
-    folders = os.walk(Path(__file__).parents[1], followlinks=True)
-    paths = sorted(
-        f"{at}/{name}" for at, _, names in folders for name in names if name[-3:] == ".py"
-    )
-    if not paths or any(os.stat(path).st_ctime_ns >= _IMPORTED_AT for path in paths):
+    sources = sorted(_sources(str(Path(__file__).parents[1])))
+    if not sources or any(status.st_ctime_ns >= _IMPORTED_AT for _, status in sources):
         return ""
-    return cache.key_of(sys.version, np.__version__, *paths, *map(version_of, paths))
+    versions = (f"{path} {_version(status)}" for path, status in sources)
+    return cache.key_of(sys.version, np.__version__, *versions)
+
+
+def _sources(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:  # It may be in an archive.
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                yield entry.path, entry.stat()
+            elif entry.name != "__pycache__" and entry.is_dir():
+                yield from _sources(entry.path)
 
 
 class _BoundedFile(io.BytesIO):

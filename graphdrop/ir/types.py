@@ -39,7 +39,7 @@ class TensorType(NamedTuple):
     shape: Shape
 
     def __str__(self) -> str:
-        name = TYPE_NAMES.get(self.dtype, self.dtype.name)
+        name = TYPE_NAMES.get(self.dtype) or self.dtype.name
         return f"{name}[{','.join(map(str, self.shape))}]"
 
 
