@@ -125,6 +125,8 @@ class OpDef:
 
     def complete(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, in the definition's order and in immutable form."""
+        if not attrs and not self.defaults:
+            return {}
         complete = self.defaults | {key: self._frozen(key, value) for key, value in attrs.items()}
         for key, value in complete.items():
             is_known = key in self.defaults or (self.is_custom and key in IMPLICIT)
@@ -147,13 +149,15 @@ class OpDef:
 
         One that is `known`, from an earlier process, is remembered as if it had been traced.
         """
-        if not self.is_custom and any(isinstance(value, np.ndarray) for value in attrs.values()):
-            # It is not worth keeping a large constant alive for.
-            return known or self._trace(types, attrs)
-        # Each dropout has a stream of its own, and any valid one gives the same signature.
-        is_valid = type(stream := attrs.get("stream")) is int and 0 <= stream < 1 << STREAM_BITS
-        is_stream = is_valid and not self.is_custom
-        key = (tuple(types), attrs_key({**attrs, "stream": 0} if is_stream else attrs))
+        key: Hashable = tuple(types)
+        if attrs:
+            if not self.is_custom and np.ndarray in map(type, attrs.values()):
+                # It is not worth keeping a large constant alive for.
+                return known or self._trace(types, attrs)
+            # Each dropout has a stream of its own, and any valid one gives the same signature.
+            is_valid = type(stream := attrs.get("stream")) is int and 0 <= stream < 1 << STREAM_BITS
+            is_stream = is_valid and not self.is_custom
+            key = key, attrs_key({**attrs, "stream": 0} if is_stream else attrs)
         found = self._signatures.get(key)
         return found or self._signatures.add(key, known or self._trace(types, attrs))
 
@@ -169,7 +173,7 @@ class OpDef:
 
     def widens(self, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
         """A composite op does not: its layers round as they would outside it."""
-        has_float16 = not self.keeps_float16 and any(x.dtype == FLOAT16 for x in inputs)
+        has_float16 = not self.keeps_float16 and FLOAT16 in [x.type.dtype for x in inputs]
         return has_float16 and not is_composite(attrs)
 
     def widened(

@@ -18,6 +18,8 @@ from graphdrop.ir.variable import Kind, Variable
 if TYPE_CHECKING:
     from graphdrop.ir.definition import OpDef
 
+_NO_TRANSACTION = nullcontext()
+
 
 class Lineage:
     """What a program shares with its clones, so that their names and streams never collide."""
@@ -35,8 +37,10 @@ class Lineage:
 
     def fresh(self, prefix: str, taken: Container[str]) -> str:
         """`prefix` with the next number that gives a name not yet taken."""
-        while (name := f"{prefix}{self.take(prefix)}") in taken:
-            pass
+        number = self.counters[prefix]
+        while (name := f"{prefix}{number}") in taken:
+            number += 1
+        self.counters[prefix] = number + 1
         return name
 
 
@@ -128,7 +132,7 @@ class Graph:
 
     def transaction(self) -> AbstractContextManager[None]:
         """A context that takes back what a failed block added. Scratch graphs need not."""
-        return nullcontext()
+        return _NO_TRANSACTION
 
     @contextmanager
     def recording(self) -> Iterator[list[Op]]:
@@ -169,12 +173,13 @@ class Graph:
             is_named = position < len(names)
             name = names[position] if is_named else self.lineage.fresh("", self._variables)
             outputs.append(self.declare(name, result, "result", origin.location))
-        op = Op(definition, (*inputs,), (*outputs,), MappingProxyType(attrs), origin, signature)
+        fixed = attrs if type(attrs) is MappingProxyType else MappingProxyType(attrs)
+        op = Op(definition, (*inputs,), (*outputs,), fixed, origin, signature)
         self.enter_op(op)
         return op
 
     def _twin(self, variable: Variable) -> Variable:
-        twin = self._variables.get(variable.name)
+        twin = self._variables.get(variable._name)
         if twin is not None and twin.identity is variable.identity:
             return twin
         if variable.program.lineage is self.lineage:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphdrop.ir.body import Body
@@ -26,4 +26,4 @@ class Nested:
 
 def body_in(attrs: Mapping[str, Any]) -> Body | None:
     body = attrs.get(BODY)
-    return cast("Body", body) if isinstance(body, Nested) else None
+    return body if isinstance(body, Nested) else None  # type: ignore[return-value]

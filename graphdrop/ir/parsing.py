@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import json
 import math
@@ -50,6 +51,7 @@ MAX_NESTING = 100
 MAX_LOOP_NESTING = 8
 MAX_INVENTED_BYTES = 1 << 31
 _INVENTED_AT_ONCE = 1 << 20
+_LONGEST_REMEMBERED = 200
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _NAME = rf"%(?:{PLAIN_NAME}+|{_STRING})"
@@ -248,6 +250,8 @@ class _Reader:
         return TensorType(_DTYPES[name.strip()], sizes)
 
     def attributes(self, text: str) -> dict[str, Any]:
+        if not text:
+            return {}
         match _expression(f"attributes({text})"):
             case ast.Call(func=ast.Name(), args=[], keywords=keywords):
                 return self.keywords(keywords)
@@ -292,6 +296,11 @@ class _Reader:
 
 
 def _expression(text: str) -> ast.expr:
+    """A deep model has the same few shapes and attributes again and again."""
+    return (_remembered_syntax if len(text) <= _LONGEST_REMEMBERED else _syntax)(text)
+
+
+def _syntax(text: str) -> ast.expr:
     """Any space counts as one, such as the no-break spaces in text pasted from a page."""
     text = re.sub(rf"({_STRING})|[^\S ]", lambda match: match[1] or " ", text)
     dotted = rf"({_STRING})|(?<![\w.])({sizes.DOTTED_NAME})(?!\()"
@@ -304,6 +313,9 @@ def _expression(text: str) -> ast.expr:
         return ast.parse(text, mode="eval").body
     except (MemoryError, RecursionError):  # Python's two ways to say that its stack is full.
         raise ValueError("an expression in it is too long") from None
+
+
+_remembered_syntax = functools.lru_cache(maxsize=512)(_syntax)
 
 
 def _is_size(value: Any) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from types import NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
@@ -14,6 +15,7 @@ import numpy as np
 from graphdrop.base.arguments import checked_integer
 from graphdrop.base.bounded import BoundedCache
 from graphdrop.base.errors import located
+from graphdrop.base.garbage import collection_paused
 from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.philox import STEP_BITS
 from graphdrop.ir import printing
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _PLANS_KEPT = 32
+_name, _type = attrgetter("name"), attrgetter("type")
 
 FetchList: TypeAlias = Variable | str | Iterable[Variable | str] | None
 
@@ -90,7 +93,8 @@ class Program(Graph):
 
     def __del__(self) -> None:
         if getattr(self, "_variables", None):  # A call with wrong arguments makes none.
-            self.anchor.find = Remains(self, self._outputs)
+            with collection_paused():
+                self.anchor.find = Remains(self, self._outputs)
             super().__del__()
 
     @property
@@ -307,9 +311,9 @@ class Program(Graph):
         inputs: Sequence[Variable] | None = None,
     ) -> None:
         """Add a related program's op under the same names, with other attributes or inputs."""
-        own, names = [self.var(x) for x in inputs or op.inputs], [y.name for y in op.outputs]
-        if attrs is None and [x.type for x in own] == [x.type for x in op.inputs]:
-            self._record(op.definition, own, dict(op.attrs), op.origin, op.signature, names)
+        own, names = [*map(self.var, inputs or op.inputs)], [*map(_name, op.outputs)]
+        if attrs is None and [*map(_type, own)] == [*map(_type, op.inputs)]:
+            self._record(op.definition, own, op.attrs, op.origin, op.signature, names)
         else:
             self.append(op.definition, own, attrs or op.attrs, op.origin, names)
         for new, old in zip(self._ops[-1].outputs, op.outputs, strict=True):
@@ -321,21 +325,19 @@ class Program(Graph):
         if was_assigned or [v.name for v in self.outputs] != [v.name for v in outputs]:
             self.outputs = outputs
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self) -> AbstractContextManager[None]:
         """Take back whatever the block adds to the program, if it fails."""
-        ops, variables = len(self._ops), len(self._variables)
-        try:
-            yield
-        except BaseException:
-            for name in list(self._variables)[variables:]:
-                if self._variables.pop(name).is_stored:
-                    self._state.remove(name)
-            discarded = set(self._ops[ops:])
-            del self._ops[ops:]
-            _unlink(discarded)
-            self._writers = {name: op for name, op in self._writers.items() if op not in discarded}
-            raise
+        return _Transaction(self)
+
+    def _roll_back(self, ops: int, variables: int) -> None:
+        """Keep only the first so many."""
+        for name in list(self._variables)[variables:]:
+            if self._variables.pop(name).is_stored:
+                self._state.remove(name)
+        discarded = set(self._ops[ops:])
+        del self._ops[ops:]
+        _unlink(discarded)
+        self._writers = {name: op for name, op in self._writers.items() if op not in discarded}
 
     @contextmanager
     def keeping_only(self, wanted: list[Variable]) -> Iterator[None]:
@@ -400,9 +402,11 @@ class Program(Graph):
         signature = definition.infer([variable.type for variable in inputs], attrs)
         if definition.is_internal:
             raise ValueError("this op trusts its inputs, so only another op's lowering may use it")
-        if unknown := symbols_in(tuple(attrs.values())).difference(self._sizes):
+        if attrs and (unknown := symbols_in(tuple(attrs.values())).difference(self._sizes)):
             raise ValueError(f"no input of this program has the size {min(unknown)!r}")
-        if signature.writes and role == "backward":  # It repeats a forward op, which does write.
+        if not signature.writes:
+            return signature
+        if role == "backward":  # It repeats a forward op, which does write.
             return signature._replace(writes=())
         written: set[Variable] = set()
         for target in (inputs[position] for position in signature.writes):
@@ -427,6 +431,20 @@ class Program(Graph):
     def _forget(self) -> None:
         self.plans.clear()
         self._analyses.clear()
+
+
+class _Transaction:
+    """Every op is built in one, and a generator would take four times as long."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._start = program, (len(program._ops), len(program._variables))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure:
+            self._program._roll_back(*self._start)
 
 
 def _readers(program: Program) -> dict[Variable, list[Op]]:

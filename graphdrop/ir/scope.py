@@ -25,6 +25,8 @@ _scope = _Scope()
 class Building:
     """A context that sends new ops to `graph`, marked with `origin` if one is given."""
 
+    __slots__ = ("_inner", "_outer")
+
     def __init__(self, graph: Graph, origin: Origin | None = None) -> None:
         self._inner = graph, origin or _scope.origin
 

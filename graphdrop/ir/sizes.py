@@ -106,6 +106,10 @@ class Size:
         return self._text
 
 
+_SYMBOLIC, _MAY_HOLD_SYMBOLS = (Size, Nested), (tuple, Size, Nested)
+_NO_SYMBOLS = frozenset[str]()
+
+
 def symbol(name: str) -> Size:
     """The run-time size called `name`."""
     if not isinstance(name, str):
@@ -185,7 +189,7 @@ def is_nonnegative(size: Dim) -> bool:
 def substitute(value: Any, values: Mapping[str, Dim]) -> Any:
     """`value` with symbols replaced, inside tuples and bodies too; other things pass through."""
     if isinstance(value, tuple):
-        return tuple(substitute(item, values) for item in value)
+        return tuple([item if type(item) is int else substitute(item, values) for item in value])
     if not isinstance(value, Size):
         return value.substituted(values) if isinstance(value, Nested) else value
     return sum(
@@ -196,9 +200,13 @@ def substitute(value: Any, values: Mapping[str, Dim]) -> Any:
 
 def symbols_in(value: object) -> frozenset[str]:
     """The names of the run-time sizes in `value`, looking inside tuples."""
-    if isinstance(value, tuple):
-        return frozenset().union(*map(symbols_in, value))
-    return value.symbols if isinstance(value, Size | Nested) else frozenset()
+    if not isinstance(value, tuple):
+        return value.symbols if isinstance(value, _SYMBOLIC) else _NO_SYMBOLS
+    found = _NO_SYMBOLS
+    for item in value:
+        if isinstance(item, _MAY_HOLD_SYMBOLS):
+            found |= symbols_in(item)
+    return found
 
 
 def symbols_given_by(shapes: object) -> frozenset[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from graphdrop.base.errors import located
 from graphdrop.ir.op import Op
 from graphdrop.ir.program import Program
@@ -14,7 +16,7 @@ class VerifyError(ValueError):
 
 def verify(program: Program) -> None:
     """Raise VerifyError unless every op reads defined values and has the types it claims."""
-    defined = set(program.declarations)
+    defined, variables = set(program.declarations), program.variables
     for variable in program.declarations:
         if variable.is_stored:
             if variable.name not in program.state:
@@ -23,7 +25,7 @@ def verify(program: Program) -> None:
                 raise VerifyError(f"{variable!r} is stored as {stored}")
     for op in program.ops:
         try:
-            _check(op, program, defined)
+            _check(op, program, variables, defined)
         except (ValueError, TypeError) as error:
             raise located(VerifyError(f"{error}\n  in {op!r}"), op.location) from error
         defined.update(op.outputs)
@@ -32,8 +34,9 @@ def verify(program: Program) -> None:
             raise VerifyError(f"nothing in the program computes its output {output!r}")
 
 
-def _check(op: Op, program: Program, defined: set[Variable]) -> None:
-    variables = program.variables
+def _check(
+    op: Op, program: Program, variables: Mapping[str, Variable], defined: set[Variable]
+) -> None:
     for variable in op.inputs + op.outputs:
         if variables.get(variable.name) is not variable:
             raise ValueError(f"{variable!r} is not one of this program's values")

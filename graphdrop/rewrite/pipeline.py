@@ -39,6 +39,7 @@ class Pipeline:
                 raise TypeError(f"a pass is a function from Program to Program, got {graph_pass!r}")
             self.passes += graph_pass.passes if isinstance(graph_pass, Pipeline) else [graph_pass]
 
+    @collection_paused()
     def __call__(self, program: Program) -> Program:
         for step in self._steps(program):
             program = step.after
@@ -47,6 +48,7 @@ class Pipeline:
     def __repr__(self) -> str:
         return f"Pipeline([{', '.join(map(_name_of, self.passes))}])"
 
+    @collection_paused()
     def trace(self, program: Program) -> Trace:
         """Run the passes, and keep all that happened on the way."""
         return Trace(program, list(self._steps(program)))
@@ -154,7 +156,6 @@ def _row(step: PassResult, width: int) -> str:
     return f"{step.name:<{width}} {size:>6} ops {milliseconds:>8.1f} ms  {summary}"
 
 
-@collection_paused()
 def _run(graph_pass: Pass, program: Program, original: Program) -> PassResult:
     name, start = _name_of(graph_pass), time.perf_counter()
     try:

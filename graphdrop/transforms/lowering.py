@@ -105,7 +105,6 @@ def lower(
             else:
                 outputs = graph.append(op.definition, [*map(new, op.inputs)], attrs, op.origin)
         values.update(zip(op.outputs, outputs, strict=True))
-    graph.built.clear()  # Its keys hold copies of the constants.
     results = [values[fetch] for fetch in fetches]
     # A gradient that repeats a forward op does not repeat its write.
     assigns = [op for op in graph.ops if op.writes and update and op.role != "backward"]
@@ -151,7 +150,9 @@ class Expansion(Graph):
         super().__init__()
         self._narrow = narrow
         self._keep, self._widens_primitives = keep, widens_primitives
-        self.built: dict[Hashable, tuple[Variable, ...]] = {}
+        self._built: dict[Hashable, tuple[Variable, ...]] = {}
+        # In a loop's body, the input that stands for the run's seed.
+        self._seed: Variable | None = None
         self._is_outlining = False
 
     @contextmanager
@@ -173,12 +174,14 @@ class Expansion(Graph):
     ) -> tuple[Variable, ...]:
         if self._is_outlining:
             return super().append(definition, inputs, attrs, origin)
+        if definition is ops.run_seed and self._seed is not None:
+            return (self._seed,)
         if definition is ops.assign:
             inputs = _unwidened(*inputs)
         # Even masks can be merged: their stream is among the attributes. This is how the
         # backward pass comes to read the forward pass's bits.
-        key = (definition, tuple([x.name for x in inputs]), attrs_key(attrs))
-        if key not in self.built:
+        key = (definition, tuple([x.name for x in inputs]), attrs_key(attrs) if attrs else ())
+        if (results := self._built.get(key)) is None:
             may_widen = self._widens_primitives or not definition.is_primitive
             widens = may_widen and definition.widens(inputs, attrs)
             is_lowest = definition.is_primitive and definition is not ops.scan
@@ -193,12 +196,13 @@ class Expansion(Graph):
                     results = lower_scan(inputs, attrs, *self._for_a_turn())
             else:
                 results = definition.expand(inputs, attrs)
-            self.built[key] = results
-        return self.built[key]
+            self._built[key] = results
+        return results
 
     def prune(self, wanted: Sequence[Variable], roots: Container[Op]) -> list[Op]:
         """Keep only the ops behind these, with each loop cut down to what is needed of it."""
         needed, self._ops = pruned(self._ops, wanted, roots), []
+        self._built.clear()
         for op in needed:
             self.enter_op(op)
         return needed
@@ -206,8 +210,8 @@ class Expansion(Graph):
     def _for_a_turn(self) -> tuple[Expansion, Variable]:
         """A graph for a loop's body, and the input that is the seed there."""
         turn = Expansion(widens_primitives=self._widens_primitives)
-        (key,) = turn.built[ops.run_seed, (), ()] = (*turn.stand_ins([TensorType(INT64, ())]),)
-        return turn, key
+        (turn._seed,) = turn.stand_ins([TensorType(INT64, ())])
+        return turn, turn._seed
 
     def _stays_narrow(
         self, definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]
