@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -76,8 +77,8 @@ class View(NamedTuple):
 
     def with_axes(self, axes: Sequence[tuple[Dim, Dim]], shift: Dim = 0) -> View:
         """The view with these (size, stride) axes. An axis of size 1 always has stride 0."""
-        shape = tuple(size for size, _ in axes)
-        strides = tuple(0 if size == 1 else stride for size, stride in axes)
+        shape = tuple([size for size, _ in axes])
+        strides = tuple([0 if size == 1 else stride for size, stride in axes])
         return View(self.buffer, shape, strides, self.offset + shift)
 
     @property
@@ -118,7 +119,8 @@ class View(NamedTuple):
         return source.with_axes(axes) if self.offset == 0 else None
 
     def transposed(self, perm: Sequence[int]) -> View:
-        return self.with_axes([self.axes[axis] for axis in perm])
+        axes = self.axes
+        return self.with_axes([axes[axis] for axis in perm])
 
     def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:
@@ -197,6 +199,7 @@ def _within(bound: Dim, size: Dim) -> Dim:
     return maximum(minimum(bound, size), -size) if abs(typical(bound)) >= 1 << 31 else bound
 
 
+@functools.lru_cache(maxsize=4096)
 def row_major(shape: Shape) -> Shape:
     return tuple(0 if size == 1 else product(shape[i + 1 :]) for i, size in enumerate(shape))
 

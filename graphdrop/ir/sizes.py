@@ -311,6 +311,9 @@ TYPICAL_SIZE = 64
 
 def typical(size: Dim) -> int:
     """`size` with a middling value for each run-time size, to compare others with."""
-    if isinstance(size, int):
-        return size
+    return size if isinstance(size, int) else _typical(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _typical(size: Size) -> int:
     return int(substitute(size, dict.fromkeys(size.symbols, TYPICAL_SIZE)))

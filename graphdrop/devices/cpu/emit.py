@@ -43,7 +43,7 @@ def _arithmetic(
     return operator
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Value:
     """A scalar, if `lanes` is 0, or a vector. A scalar that meets a vector is repeated."""
 
@@ -281,6 +281,8 @@ class Function:
 
     def matched(self, a: Operand, b: Operand, lanes: int = 0) -> tuple[Value, Value]:
         """Both as Values of one type. Two plain numbers are taken as int64."""
+        if isinstance(a, Value) and isinstance(b, Value) and a.lanes == b.lanes >= lanes:
+            return a, b
         known = [operand for operand in (a, b) if isinstance(operand, Value)]
         dtype = known[0].dtype if known else INT64
         lanes = max([lanes, *(value.lanes for value in known)])
