@@ -53,7 +53,7 @@ def files_agree(program):
             return
         test = program.clone(for_test=True)  # ONNX has no way to repeat a mask.
         run = onnx_runner(test, exported := Path(folder, "model.onnx"))
-        for feed in made_up_feeds(test):
+        for feed in made_up_feeds(test, test.outputs + test.inputs):  # A file keeps unread inputs.
             expected = gd.Executor(jit=False).run(test, feed)
             for actual, value in zip(run(feed), expected, strict=True):
                 np.testing.assert_allclose(actual, value, **tolerance(program))
