@@ -13,6 +13,7 @@ from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
+from graphdrop.ops.primitives.sources import is_filled_with
 from graphdrop.ops.recurrent import RECURRENT, UPDATES, inputs_by_use
 from graphdrop.rewrite import IN_A_GRADIENT, Skip, program_of, rule
 
@@ -58,7 +59,7 @@ def _without_idle_masks(op: Op) -> Sequence[Variable] | Skip:
     """A mask of ones is what is left of a recurrent layer's dropout."""
     required, optional = inputs_by_use(op)
     masks = ("state_mask", *UPDATES)
-    kept = {key: x for key, x in optional.items() if not (key in masks and _is_filled_with(x, 1))}
+    kept = {key: x for key, x in optional.items() if not (key in masks and is_filled_with(x, 1))}
     if len(kept) == len(optional):
         return Skip("it has no mask of ones")
     return op.definition.apply(*required, *kept.values(), **{**op.attrs, "given": [*kept]})
@@ -80,11 +81,6 @@ def _same_values(op: Op) -> Variable | None:
     if op.signature.requirements:  # Its operand's run-time size may be the one that counts.
         return None
     if op.definition is ops.where:
-        return next((op.inputs[2 - i] for i in (1, 0) if _is_filled_with(op.inputs[0], i)), None)
+        return next((op.inputs[2 - i] for i in (1, 0) if is_filled_with(op.inputs[0], i)), None)
     neutral, sides = _NEUTRAL[op.definition]
-    return next((op.inputs[1 - i] for i in sides if _is_filled_with(op.inputs[i], neutral)), None)
-
-
-def _is_filled_with(value: Variable, number: int) -> bool:
-    op = value.producer
-    return op is not None and op.definition is ops.fill_constant and op.attrs["value"] == number
+    return next((op.inputs[1 - i] for i in sides if is_filled_with(op.inputs[i], neutral)), None)

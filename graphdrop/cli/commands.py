@@ -128,7 +128,7 @@ def optimize(
         raise typer.Exit(1) from None
     if as_json:
         return _print_json({**job.report, "check": verdict._asdict(), "output": str(output)})
-    typer.echo("\n".join([job.summary, *reports.bulk_lines(job.report), "", *verdict.proved]))
+    typer.echo("\n".join([job.summary, *reports.size_lines(job.report), "", *verdict.proved]))
     for sentence in verdict.unproved:
         typer.echo(f"Not proved: {sentence}")
     typer.echo(f"Wrote {output}")

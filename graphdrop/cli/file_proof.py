@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from onnx import ModelProto
 
 from graphdrop.cli.proof import Settings, Verdict
 from graphdrop.cli.runtime_values import Inputs, flattened
+from graphdrop.ir.op import downstream
 from graphdrop.ir.program import Program
 from graphdrop.onnx import graphs, reference
 from graphdrop.onnx.importer.files import outline_of, read_model
@@ -20,8 +22,8 @@ from graphdrop.runtime.executor import Executor
 from graphdrop.testing.closeness import (
     TOLERANCES,
     MismatchError,
+    Tolerance,
     assert_close,
-    difference,
     with_cause,
 )
 from graphdrop.testing.made_up import Feed, FeedMaker
@@ -45,12 +47,14 @@ class FileProof:
         settings: Settings,
     ) -> None:
         """`source` is the ONNX file that was `loaded`, if any, and `original` is in test mode."""
-        self._source, self._settings = source, settings
+        self._source, self._given = source, settings.given
         self._names = list(dict.fromkeys(y.name for y in result.outputs))
-        self._tolerance = tolerance_of(original, original.fetches(self._names))
+        default = tolerance_of(original, original.fetches(self._names))
+        self._tolerance = Tolerance(default, settings.rtol, settings.atol)
         self._bypasses = reference.bypasses(loaded)
         self._is_runnable = is_runnable(original)
-        self._random = _random_values(result)
+        draws = (y for op in result.ops if op.is_random for y in op.outputs)
+        self._random = {y.name for y in downstream(result.ops, draws)}
         wanted = self._names + [x.name for x in original.inputs]
         self._maker = FeedMaker(original, wanted, settings.given)
         self._ours = None
@@ -124,9 +128,8 @@ class FileProof:
             actual = _values(model, draft, [], names, feed)
         except ValueError:  # Not every value can be an output, and the mismatch stands anyway.
             return ""
-        limits = self._tolerance, self._settings.rtol, self._settings.atol
         for name, new, old in zip(names, actual, expected, strict=True):
-            if complaint := difference(flattened(new)[0], flattened(old)[0], *limits):
+            if complaint := self._tolerance.difference(flattened(new)[0], flattened(old)[0]):
                 value = f"{name!r} of the written {nodes[name]} node"
                 return f"the first value that differs is {value}, which {complaint}"
         return ""
@@ -150,8 +153,8 @@ class FileProof:
         self, session: Session, inputs: Inputs, seconds: float | None
     ) -> tuple[list[Feed], list[list[Any]]]:
         def run(feed: Feed, guess: tuple[int, ...]) -> list[Any]:
-            fitted = inputs.fitted(feed, self._settings.given, guess)
-            is_given = fitted.keys() <= self._settings.given.keys()
+            fitted = inputs.fitted(feed, self._given, guess)
+            is_given = fitted.keys() <= self._given.keys()
             try:
                 return session.run(fitted, self._names, None if is_given else seconds)
             except TimeoutError:
@@ -166,7 +169,7 @@ class FileProof:
             guess = guesses.pop(0)
             try:
                 feeds, results = self._maker.accepted(partial(run, guess=guess))
-                return [inputs.fitted(x, self._settings.given, guess) for x in feeds], results
+                return [inputs.fitted(x, self._given, guess) for x in feeds], results
             except NoFeedError as error:
                 if not (guesses and error.__cause__):  # With no cause, the shapes are not at fault.
                     raise
@@ -185,10 +188,7 @@ class FileProof:
         return _joined(verdict, ["The file runs in ONNX Runtime."], unproved)
 
     def _compare(
-        self,
-        fixed: Sequence[str],
-        feeds: Sequence[Feed],
-        *sides: Sequence[Sequence[Any]],
+        self, fixed: Sequence[str], feeds: Sequence[Feed], *sides: Sequence[Sequence[Any]]
     ) -> float:
         """The largest error in the `fixed` outputs."""
         places = [self._names.index(name) for name in fixed]
@@ -199,10 +199,10 @@ class FileProof:
                 if old != new:
                     raise AssertionError(f"{label} is {new}, but was {old}")
         expected, actual = ([[a for a, _ in row] for row in side] for side in (before, after))
-        default = max([self._tolerance, *(TOLERANCES.get(a.dtype, 0) for a in expected[0])])
+        default = max([self._tolerance.default, *(TOLERANCES.get(a.dtype, 0) for a in expected[0])])
         arrays = [{name: flattened(x)[0] for name, x in feed.items()} for feed in feeds]
-        rtol, atol = self._settings.rtol, self._settings.atol
-        return assert_close(labels, arrays, expected, actual, default, rtol, atol, len(labels))
+        tolerance = replace(self._tolerance, default=default)
+        return assert_close(labels, arrays, expected, actual, tolerance, len(labels))
 
 
 def _values(
@@ -220,14 +220,6 @@ def _joined(verdict: Verdict, proved: list[str], unproved: list[str]) -> Verdict
     return verdict._replace(proved=verdict.proved + proved, unproved=verdict.unproved + unproved)
 
 
-def _random_values(program: Program) -> set[str]:
-    found = set[str]()
-    for op in program.ops:
-        if op.is_random or any(x.name in found for x in op.inputs):
-            found.update(y.name for y in op.outputs)
-    return found
-
-
 def _time_limit(model: ModelProto) -> float | None:
     has_loop = any(node.op_type == "Loop" for node in graphs.nodes_in(model))
     return _SECONDS_FOR_A_LOOP if has_loop else None
@@ -243,5 +235,5 @@ def _are_same(source: Path, draft: Path) -> bool:
         fields = ("node", "input", "output", "initializer", "sparse_initializer")
         return [model.opset_import, model.functions, *(getattr(model.graph, f) for f in fields)]
 
-    outputs = [y.name for y in before.graph.output]
+    outputs = graphs.output_names(before.graph)
     return parts(before) == parts(after) and not reference.to_test_mode(before, [], outputs)

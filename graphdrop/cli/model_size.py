@@ -14,20 +14,20 @@ from graphdrop.onnx.importer.files import outline_of
 from graphdrop.onnx.wire import file_size
 
 
-class Bulk(NamedTuple):
+class ModelSize(NamedTuple):
     """With those in its bodies, functions and external data."""
 
     nodes: int
     bytes: int
 
     @classmethod
-    def of_model(cls, model: ModelProto, weights: Mapping[str, Array]) -> Bulk:
+    def of_model(cls, model: ModelProto, weights: Mapping[str, Array]) -> ModelSize:
         return cls(len(graphs.nodes_in(model)), file_size(model, weights))
 
     @classmethod
-    def of_file(cls, path: Path) -> Bulk:
+    def of_file(cls, path: Path) -> ModelSize:
         nodes, data_files = outline_of(path)
         return cls(nodes, sum(file.stat().st_size for file in (path, *data_files)))
 
-    def exceeds(self, other: Bulk) -> bool:
+    def exceeds(self, other: ModelSize) -> bool:
         return self.nodes > other.nodes or self.bytes > other.bytes

@@ -71,19 +71,19 @@ class Job:
             return verdict
         for library in ("onnx", "onnxruntime"):
             import_extra(library, extra="onnx")
-        from graphdrop.cli.bulk import Bulk
+        from graphdrop.cli.model_size import ModelSize
 
         with ExitStack() as stack:
             draft, proof = self._draft(stack)
             gc.collect()  # A session needs as much memory as the programs had.
-            self.report["after"] = Bulk.of_file(draft)._asdict()
+            self.report["after"] = ModelSize.of_file(draft)._asdict()
             return proof.check(
                 draft, self._compare_anew, lambda: self._traced_anew()[1].steps[0].after
             )
 
     def _draft(self, stack: ExitStack) -> tuple[Path, FileProof]:
-        from graphdrop.cli.bulk import Bulk
         from graphdrop.cli.file_proof import FileProof
+        from graphdrop.cli.model_size import ModelSize
         from graphdrop.onnx.exporter.files import drafted_model
         from graphdrop.onnx.exporter.model import to_model
 
@@ -91,13 +91,13 @@ class Job:
         trace = self._traced(loaded)
         written = to_model(trace.after, self.opset)
         if source:
-            before, after = Bulk.of_file(source), Bulk.of_model(*written)
+            before, after = ModelSize.of_file(source), ModelSize.of_model(*written)
             self.report["before"] = before._asdict()
             is_plain = not (self.keep_dropout or self.fetch or self.opset is not None)
             if is_plain and after.exceeds(before):
                 least = _without_dropout(trace)
                 # A mask that is read takes more nodes than its Dropout did, whatever else is done.
-                if after.exceeds(Bulk.of_model(*(other := to_model(least.after, None)))):
+                if after.exceeds(ModelSize.of_model(*(other := to_model(least.after, None)))):
                     self.is_dropout_only, trace, written = True, least, other
         self.report["dropout_only"] = self.is_dropout_only
         result = self._announced(trace)

@@ -44,8 +44,8 @@ def summarize(program: Program) -> str:
         "inputs": [f"{format_name(x.name)}: {x.type}" for x in program.inputs],
         "outputs": [f"{format_name(y.name)}: {y.type}" for y in program.outputs],
         "ops": [f"{by_type.total():,}" + (f": {counts}" if counts else "")],
-        "parameters": [_stock(program, "parameter")],
-        "other state": [_stock(program, "state")],
+        "parameters": [_totals(program, "parameter")],
+        "other state": [_totals(program, "state")],
         "dropouts": [_dropout_line(*pair) for pair in dropouts(program)],
     }
     if opaque := Counter((op.attrs["operator"], op.attrs["why"]) for op in _opaque(program)):
@@ -92,7 +92,7 @@ def count_live_dropouts(program: Program) -> int:
     return sum(op.is_test is False for _, op in dropouts(program))
 
 
-def bulk_lines(report: Mapping[str, Any]) -> Iterator[str]:
+def size_lines(report: Mapping[str, Any]) -> Iterator[str]:
     """The sizes of the ONNX files that `optimize` read and wrote."""
     sides = [report[side] for side in ("before", "after") if side in report]
     for unit in ("nodes", "bytes") if sides else ():
@@ -209,7 +209,7 @@ def _dropout_line(holder: Op, op: Op) -> str:
     return f"{format_name(holder.outputs[0].name)}: {', '.join([kind, mode, *fed, *attrs])}"
 
 
-def _stock(program: Program, kind: str) -> str:
+def _totals(program: Program, kind: str) -> str:
     values = [value for value in program.declarations if value.kind == kind]
     size = sum(_elements(value) * value.dtype.itemsize for value in values)
     count = sum(map(_elements, values))

@@ -96,7 +96,7 @@ def of_changes(diff: Changes, title: str = "") -> list[Panel]:
     """Both programs. What is essential is each change and the ops next to it, on both sides."""
     # A plain number has no box, so its reader shows the change.
     numbers = (op for op in diff.changed if op in diff.twins and is_written_inline(op, diff.after))
-    changed = [*diff.changed, *_after(diff.after, [op.outputs[0] for op in numbers], 1)]
+    changed = [*diff.changed, *(r for op in numbers for r in diff.after.readers(op.outputs[0]))]
     looks = dict.fromkeys(changed, CHANGED) | dict.fromkeys(diff.added, _ADDED)
     old = _near(diff.before, diff.removed)
     new = _near(diff.after, [*looks])
@@ -127,7 +127,7 @@ def around(panels: Sequence[Panel], value: Variable | str, depth: int) -> list[P
     integer("depth", depth, least=1)
     for panel in panels:
         if (x := panel.program.variables.get(name)) is not None:
-            near = _before([x], depth) | _after(panel.program, [x], depth)
+            near = _within(depth, panel.program, [x], [x])
             boxes = [box for box in panel.boxes if box.last in near]
             found.append(replace(panel, boxes=boxes, centre=name))
     if not found:
@@ -137,27 +137,22 @@ def around(panels: Sequence[Panel], value: Variable | str, depth: int) -> list[P
 
 def _near(program: Program, ops: Sequence[Op]) -> set[Op]:
     inputs, outputs = [x for op in ops for x in op.inputs], [y for op in ops for y in op.outputs]
-    return {*ops, *_before(inputs, 1), *_after(program, outputs, 1)}
+    return {*ops, *_within(1, program, inputs, outputs)}
 
 
-def _before(values: Iterable[Variable], depth: int) -> set[Op]:
-    found = set[Op]()
-    for _ in range(depth):
-        if not (ops := {x.producer for x in values if x.producer} - found):
-            break
-        found |= ops
-        values = [x for op in ops for x in op.inputs]
-    return found
-
-
-def _after(program: Program, values: Iterable[Variable], depth: int) -> set[Op]:
-    found = set[Op]()
-    for _ in range(depth):
-        if not (ops := {op for y in values for op in program.readers(y)} - found):
-            break
-        found |= ops
-        values = [y for op in ops for y in op.outputs]
-    return found
+def _within(
+    depth: int, program: Program, ends: Iterable[Variable], starts: Iterable[Variable]
+) -> set[Op]:
+    """The ops up to `depth` before the `ends` or after the `starts`."""
+    before, after = set[Op](), set[Op]()
+    for _ in range(min(depth, len(program.ops))):
+        producers = {x.producer for x in ends if x.producer} - before
+        readers = {op for y in starts for op in program.readers(y)} - after
+        before |= producers
+        after |= readers
+        ends = [x for op in producers for x in op.inputs]
+        starts = [y for op in readers for y in op.outputs]
+    return before | after
 
 
 def condensed(panels: Sequence[Panel]) -> Sequence[Panel]:

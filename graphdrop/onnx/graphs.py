@@ -18,7 +18,8 @@ Callee: TypeAlias = tuple[str, str, str]
 Functions: TypeAlias = Mapping[Callee, FunctionProto]
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-_PLAIN = frozenset({"Add", "Cast", "Concat", "Constant", "Gather", "MatMul", "Mul", "Unsqueeze"})
+# The commonest operators. Reading their attributes to find no body would be slow.
+_BODILESS = frozenset({"Add", "Cast", "Concat", "Constant", "Gather", "MatMul", "Mul", "Unsqueeze"})
 # They read nothing of their input but its shape.
 SHAPE_READERS = ("Shape", "Size")
 LOOPS = ("Loop", "Scan")
@@ -59,9 +60,7 @@ def label(node: NodeProto) -> str:
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
-    if (
-        node.op_type in _PLAIN and not node.domain
-    ):  # Reading attributes is slow, and most nodes are of these.
+    if node.op_type in _BODILESS and not node.domain:
         return []
     found = [a.g for a in node.attribute if a.type == AttributeProto.GRAPH and a.HasField("g")]
     return found + [g for a in node.attribute if a.type == AttributeProto.GRAPHS for g in a.graphs]
@@ -111,6 +110,17 @@ def called(nodes: Iterable[NodeProto], functions: Functions) -> dict[Callee, Fun
     return {key: function for key, function in functions.items() if key in reached}
 
 
+def operators_in(nodes: Sequence[NodeProto], functions: Functions) -> set[str]:
+    """Those of `nodes`, of their bodies, and of the functions that they reach."""
+    inner = (node for function in called(nodes, functions).values() for node in function.node)
+    return set(map(operator_of, walk([*nodes, *inner])))
+
+
+def draws(nodes: Sequence[NodeProto], functions: Functions) -> bool:
+    """Whether they reach a random operator other than Dropout."""
+    return not RANDOM_OPERATORS.isdisjoint(operators_in(nodes, functions))
+
+
 def own_names(graph: GraphProto) -> set[str]:
     names = {value.name for value in (*graph.input, *graph.initializer)}
     names.update(tensor.values.name for tensor in graph.sparse_initializer)
@@ -131,8 +141,12 @@ def reads(node: NodeProto) -> list[str]:
     return names
 
 
-def read_in(graph: GraphProto) -> list[str]:
-    return [name for node in graph.node for name in reads(node)] + [y.name for y in graph.output]
+def output_names(body: GraphProto | FunctionProto) -> list[str]:
+    return [y if isinstance(y, str) else y.name for y in body.output]
+
+
+def read_in(body: GraphProto | FunctionProto) -> list[str]:
+    return [name for node in body.node for name in reads(node)] + output_names(body)
 
 
 def rename(node: NodeProto, names: Mapping[str, str]) -> None:

@@ -29,11 +29,6 @@ def _use_running_statistics(node: NodeProto, read: Set[str]) -> None:
         graphs.replace_all(node.attribute, [a for a in node.attribute if a.name != "training_mode"])
 
 
-def _read_in(body: GraphProto | FunctionProto) -> set[str]:
-    outputs = (getattr(y, "name", y) for y in body.output)
-    return {*outputs, *(name for node in body.node for name in graphs.reads(node))}
-
-
 def may_draw(dropout: NodeProto, false: Iterable[str]) -> bool:
     """Whether it has a `training_mode` that is not among the names known to be `false`."""
     return len(dropout.input) > 2 and dropout.input[2] not in ("", *false)
@@ -43,8 +38,7 @@ def strip(body: GraphProto | FunctionProto, opset: int) -> None:
     """Remove every Dropout, at any depth, with what only they read. Batch norms stop training."""
     if not any(is_dropout(node) or is_training_norm(node) for node in graphs.walk(body.node)):
         return
-    outputs = [getattr(y, "name", y) for y in body.output]
-    read = _read_in(body)
+    outputs, read = graphs.output_names(body), set(graphs.read_in(body))
     nodes: list[NodeProto] = []
     bypassed: dict[str, str] = {}
     for node in body.node:
@@ -83,7 +77,7 @@ def _full_mask(x: str, mask: Sequence[str]) -> list[NodeProto]:
 
 def make_live(body: GraphProto | FunctionProto, opset: int) -> None:
     """Put every Dropout, at any depth, in training mode. Batch norms stop training."""
-    nodes, read = list[NodeProto](), _read_in(body)
+    nodes, read = list[NodeProto](), set(graphs.read_in(body))
     for node in body.node:
         _use_running_statistics(node, read)
         for inner in graphs.bodies(node):

@@ -12,6 +12,7 @@ from graphdrop import ops
 from graphdrop.ir.program import Program
 from graphdrop.ir.types import DType
 from graphdrop.onnx import graphs
+from graphdrop.ops.primitives.sources import is_filled_with
 from graphdrop.ops.random import DOWNGRADE
 
 
@@ -35,11 +36,8 @@ def bypasses(program: Program) -> list[Bypass]:
             factor: float | str = 1.0
             if op.attrs["dropout_implementation"] == DOWNGRADE:
                 factor = fed[0].name if fed else 1 - op.attrs["dropout_prob"]
-            source = x.producer
-            is_ones = (
-                source and source.definition is ops.fill_constant and source.attrs["value"] == 1
-            )
-            found.append(Bypass(op.outputs[0].name, None if is_ones else x.name, x.dtype, factor))
+            source = None if is_filled_with(x, 1) else x.name
+            found.append(Bypass(op.outputs[0].name, source, x.dtype, factor))
     return found
 
 
@@ -71,9 +69,7 @@ def random_values(model: ModelProto) -> set[str]:
     """The values that a random operator may reach, in a model that is in test mode."""
     functions, found = graphs.functions_of(model), set[str]()
     for node in model.graph.node:
-        inner = (n for f in graphs.called([node], functions).values() for n in f.node)
-        operators = map(graphs.operator_of, graphs.walk([node, *inner]))
-        is_random = not graphs.RANDOM_OPERATORS.isdisjoint(operators)
+        is_random = graphs.draws([node], functions)
         if is_random or (node.op_type != "Shape" and found.intersection(graphs.reads(node))):
             found.update(node.output)
     return found

@@ -53,9 +53,13 @@ def erf(x: Variable) -> Variable:
     if common_dtype(FLOATS, x) != FLOAT64:
         return tanh(x + x * polynomial(minimum(x * x, 16), _ERF_SINGLE))
     size = minimum(abs(x), 6)
-    squared = size * size
-    tail = 1 - exp(-squared) * polynomial((size - 2) / (size + 2), _ERF_FAR)
-    return where(size < 1, x * polynomial(squared, _ERF_NEAR), where(x < 0, -tail, tail))
+    tail = 1 - erfc_from_one(size)
+    return where(size < 1, x * polynomial(size * size, _ERF_NEAR), where(x < 0, -tail, tail))
+
+
+def erfc_from_one(x: Variable) -> Variable:
+    """1 - erf(x) for a finite x of at least 1, without the cancellation."""
+    return exp(-(x * x)) * polynomial((x - 2) / (x + 2), _ERF_FAR)
 
 
 @op(grad=lambda g, y, x: [g / (1 + x)], **ON_FLOATS, **SINGULAR)

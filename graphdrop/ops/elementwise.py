@@ -99,6 +99,13 @@ def _repeated_product(x: Variable, count: int) -> Variable:
     return result
 
 
+def rounded(x: Variable) -> Variable:
+    """The nearest whole number. Halves go to the even neighbour."""
+    below = floor(x)
+    is_odd = below - 2 * floor(below * 0.5) == 1
+    return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+
+
 def polynomial(x: Variable, terms: Sequence[float | Variable]) -> Variable:
     """Lowest power first. By Estrin's scheme, in which few operations wait on each other."""
     pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]

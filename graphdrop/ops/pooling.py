@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 from graphdrop.base.arguments import choice, flag
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.sizes import Dim
+from graphdrop.ir.sizes import Dim, product
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import FLOATS, common_dtype, spliced
+from graphdrop.ops.elementwise import isnan
 from graphdrop.ops.padding import padded
-from graphdrop.ops.primitives.reductions import reduce_sum
-from graphdrop.ops.primitives.sources import fill_constant
+from graphdrop.ops.primitives.reductions import reduce_min, reduce_sum
+from graphdrop.ops.primitives.scalar import where
+from graphdrop.ops.primitives.sources import fill_constant, iota
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.reductions import reduce_first_max, reduce_mean
 from graphdrop.ops.sliding import (
@@ -131,6 +133,17 @@ def _window_counts(x: Variable, paths: Sequence[Slide], counted: Sequence[Slide]
     outline = [size if axis in margins(paths) else 1 for axis, size in enumerate(x.shape)]
     ones = fill_constant(shape=outline, dtype=x.dtype.name, value=1)
     return _each_window(reduce_sum, padded(ones, extra, 1), uncounted)
+
+
+def peak_indices(x: Variable, peaks: Variable, paths: Sequence[Slide], start: int) -> Variable:
+    """Where each window's peak or NaN first appears, with the axes from `start` on flattened."""
+    rank, outline, past_any = len(paths), (1,) * start + x.shape[start:], 1 << 62
+    roomy = [path._replace(after=path.after + path.stride - 1) for path in paths]  # For ceil_mode.
+    real = (..., *map(slice, peaks.shape[-rank:]), *[slice(None)] * rank)
+    indices = reshaped(iota(shape=(product(outline),)), outline)
+    values, indices = windowed(x, roomy)[real], windowed(indices, roomy, past_any)[real]
+    is_peak = (values == peaks[(..., *[None] * rank)]) | isnan(values)
+    return reduce_min(where(is_peak, indices, past_any), dim=range(-rank, 0))
 
 
 POOLINGS = pool1d, pool2d, pool3d = _pooling(1), _pooling(2), _pooling(3)

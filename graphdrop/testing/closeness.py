@@ -24,70 +24,30 @@ class MismatchError(AssertionError):
     feed = 0
 
 
-def assert_close(
-    labels: Sequence[str],
-    feeds: Sequence[Mapping[str, Any]],
-    expected: Sequence[Sequence[Array]],
-    actual: Sequence[Sequence[Array]],
-    default: float,
-    rtol: float | None,
-    atol: float | None,
-    outputs: int,
-    hint: str = "",
-) -> float:
-    """The largest error in each feed's results, of which those after the `outputs` are state."""
-    __tracebackhide__ = True
-    largest = 0.0
-    # A weight that starts at zero may get only rounding noise, so the state is sized as a whole.
-    state_size = _typical_size([array for results in expected for array in results[outputs:]])
-    for position, label in enumerate(labels):
-        wanted = [results[position] for results in expected]
-        size = _typical_size(wanted) if position < outputs else state_size
-        tolerance = _Tolerance.of(size, default, rtol, atol)
-        for number, (inputs, results, value) in enumerate(zip(feeds, actual, wanted, strict=True)):
-            if complaint := tolerance.complaint(results[position], value):
-                error = MismatchError(f"{label} {complaint}{_context(inputs)}{hint}")
-                error.feed = number
-                raise error
-            largest = max(largest, float(_errors(results[position], value).max(initial=0)))
-        is_nan = all(value.dtype.kind == "f" and np.isnan(value).all() for value in wanted)
-        if is_nan and any(value.size for value in wanted):
-            raise NoEvidenceError(f"there is nothing to compare: {label} is NaN throughout")
-    return largest
-
-
-def difference(
-    actual: Array, expected: Array, default: float, rtol: float | None, atol: float | None
-) -> str | None:
-    """How one value differs, if it does by more than an output may."""
-    return _Tolerance.of(_typical_size([expected]), default, rtol, atol).complaint(actual, expected)
-
-
-def with_cause(error: MismatchError, cause: str) -> MismatchError:
-    error.args = (f"{error}\n{cause}".rstrip(),)
-    return error
-
-
 @dataclass(frozen=True)
-class _Tolerance:
-    rtol: float
-    atol: float
+class Tolerance:
+    """Unless given, `rtol` is the `default`, and `atol` that share of a value's typical size."""
 
-    @classmethod
-    def of(cls, size: float, default: float, rtol: float | None, atol: float | None) -> _Tolerance:
-        return cls(default if rtol is None else rtol, default * size if atol is None else atol)
+    default: float
+    rtol: float | None = None
+    atol: float | None = None
 
-    def __post_init__(self) -> None:
-        if not (self.rtol >= 0 and self.atol >= 0):
-            raise ValueError(f"rtol and atol must be 0 or more, got {self.rtol} and {self.atol}")
+    def for_size(self, size: float) -> tuple[float, float]:
+        rtol = self.default if self.rtol is None else self.rtol
+        atol = self.default * size if self.atol is None else self.atol
+        if not (rtol >= 0 and atol >= 0):
+            raise ValueError(f"rtol and atol must be 0 or more, got {rtol} and {atol}")
+        return rtol, atol
 
-    def complaint(self, actual: Array, expected: Array) -> str | None:
+    def difference(self, actual: Array, expected: Array, size: float | None = None) -> str | None:
+        """How a value differs, if it does by more than is allowed."""
+        rtol, atol = self.for_size(_typical_size([expected]) if size is None else size)
         if type_of(actual) != type_of(expected):
             return f"is {type_of(actual)}, but was {type_of(expected)}"
         if expected.dtype.kind == "f":
             wide = actual.astype(FLOAT64), expected.astype(FLOAT64)
-            is_off = ~np.isclose(*wide, self.rtol, self.atol, equal_nan=True)
-            allowance = f" (rtol={self.rtol:.2g}, atol={self.atol:.2g})"
+            is_off = ~np.isclose(*wide, rtol, atol, equal_nan=True)
+            allowance = f" (rtol={rtol:.2g}, atol={atol:.2g})"
         else:
             is_off, allowance = np.asarray(actual != expected), ""
         if not is_off.any():
@@ -99,6 +59,40 @@ class _Tolerance:
             f"  largest error {errors[worst]:.3g} at {list(map(int, worst))}: "
             f"expected {expected[worst]!s}, got {actual[worst]!s}"
         )
+
+
+def assert_close(
+    labels: Sequence[str],
+    feeds: Sequence[Mapping[str, Any]],
+    expected: Sequence[Sequence[Array]],
+    actual: Sequence[Sequence[Array]],
+    tolerance: Tolerance,
+    outputs: int,
+    hint: str = "",
+) -> float:
+    """The largest error in each feed's results, of which those after the `outputs` are state."""
+    __tracebackhide__ = True
+    largest = 0.0
+    # A weight that starts at zero may get only rounding noise, so the state is sized as a whole.
+    state_size = _typical_size([array for results in expected for array in results[outputs:]])
+    for position, label in enumerate(labels):
+        wanted = [results[position] for results in expected]
+        size = _typical_size(wanted) if position < outputs else state_size
+        for number, (inputs, results, value) in enumerate(zip(feeds, actual, wanted, strict=True)):
+            if complaint := tolerance.difference(results[position], value, size):
+                error = MismatchError(f"{label} {complaint}{_context(inputs)}{hint}")
+                error.feed = number
+                raise error
+            largest = max(largest, float(_errors(results[position], value).max(initial=0)))
+        is_nan = all(value.dtype.kind == "f" and np.isnan(value).all() for value in wanted)
+        if is_nan and any(value.size for value in wanted):
+            raise NoEvidenceError(f"there is nothing to compare: {label} is NaN throughout")
+    return largest
+
+
+def with_cause(error: MismatchError, cause: str) -> MismatchError:
+    error.args = (f"{error}\n{cause}".rstrip(),)
+    return error
 
 
 def _errors(actual: Array, expected: Array) -> Array:

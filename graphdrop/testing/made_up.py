@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.ir.op import Op
+from graphdrop.ir.op import Op, downstream
 from graphdrop.ir.primitive import carried
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ir.sizes import Shape, Sizes, substitute
@@ -130,10 +130,7 @@ def _is_all_nan(value: Any) -> bool:
 
 def _checks_sizes(lowered: Lowered) -> bool:
     """Whether a range check may fail for some sizes, whatever the values."""
-    fed = set(lowered.feeds)
-    for op in lowered.ops:
-        if not fed.isdisjoint(op.inputs):
-            fed.update(op.outputs)
+    fed = downstream(lowered.ops, lowered.feeds)
     return any(op.definition is ops.guard and op.inputs[0] not in fed for op in lowered.ops)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +19,8 @@ from graphdrop.testing.closeness import (
     TOLERANCES,
     MismatchError,
     NoEvidenceError,
+    Tolerance,
     assert_close,
-    difference,
     with_cause,
 )
 from graphdrop.testing.graphs import checked_program
@@ -70,13 +69,13 @@ def assert_same_outputs(
         raise AssertionError(f"only the first program runs; the second fails: {error}") from error
     hint = "\n  only one is a test program; compare with a clone(for_test=True) of the other"
     hint *= before.is_test != after.is_test
-    default = tolerance_of(before, old)
+    tolerance = Tolerance(tolerance_of(before, old), rtol, atol)
     try:
-        largest = assert_close(labels, feeds, expected, actual, default, rtol, atol, len(new), hint)
+        largest = assert_close(labels, feeds, expected, actual, tolerance, len(new), hint)
     except MismatchError as error:
         sides = _Side(before, old, reference), _Side(after, new, executor or reference)
         raise with_cause(
-            error, _first_cause(*sides, feeds[error.feed], updated, default, rtol, atol)
+            error, _first_cause(*sides, feeds[error.feed], updated, tolerance)
         ) from None
     if not any(np.isfinite(value).any() for results in expected for value in results):
         raise NoEvidenceError("there is nothing to compare: no output has a finite element")
@@ -94,9 +93,7 @@ def _first_cause(
     after: _Side,
     feed: Mapping[str, Any],
     updated: Sequence[str],
-    default: float,
-    rtol: float | None,
-    atol: float | None,
+    tolerance: Tolerance,
 ) -> str:
     """The first value of both programs whose difference lasts until a result, unless it is one."""
     first, second = before.program, after.program
@@ -112,7 +109,7 @@ def _first_cause(
     expected = _replayer(first, first, before.executor, [*twins.values()], ())(feed)
     actual = _replayer(second, first, after.executor, [*twins], ())(feed)
     complaints = {
-        y: difference(new, old, default, rtol, atol)
+        y: tolerance.difference(new, old)
         for y, new, old in zip(twins, actual, expected, strict=True)
     }
     suspects = {y for y in ends if complaints.get(y, True)}
@@ -122,11 +119,10 @@ def _first_cause(
     y = next((y for y in twins if y in suspects), None)
     if y is None:
         return ""
-    compare = partial(difference, default=default, rtol=rtol, atol=atol)
     for loop, twin in matching.twins.items():
         is_cause = loop.body and not suspects.isdisjoint(loop.outputs)
         is_cause = is_cause and not any(complaints.get(x) for x in loop.inputs)
-        if is_cause and (cause := _first_in_loop(before, after, twin, loop, feed, compare)):
+        if is_cause and (cause := _first_in_loop(before, after, twin, loop, feed, tolerance)):
             return cause
     if y in set(after.fetches) and len(suspects & twins.keys()) == 1:
         return ""
@@ -134,12 +130,7 @@ def _first_cause(
 
 
 def _first_in_loop(
-    before: _Side,
-    after: _Side,
-    old: Op,
-    new: Op,
-    feed: Mapping[str, Any],
-    compare: Callable[[Array, Array], str | None],
+    before: _Side, after: _Side, old: Op, new: Op, feed: Mapping[str, Any], tolerance: Tolerance
 ) -> str:
     """Runs both loops again, with a stack of each value that their bodies share."""
     was, now = old.attrs["body"], new.attrs["body"]
@@ -162,7 +153,7 @@ def _first_in_loop(
     turns = range(min((len(x) for pair in pairs for x in pair), default=0))
     for turn in reversed(turns) if new.attrs["reverse"] else turns:
         for name, (actual, expected) in zip(shared, pairs, strict=True):
-            if complaint := compare(actual[turn, ...], expected[turn, ...]):
+            if complaint := tolerance.difference(actual[turn, ...], expected[turn, ...]):
                 where = f"in turn {turn} of a loop, which {complaint}"
                 return _described(was.var(name), now.var(name), where)
     return ""

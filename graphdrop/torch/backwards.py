@@ -25,7 +25,7 @@ _TOLERANCE = 1e-3
 
 
 @contextmanager
-def forwards_alone(lost: set[str]) -> Iterator[None]:
+def without_custom_gradients(lost: set[str]) -> Iterator[None]:
     """Leaves out what would change a gradient, and notes it in `lost`."""
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +48,7 @@ def forwards_alone(lost: set[str]) -> Iterator[None]:
 
 
 def check_backwards(example: Example, lost: set[str]) -> None:
-    with forwards_alone(lost):
+    with without_custom_gradients(lost):
         traced = _gradients(example)
     own = _gradients(example)
     # They are sized as a whole, since some are nothing but rounding noise.

@@ -17,7 +17,7 @@ from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
 from graphdrop.runtime.executor import Executor
-from graphdrop.testing.closeness import assert_close
+from graphdrop.testing.closeness import Tolerance, assert_close
 from graphdrop.testing.outputs import tolerance_of
 from graphdrop.torch.aliases import GET_DATA, SET_DATA, is_activation, is_write
 from graphdrop.torch.backwards import ADVICE
@@ -88,7 +88,7 @@ class Reference:
         labels = [f"the output {y.name!r}" for y in outputs]
         if found := _difference(labels, actual, self.outputs, _tolerance(program, outputs)):
             hint = "\n  in eval mode the module draws random numbers, which a test clone does not"
-            return found + self._parting(program, translation) + hint * self.is_random
+            return found + self._first_divergence(program, translation) + hint * self.is_random
         if self._mode.has_unseen_write and (found := self._gradients_difference(program, actual)):
             return f"{found}\n  torch.export loses a write that autograd does not see; {ADVICE}"
         return None
@@ -119,7 +119,7 @@ class Reference:
         tolerance = _tolerance(program, slopes)
         return _difference(labels, found, list(map(array_of, expected)), tolerance, as_a_whole=True)
 
-    def _parting(self, program: Program, translation: Translation) -> str:
+    def _first_divergence(self, program: Program, translation: Translation) -> str:
         """The first submodule to finish whose result is none of the values that leave it."""
         results = {
             path: program.fetches([name for name in names if name in program.variables])
@@ -169,7 +169,7 @@ def _difference(
     ]
     apart = 0 if as_a_whole else len(labels)
     try:
-        assert_close(labels, [{}], [expected], [actual], tolerance, None, None, apart)
+        assert_close(labels, [{}], [expected], [actual], Tolerance(tolerance), apart)
     except AssertionError as error:
         return str(error)
     return None

@@ -9,7 +9,7 @@ from graphdrop.ir.program import Program
 from graphdrop.ir.sizes import Size
 from graphdrop.torch.checking import Reference
 from graphdrop.torch.example import Example, Input
-from graphdrop.torch.masks import readings
+from graphdrop.torch.masks import variants
 from graphdrop.torch.tracing import Trace, traced
 from graphdrop.torch.translating import Translation, translated
 
@@ -43,10 +43,10 @@ def _program(example: Example, reference: Reference) -> Program:
 
 def _agreeing(translation: Translation, reference: Reference) -> Translation:
     complaints = []
-    for program in readings(translation.program):
-        reading = translation._replace(program=program)
-        if not (complaint := reference.complaint(reading)):
-            return reading
+    for program in variants(translation.program):
+        variant = translation._replace(program=program)
+        if not (complaint := reference.complaint(variant)):
+            return variant
         complaints.append(complaint)
     raise ValueError(
         f"the program's test clone does not agree with {type(reference.example.module).__name__} "

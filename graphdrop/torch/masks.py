@@ -22,14 +22,14 @@ from graphdrop.transforms.random_masks import mask_of
 _MAKE_MASKS = (ops.less_than, ops.less_equal, ops.greater_than, ops.greater_equal, ops.floor)
 
 
-def readings(program: Program) -> Iterator[Program]:
+def variants(program: Program) -> Iterator[Program]:
     """Programs that train alike, and differ in test mode."""
     if not any(op.definition is ops.uniform_random for op in program.ops):
         yield program
         return
     yield _without_dead_ops(_downgraded(program))
     for is_one in (True, False):
-        yield _without_dead_ops(_settling(is_one)(program))
+        yield _without_dead_ops(_constant_in_test_mode(is_one)(program))
 
 
 def _without_dead_ops(program: Program) -> Program:
@@ -46,9 +46,9 @@ def _downgraded(op: Op) -> Variable | None:
     return None
 
 
-def _settling(is_one: bool) -> Rule:
+def _constant_in_test_mode(is_one: bool) -> Rule:
     @rule(*_MAKE_MASKS)
-    def settled(op: Op) -> Variable | None:
+    def with_test_mode(op: Op) -> Variable | None:
         """The same mask, which in test mode is all ones or all zeros."""
         (y,) = op.outputs
         if not (mask := mask_of(scalar, y)):
@@ -57,4 +57,4 @@ def _settling(is_one: bool) -> Rule:
         kept = mask_applied(ones, mask if is_one else mask.inverted())
         return None if kept is None else (kept > 0 if is_one else kept == 0).astype(y.dtype)
 
-    return settled
+    return with_test_mode

@@ -23,7 +23,7 @@ from torch._decomp import get_decompositions
 from torch.export import Dim
 
 from graphdrop.torch.aliases import Aliases
-from graphdrop.torch.backwards import check_backwards, forwards_alone
+from graphdrop.torch.backwards import check_backwards, without_custom_gradients
 from graphdrop.torch.borrowing import borrowed
 from graphdrop.torch.branches import Branches, check_layer_drop
 from graphdrop.torch.example import Example
@@ -72,7 +72,7 @@ def traced(example: Example) -> Trace:
     lost: set[str] = set()
 
     def call(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        with aliases, branches, recurrences, forwards_alone(lost):
+        with aliases, branches, recurrences, without_custom_gradients(lost):
             results = example.call(tensors)
         paths.extend(results)
         return tuple(results.values())

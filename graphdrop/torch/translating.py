@@ -23,7 +23,6 @@ from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import constant
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.torch.example import Example, Input
-from graphdrop.torch.operators import arithmetic, images, indexing, networks, reductions, shapes
 from graphdrop.torch.operators.table import Result, arguments_of, reader_of
 from graphdrop.torch.symbols import Symbols
 from graphdrop.torch.tensors import array_of, dtype_of
@@ -31,7 +30,6 @@ from graphdrop.torch.tracing import Trace, described, is_the_models
 from graphdrop.torch.weights import declare_state
 from graphdrop.transforms.idioms import recognised
 
-_WITH_READERS = arithmetic, images, indexing, networks, reductions, shapes
 # The value of a node that could not be read, and of those after it.
 _UNREAD = object()
 _PLACES_SHOWN = 3

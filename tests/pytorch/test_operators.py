@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from comparing import Function, assert_same_function
@@ -132,3 +133,20 @@ def test_values_and_gradients(group):
         module, torch.randn(3, 4, 6), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
     )
     assert_same_function(program, module, (torch.randn(5, 4, 6),))
+
+
+def edges(x):
+    small = x.nan_to_num(0).mul(60).long()
+    return [
+        *(x.atan2(x.flip(1)), (x * 1e25).hypot(x * 1e25) / 1e25, (x * 3).erfc().log()),
+        *(f.max_pool1d(x, 2, return_indices=True)[1], x.any(dim=()), x.all(dim=())),
+        *(small.to(torch.uint8) * 3, small.to(torch.int8) - 100, (small * 999).short()),
+    ]
+
+
+def test_signed_zeros_nan_tails_and_overflow():
+    program = gd.torch.load(Function(lambda _, x: edges(x)), torch.rand(2, 4) / 4)
+    x = torch.tensor([[-0.0, 0.0, -0.0, -1.0], [2.5, math.nan, 1.5, -2.0]])
+    actual = gd.Executor().run(program, {program.inputs[0]: x})
+    for value, expected in zip(actual, edges(x), strict=True):
+        np.testing.assert_allclose(value, expected, rtol=1e-5)

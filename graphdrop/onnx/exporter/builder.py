@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from onnx import (
-    ModelProto,
-)
+from onnx import ModelProto
 
 from graphdrop.ir import sizes
 from graphdrop.ir.program import Program

@@ -7,7 +7,6 @@ program, idle nodes are left out of it, and what follows from fixed sizes alone 
 
 from __future__ import annotations
 
-from collections.abc import Container
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,19 +28,21 @@ _READS_SHAPE = dict.fromkeys(graphs.SHAPE_READERS, 0)
 _READS_TYPE = {"CastLike": 1, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0}
 
 
-class Like(NamedTuple):
+class SameShape(NamedTuple):
     """Any value with the shape, or the whole type, that the program's value `name` had."""
 
     name: str
     needs_dtype: bool
 
 
-class Fixed(NamedTuple):
+class Folded(NamedTuple):
+    """A constant in place of the nodes that computed it."""
+
     array: Array
 
 
 # A string is a name in the file: of an input, a tensor, or a node's result.
-Operand: TypeAlias = Leaf | Like | Fixed | str
+Operand: TypeAlias = Leaf | SameShape | Folded | str
 # By the position of each node in the file, what it is to read for each of its names.
 _Cone: TypeAlias = dict[int, dict[str, Operand]]
 
@@ -68,21 +69,21 @@ class Cones:
         is_whole = value.name in self._tensors
         pending = [] if is_whole else [(self.producers[self._matcher.name_of(value)], False)]
         while pending:
-            at, is_aside = pending.pop()
+            at, is_for_shape = pending.pop()
             if at in cone:
                 continue
             node, operands = self._nodes[at], cone.setdefault(at, {})
-            if match.lacks_dropout and self._holds(node, graphs.RANDOM_OPERATORS):
+            if match.lacks_dropout and graphs.draws([node], self._builder.source_functions):
                 return None  # That dropout may be spelt out, and so not be found there.
             for name in graphs.reads(node):
-                if (operand := self._operand(name, node, leaves, is_aside)) is None:
+                if (operand := self._operand(name, node, leaves, is_for_shape)) is None:
                     return None
                 operands[name] = operand
             if value.name not in self._source.sealed:
                 self._fix_shape(node, operands, value)
-            is_aside |= node.op_type in _READS_SHAPE
-            results = [x for x in operands.values() if isinstance(x, str) and x in self.producers]
-            pending += [(self.producers[x], is_aside) for x in results]
+            is_for_shape |= node.op_type in _READS_SHAPE
+            results = filter(self._is_result, operands.values())
+            pending += [(self.producers[x], is_for_shape) for x in results]
         if self._is_tidy and self._is_smaller_stored(value, cone):
             cone = {}
         self._cones[value] = cone
@@ -96,7 +97,7 @@ class Cones:
             return False
         results = (self._program.variables.get(name) for name in node.output)
         matches = [self._matcher.match(y) for y in results if y is not None and y is not value]
-        draws = self._holds(node, graphs.RANDOM_OPERATORS)
+        draws = graphs.draws([node], self._builder.source_functions)
         return any(match is None or (draws and match.lacks_dropout) for match in matches)
 
     def _is_result(self, operand: Operand) -> bool:
@@ -126,9 +127,9 @@ class Cones:
         return graphs.operator_of(self._nodes[at]) == "Constant"
 
     def _operand(
-        self, name: str, node: NodeProto, leaves: dict[str, Leaf], is_aside: bool
+        self, name: str, node: NodeProto, leaves: dict[str, Leaf], is_for_shape: bool
     ) -> Operand | None:
-        """A node `is_aside` if only the shape of what it leads to is read."""
+        """A node `is_for_shape` if only the shape of what it leads to is read."""
         source, operator = self._source, graphs.operator_of(node)
         own, is_tidy = source.values.get(name, name), self._is_tidy and name not in source.sealed
         if leaf := leaves.get(name) or (is_tidy and leaves.get(own)):
@@ -137,18 +138,18 @@ class Cones:
         is_shape = name in self.producers and self._nodes[self.producers[name]].op_type == "Shape"
         may_fold = is_tidy or (self._is_tidy and is_shape)
         if may_fold and known is not None and self._is_worth_storing(name, known):
-            return Fixed(known)
+            return Folded(known)
         plain = own if is_tidy and own in source.values else name
         if recipe is None or name in self._inputs:
             return plain
         position = _READS_SHAPE.get(operator, _READS_TYPE.get(operator))
         if [at for at, x in enumerate(node.input) if x == name] == [position]:
-            return Like(own, operator in _READS_TYPE)
+            return SameShape(own, operator in _READS_TYPE)
         # The op did not read it, as when it is a setting or only an untaken branch needs it.
         is_data = (
             recipe.inputs
             and known is None
-            and (is_aside or graphs.bodies(node) or nested_dropout.is_dropout(node))
+            and (is_for_shape or graphs.bodies(node) or nested_dropout.is_dropout(node))
         )
         if recipe.is_stored or is_data:
             twin = self._program.variables.get(own)
@@ -164,10 +165,4 @@ class Cones:
                 sizes = constant_shape(x.value.shape, value.shape)
                 at = self.producers.get(shape)
                 if sizes is not None and at is not None and not self._is_constant_node(at):
-                    operands[shape] = Fixed(np.array(sizes, INT64))
-
-    def _holds(self, node: NodeProto, operators: Container[str]) -> bool:
-        """Whether it is one of those, or has one in its bodies or functions."""
-        functions = graphs.called([node], self._builder.source_functions).values()
-        inner = graphs.walk([node, *(each for function in functions for each in function.node)])
-        return any(graphs.operator_of(each) in operators for each in inner)
+                    operands[shape] = Folded(np.array(sizes, INT64))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphdrop import ops
+from graphdrop.ir.definition import OpDef
 from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Dim, Size, is_nonnegative, maximum, symbols_in
 from graphdrop.ir.types import FLOAT16, FLOAT32, INT32
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.named_ops import brief_node, channels_first, on_floats
+from graphdrop.onnx.exporter.named_ops import brief_node, channels_first_node, on_floats
 from graphdrop.onnx.exporter.primitives import writes
 from graphdrop.ops.convolution import CONVOLUTIONS
 from graphdrop.ops.pooling import POOLINGS
@@ -57,21 +58,6 @@ def _convolution_window(x: Variable, weight: Variable, *bias: Variable, **attrs:
     return _window(x, attrs["data_format"], weight.shape[2:], *steps)
 
 
-def _can_convolve(opset: int, *inputs: Variable, **attrs: Any) -> bool:
-    return _convolution_window(*inputs, **attrs) is not None
-
-
-@writes(*CONVOLUTIONS, when=on_floats("Conv", _can_convolve))
-def _convolution(b: Builder, op: Op, x: str, *weights: str) -> str:
-    window = _convolution_window(*op.inputs, **op.attrs)
-    del window["kernel_shape"]  # The weight's shape says it.
-
-    def build(x: str) -> str:
-        return brief_node(b, "Conv", x, *weights, group=op.attrs["groups"], **window)
-
-    return channels_first(b, op, x, op.attrs["data_format"], build)
-
-
 def _transposed_window(x: Variable, weight: Variable, *bias: Variable, **attrs: Any) -> Any:
     paths = cropped_slides(x, weight, **attrs)
     if symbols_in(tuple(margins(paths).values())):
@@ -85,19 +71,19 @@ def _transposed_window(x: Variable, weight: Variable, *bias: Variable, **attrs: 
     return _steps(paths) | window
 
 
-def _can_transpose(opset: int, *inputs: Variable, **attrs: Any) -> bool:
-    return _transposed_window(*inputs, **attrs) is not None
+def _write_as(kind: str, definitions: Sequence[OpDef], window_of: Callable[..., Any]) -> None:
+    def has_window(opset: int, *inputs: Variable, **attrs: Any) -> bool:
+        return window_of(*inputs, **attrs) is not None
+
+    @writes(*definitions, when=on_floats(kind, has_window))
+    def _(b: Builder, op: Op, *inputs: str) -> str:
+        window = window_of(*op.inputs, **op.attrs)
+        del window["kernel_shape"]  # The weight's shape says it.
+        return channels_first_node(b, op, kind, *inputs, group=op.attrs["groups"], **window)
 
 
-@writes(*TRANSPOSED_CONVOLUTIONS, when=on_floats("ConvTranspose", _can_transpose))
-def _transposed_convolution(b: Builder, op: Op, x: str, *weights: str) -> str:
-    window = _transposed_window(*op.inputs, **op.attrs)
-    del window["kernel_shape"]  # The weight's shape says it.
-
-    def build(x: str) -> str:
-        return brief_node(b, "ConvTranspose", x, *weights, group=op.attrs["groups"], **window)
-
-    return channels_first(b, op, x, op.attrs["data_format"], build)
+_write_as("Conv", CONVOLUTIONS, _convolution_window)
+_write_as("ConvTranspose", TRANSPOSED_CONVOLUTIONS, _transposed_window)
 
 
 def _pool_window(x: Variable, **attrs: Any) -> Any:
@@ -126,13 +112,10 @@ def _can_pool(opset: int, x: Variable, **attrs: Any) -> bool:
 
 @writes(*POOLINGS, when=on_floats("MaxPool", _can_pool))
 def _pool(b: Builder, op: Op, x: str) -> str:
-    def build(x: str) -> str:
-        kind = "MaxPool" if op.attrs["pool_type"] == "max" else "AveragePool"
-        if op.attrs["global_pooling"]:
-            return b.node("Global" + kind, x)
-        return brief_node(b, kind, x, **_pool_window(*op.inputs, **op.attrs))
-
-    return channels_first(b, op, x, op.attrs["data_format"], build)
+    kind = "MaxPool" if op.attrs["pool_type"] == "max" else "AveragePool"
+    if op.attrs["global_pooling"]:
+        return channels_first_node(b, op, "Global" + kind, x)
+    return channels_first_node(b, op, kind, x, **_pool_window(*op.inputs, **op.attrs))
 
 
 # By mode and rank, the sets of axes that ONNX Runtime interpolates along.

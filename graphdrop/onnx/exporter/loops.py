@@ -79,8 +79,8 @@ def _outlined(
     nodes, varying, inside = b.nodes[start:], set(inputs), list[NodeProto]()
     del b.nodes[start:]
     for node in nodes:
-        draws = any(each.op_type in graphs.RANDOM_OPERATORS for each in graphs.walk([node]))
-        if draws or node.op_type == "Dropout" or not varying.isdisjoint(graphs.reads(node)):
+        is_random = node.op_type == "Dropout" or graphs.draws([node], {})
+        if is_random or not varying.isdisjoint(graphs.reads(node)):
             inside.append(node)
             varying.update(node.output)
         else:

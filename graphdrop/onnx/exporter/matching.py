@@ -47,13 +47,16 @@ class Matcher:
         # Where a node's last op is gone, as when a function ends in a dropout, the one before it
         # gives the node's result.
         before = ((self._input_if_removed(recipe), name) for name, recipe in source.recipes.items())
-        self._heirs = {x: name for x, name in before if x and not self._is_named(x)}
+        self._removed_readers = {x: name for x, name in before if x and not self._is_named(x)}
 
     def name_of(self, value: Variable) -> str:
         """What the file calls it, if anything."""
         name = value.name
-        while name in self._heirs and self._heirs[name] not in self._program.variables:
-            name = self._heirs[name]
+        while (
+            name in self._removed_readers
+            and self._removed_readers[name] not in self._program.variables
+        ):
+            name = self._removed_readers[name]
         return name
 
     def match(self, root: Variable) -> Match | None:

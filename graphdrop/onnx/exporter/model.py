@@ -59,8 +59,7 @@ def to_model(program: Program, opset: int | None) -> tuple[ModelProto, dict[str,
 
 def _adds_draws(program: Program, source: Source | None) -> bool:
     """Whether a live dropout will be written as a random operator, of which its file had none."""
-    nodes = graphs.nodes_in(source.model) if source else []
-    if not graphs.RANDOM_OPERATORS.isdisjoint(map(graphs.operator_of, nodes)):
+    if source and graphs.draws(graphs.nodes_in(source.model), {}):
         return False
     needed = needed_ops(program.ops, program.outputs)
     live = [op for op in needed if op.is_random and op.definition not in OPAQUE]
@@ -111,7 +110,7 @@ class _Export:
         stored = (tensor.name for tensor in model.graph.initializer)
         weights = {name: builder.weights[name] for name in stored if name in builder.weights}
         if source:
-            self._complete_outputs(model, weights)
+            self._complete_outputs(model, weights, source.nbytes)
             if self.program.is_test and file_size(model, weights) > source.nbytes:
                 weights = self._save_bytes(model, weights, source)
         return model, weights
@@ -122,29 +121,23 @@ class _Export:
         """A tiny model can grow by its names alone: even "Identity" is longer than "Dropout"."""
         model.ClearField("producer_name")
         _repeat_for_identities(model.graph)
-        new = (
-            weights.keys()
-            - source.values.keys()
-            - {x.name for x in (*model.graph.input, *model.graph.output)}
-        )
-        names = {name: self.builder.fresh("w") for name in weights if name in new}
+        known = {*source.values, *(x.name for x in (*model.graph.input, *model.graph.output))}
+        names = {name: self.builder.fresh("w") for name in weights if name not in known}
         for node in model.graph.node:
             graphs.rename(node, names)
         for tensor in model.graph.initializer:
             tensor.name = names.get(tensor.name, tensor.name)
         return {names.get(name, name): array for name, array in weights.items()}
 
-    def _complete_outputs(self, model: ModelProto, weights: Mapping[str, Array]) -> None:
+    def _complete_outputs(
+        self, model: ModelProto, weights: Mapping[str, Array], limit: int
+    ) -> None:
         """The standard wants each output's shape, but an optimized file must not grow."""
         for declared, y in zip(model.graph.output, self.program.outputs, strict=True):
-            if (
-                self.source
-                and y.dtype != FOREIGN
-                and not declared.type.tensor_type.HasField("shape")
-            ):
+            if y.dtype != FOREIGN and not declared.type.tensor_type.HasField("shape"):
                 whole = self._described(y).type
                 size = file_size(model, weights) + whole.ByteSize()
-                if not self.program.is_test or size <= self.source.nbytes:
+                if not self.program.is_test or size <= limit:
                     declared.type.CopyFrom(whole)
 
     def _add_values(self) -> dict[Variable, str]:
@@ -196,12 +189,9 @@ class _Export:
     def _weight(self, value: Variable) -> str:
         if self.reuse:
             return self.reuse.weight(value)
-        is_new = value.name not in self.builder.weights
-        return (
-            self.builder.weight(value.name, self.builder.arrays[value.name])
-            if is_new
-            else value.name
-        )
+        if value.name in self.builder.weights:
+            return value.name
+        return self.builder.weight(value.name, self.builder.arrays[value.name])
 
     def _lowered(
         self, wanted: Sequence[Variable], given: Mapping[Variable, str]

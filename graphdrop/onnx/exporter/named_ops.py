@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,8 @@ def on_floats(kind: str, also: Condition | None = None) -> Condition:
 _PER_AXIS_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
-def brief_node(b: Builder, kind: str, *inputs: str, **attributes: Any) -> str:
-    """A node without the attributes that are at their defaults."""
+def brief_node(b: Builder, kind: str, *inputs: str, outputs: int = 1, **attributes: Any) -> str:
+    """The first result of a node without the attributes that are at their defaults."""
     defaults = _defaults(kind, b.opset)
 
     def is_default(name: str, value: Any) -> bool:
@@ -55,7 +55,7 @@ def brief_node(b: Builder, kind: str, *inputs: str, **attributes: Any) -> str:
         return defaults.get(name) == onnx.helper.make_attribute(name, value)
 
     given = {name: value for name, value in attributes.items() if not is_default(name, value)}
-    return b.node(kind, *inputs, **given)
+    return b.node_with(kind, *inputs, outputs=outputs, **given)[0]
 
 
 @functools.cache
@@ -74,7 +74,9 @@ def _write_as(kind: str) -> None:
 
     @writes(definition, when=on_floats(kind, has_defaults))
     def _(b: Builder, op: Op, x: str) -> str:
-        attrs = {name: type(default)(op.attrs[own]) for name, (own, default) in known.items()}
+        attrs: dict[str, Any] = {
+            name: type(default)(op.attrs[own]) for name, (own, default) in known.items()
+        }
         return brief_node(b, kind, x, **attrs)
 
 
@@ -249,12 +251,13 @@ def _einsum(b: Builder, op: Op, *operands: str) -> str:
     return b.node("Einsum", *operands, equation=f"{','.join(subscripts)}->{wanted}")
 
 
-def channels_first(b: Builder, op: Op, x: str, layout: str, build: Callable[[str], str]) -> str:
-    """`build(x)` for an operator that wants the channels on axis 1, wherever they are."""
-    rank = op.inputs[0].ndim
+def channels_first_node(b: Builder, op: Op, kind: str, x: str, *others: str, **attrs: Any) -> str:
+    """`brief_node` for an operator that wants the channels on axis 1, wherever `op` has them."""
+    rank, layout = op.inputs[0].ndim, op.attrs.get("data_format") or op.attrs["data_layout"]
     if layout[1] == "C" or rank == 2:
-        return build(x)
-    y = build(b.node("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)]))
+        return brief_node(b, kind, x, *others, **attrs)
+    x = b.node("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)])
+    y = brief_node(b, kind, x, *others, **attrs)
     return b.node("Transpose", y, perm=[0, *range(2, rank), 1])
 
 
@@ -265,16 +268,9 @@ def _has_mode(opset: int, *inputs: Variable, **attrs: Any) -> bool:
 @writes(ops.batch_norm, when=on_floats("BatchNormalization", _has_mode))
 def _batch_norm(b: Builder, op: Op, x: str, *vectors: str) -> str:
     settings: dict[str, Any] = {key: float(op.attrs[key]) for key in ("epsilon", "momentum")}
-    is_fixed = uses_running_statistics(**op.attrs)
-
-    def build(x: str) -> str:
-        if is_fixed:
-            return brief_node(b, "BatchNormalization", x, *vectors, **settings)
-        return b.node_with(
-            "BatchNormalization", x, *vectors, outputs=3, training_mode=1, **settings
-        )[0]
-
-    return channels_first(b, op, x, op.attrs["data_layout"], build)
+    if not uses_running_statistics(**op.attrs):
+        settings |= {"outputs": 3, "training_mode": 1}
+    return channels_first_node(b, op, "BatchNormalization", x, *vectors, **settings)
 
 
 def _completed(b: Builder, op: Op, weights: Sequence[str], shape: Shape, count: int) -> list[str]:
@@ -311,14 +307,10 @@ def _has_channel_weights(opset: int, x: Variable, *weights: Variable, **attrs: A
 def _norm_of_channels(b: Builder, op: Op, x: str, *weights: str) -> str:
     image, layout, epsilon = op.inputs[0], op.attrs["data_layout"], float(op.attrs["epsilon"])
     full = _completed(b, op, weights, (image.shape[channel_axis(image, layout)],), 2)
-
-    def build(x: str) -> str:
-        if op.definition is ops.instance_norm:
-            return brief_node(b, "InstanceNormalization", x, *full, epsilon=epsilon)
-        groups = op.attrs["groups"]
-        return brief_node(b, "GroupNormalization", x, *full, epsilon=epsilon, num_groups=groups)
-
-    return channels_first(b, op, x, layout, build)
+    if op.definition is ops.instance_norm:
+        return channels_first_node(b, op, "InstanceNormalization", x, *full, epsilon=epsilon)
+    settings = {"epsilon": epsilon, "num_groups": op.attrs["groups"]}
+    return channels_first_node(b, op, "GroupNormalization", x, *full, **settings)
 
 
 def _is_usual_lrn(opset: int, x: Variable, n: int, alpha: float, beta: float, **_: Any) -> bool:
@@ -327,11 +319,6 @@ def _is_usual_lrn(opset: int, x: Variable, n: int, alpha: float, beta: float, **
 
 @writes(ops.lrn, when=on_floats("LRN", _is_usual_lrn))
 def _lrn(b: Builder, op: Op, x: str) -> str:
-    n, k, alpha, beta = (op.attrs[key] for key in ("n", "k", "alpha", "beta"))
-
-    def build(x: str) -> str:
-        return brief_node(
-            b, "LRN", x, size=n, bias=float(k), alpha=float(alpha * n), beta=float(beta)
-        )
-
-    return channels_first(b, op, x, op.attrs["data_format"], build)
+    k, alpha, beta = (float(op.attrs[key]) for key in ("k", "alpha", "beta"))
+    size = op.attrs["n"]
+    return channels_first_node(b, op, "LRN", x, size=size, bias=k, alpha=alpha * size, beta=beta)

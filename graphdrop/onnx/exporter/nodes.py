@@ -67,7 +67,9 @@ class Nodes:
         opaque = [op.attrs["node"] for op in program.ops if op.definition in OPAQUE]
         for model in [source] if source else map(graphs.unpacked, opaque):
             self._names |= graphs.all_names(model.graph)
+        # The names of the nodes that came from a file, and of their results.
         self._included: set[str] = set()
+        self._from_files: set[str] = set()
         # Among a file's nodes, a name would only add bytes and might be taken.
         self._labels = count() if source is None and not opaque else None
         self._known: dict[Hashable, str] = {}
@@ -101,7 +103,7 @@ class Nodes:
             node.name = self.fresh(f"{node.op_type}_")
         self._included.add(node.name)
         self.nodes.append(node)
-        self._known[NodeProto, *node.output] = ""
+        self._from_files.update(outputs.values())
         return list(node.output)
 
     def include_graph(
@@ -167,7 +169,7 @@ class Nodes:
         context = checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
         for node in self.nodes if self.opset < _WRITERS_OPSET else ():
-            if (NodeProto, *node.output) in self._known:
+            if not self._from_files.isdisjoint(node.output):
                 continue
             if node.op_type not in _STABLE or self.opset < _NUMPY_BROADCASTING:
                 raise ValueError(f"opset {self.opset} is too old for {node.op_type}")

@@ -21,6 +21,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.exporter.builder import Builder
 from graphdrop.onnx.exporter.primitives import writes
 from graphdrop.onnx.standard import CELLS
+from graphdrop.ops.primitives.sources import is_filled_with
 from graphdrop.ops.recurrent import inputs_by_use
 
 _KINDS = {cell.definition: kind for kind, cell in CELLS.items()}
@@ -126,8 +127,7 @@ def _layer(
 
 
 def _first_state(b: Builder, parts: Sequence[Variable], names: Mapping[Variable, str]) -> str:
-    fills = [x.producer for x in parts]
-    if all(op and op.definition is ops.fill_constant and op.attrs["value"] == 0 for op in fills):
+    if all(is_filled_with(x, 0) for x in parts):
         return ""
     rows = [b.node("Unsqueeze", names[x], b.constant([0])) for x in parts]
     return b.node("Concat", *rows, axis=0) if len(rows) > 1 else rows[0]

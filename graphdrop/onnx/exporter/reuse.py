@@ -15,7 +15,7 @@ from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx import graphs
 from graphdrop.onnx.exporter.builder import Builder
-from graphdrop.onnx.exporter.cones import SMALL, Cones, Fixed, Like, Operand
+from graphdrop.onnx.exporter.cones import SMALL, Cones, Folded, Operand, SameShape
 from graphdrop.onnx.exporter.matching import Leaf, constant_in
 from graphdrop.onnx.source import Source
 
@@ -70,9 +70,9 @@ class Reuse(Cones):
         return self._names[value]
 
     def _name(self, name: str, operand: Operand, results: dict[str, str]) -> str:
-        if isinstance(operand, Fixed):
+        if isinstance(operand, Folded):
             return self._constant(name, operand.array)
-        if isinstance(operand, Like):
+        if isinstance(operand, SameShape):
             return results.get(name) or self._latest.get(name) or self._like(*operand)
         if isinstance(operand, str):
             if operand in self._tensors:
@@ -135,18 +135,18 @@ class Reuse(Cones):
         if tensor is not None:
             return self._written.setdefault(key, [self._initializer(node.output[0], tensor)])
         node = graphs.copied(node)
-        if node.op_type == "Reshape" and isinstance(shape := operands[node.input[-1]], Fixed):
+        if node.op_type == "Reshape" and isinstance(shape := operands[node.input[-1]], Folded):
             result = self._source.recipes.get(node.output[0])
             if 0 in shape.array and result and 0 not in result.type.shape:
                 node.ClearField("attribute")  # With `allowzero`, a 0 would not copy a size.
-        called = graphs.called([node], builder.source_functions).values()
-        if self._matcher.has_dropout or not self._holds(node, ["Dropout"]):
-            builder.add_functions(called)
+        functions = graphs.called([node], builder.source_functions)
+        if self._matcher.has_dropout or "Dropout" not in graphs.operators_in([node], functions):
+            builder.add_functions(functions.values())
             return self._written.setdefault(key, builder.include(node, names))
         read = [y for y in node.output if y in self._source.values]
         graph = GraphProto(node=[node], output=[ValueInfoProto(name=y) for y in read])
-        functions = [graphs.copied(function) for function in called]
-        found = dict(zip(read, builder.include_stripped(graph, functions, names), strict=True))
+        copies = [graphs.copied(function) for function in functions.values()]
+        found = dict(zip(read, builder.include_stripped(graph, copies, names), strict=True))
         return self._written.setdefault(key, [found.get(y, "") for y in self._nodes[at].output])
 
     def _hoisted(self, at: int) -> TensorProto | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from graphdrop.base.errors import located, reason_at
@@ -21,14 +20,12 @@ from graphdrop.transforms.lowering import Keep
 
 def with_a_writer(opset: int) -> Keep:
     """What a lowering for this opset is to leave whole."""
-    return partial(_has_writer, opset)
 
+    def has_writer(definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]) -> bool:
+        applies = CONDITIONS.get(definition, lambda *_, **__: True)
+        return bool(WRITERS.get(definition)) and applies(opset, *inputs, **attrs)
 
-def _has_writer(
-    opset: int, definition: OpDef, inputs: Sequence[Variable], attrs: Mapping[str, Any]
-) -> bool:
-    applies = CONDITIONS.get(definition)
-    return bool(WRITERS.get(definition)) and (applies is None or applies(opset, *inputs, **attrs))
+    return has_writer
 
 
 def write_ops(b: Builder, ops: Sequence[Op], names: dict[Variable, str]) -> None:

@@ -17,7 +17,7 @@ def mask_values(graph: GraphProto) -> set[str]:
     """What joins a product on its way to a Softmax, and is not itself made of one."""
     if not any(node.op_type == "Softmax" for node in graph.node):
         return set()
-    nodes = graphs.live_nodes(graph.node, [y.name for y in graph.output])
+    nodes = graphs.live_nodes(graph.node, graphs.output_names(graph))
     producers = {y: node for node in nodes for y in node.output}
     computed: set[str] = set()
     for node in nodes:

@@ -38,10 +38,8 @@ def checked(
         raise ValueError("two of its initializers have the same name")
     ours = [tensor for tensor in graph.initializer if tensor.data_type in DTYPES]
     unread = [tensor for tensor in ours if tensor.name not in held]
-    read = {
-        **held,
-        **dict(zip((t.name for t in unread), read_tensors(unread, folder), strict=True)),
-    }
+    read = dict(held)
+    read.update(zip((tensor.name for tensor in unread), read_tensors(unread, folder), strict=True))
     arrays = {tensor.name: read[tensor.name] for tensor in ours}
     for tensor in ours:
         if tensor.external_data or _is_large_float(tensor):
@@ -94,7 +92,7 @@ def _for_the_checker(model: ModelProto, opset: int | None) -> ModelProto:
     names += [tensor.values.name for tensor in graph.sparse_initializer]
     inputs, outputs = (  # The checker wants some type.
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in each]
-        for each in (dict.fromkeys(names), [y.name for y in graph.output])
+        for each in (dict.fromkeys(names), graphs.output_names(graph))
     )
     bare = ModelProto(
         ir_version=model.ir_version,

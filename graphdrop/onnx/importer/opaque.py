@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,10 +71,8 @@ class Opaques:
             is_live = trains or any(nested_dropout.may_draw(dropout, false) for dropout in dropouts)
             definition, mode = opaque_dropout, {"is_test": not is_live, "draws_anyway": bool(draws)}
         sizes = {str(size): size for x in inputs.values() for size in x.shape}
-        return self._results(
-            model, lambda **attrs: definition.apply(*inputs.values(), **attrs, **mode),
-            graphs.operator_of(node), why, sizes,
-        )  # fmt: skip
+        apply = partial(definition.apply, *inputs.values(), **mode)
+        return self._results(model, apply, graphs.operator_of(node), why, sizes)
 
     def add_tensor(self, graph: GraphProto, why: str) -> Variable:
         """An op for the one initializer in `graph`, which is also its output."""

@@ -13,6 +13,7 @@ from graphdrop import ops
 from graphdrop.ir.sizes import Dim, ceil_divide, maximum, minimum, substitute, symbol, symbols_in
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.evaluation import Evaluator, NotKnownError, is_unknown
+from graphdrop.ops.primitives.sources import is_filled_with
 from graphdrop.ops.primitives.views import reshaped
 
 # Exporters write the largest integer for no limit.
@@ -35,10 +36,9 @@ class Counter(NamedTuple):
     step: int
 
     def after(self, turns: Variable) -> Variable:
-        turns, op = reshaped(turns.astype(self.first.dtype), self.first.shape), self.first.producer
+        turns = reshaped(turns.astype(self.first.dtype), self.first.shape)
         gain = turns if self.step == 1 else turns * self.step
-        is_from_zero = op and op.definition is ops.fill_constant and op.attrs["value"] == 0
-        return gain if is_from_zero else self.first + gain
+        return gain if is_filled_with(self.first, 0) else self.first + gain
 
 
 def trip_count(

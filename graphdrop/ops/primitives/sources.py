@@ -36,6 +36,11 @@ def filled_like(x: Variable, value: float, shape: Shape | None = None) -> Variab
     return fill_constant(shape=shape, dtype=x.dtype.name, value=float(value))
 
 
+def is_filled_with(x: Variable, value: float | Dim) -> bool:
+    op = x.producer
+    return op is not None and op.definition is fill_constant and op.attrs["value"] == value
+
+
 @primitive(Kind.SOURCE, reference=lambda xp, value: value)
 def constant(*, value: Array) -> TensorType:
     """A fixed array."""

@@ -9,9 +9,11 @@ from functools import partial
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.ir.types import BOOL, INT32
+from graphdrop.ir.types import BOOL, FLOAT64, INT32
 from graphdrop.ir.variable import Variable
 from graphdrop.ops import where
+from graphdrop.ops.activations import erfc_from_one
+from graphdrop.ops.elementwise import rounded
 from graphdrop.ops.promotion import as_variable
 from graphdrop.torch.operators.table import Result, reads
 
@@ -27,14 +29,9 @@ def _truncated(x: Variable) -> Variable:
 
 
 def _rounded(x: Variable, decimals: int = 0) -> Variable:
-    """Halves go to the even neighbour."""
     if decimals:
         return _rounded(x * 10.0**decimals) / 10.0**decimals
-    if x.dtype.kind != "f":
-        return x
-    below = ops.floor(x)
-    goes_up = (x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1))
-    return below + goes_up.astype(x.dtype)
+    return rounded(x) if x.dtype.kind == "f" else x
 
 
 def _divided(x: Any, y: Any, rounding_mode: str | None = None) -> Variable:
@@ -75,8 +72,8 @@ def _atan2(y: Variable, x: Variable) -> Variable:
     is_steep = abs(y) > abs(x)
     top, bottom = where(is_steep, x, y), where(is_steep, y, x)
     angle = ops.atan(top / where(bottom == 0, 1, bottom))
-    half_turn = where(y < 0, -math.pi, as_variable(math.pi, y.dtype))
-    return where(is_steep, half_turn / 2 - angle, where(x < 0, angle + half_turn, angle))
+    half_turn = where(_has_sign_bit(y), -math.pi, as_variable(math.pi, y.dtype))
+    return where(is_steep, half_turn / 2 - angle, where(_has_sign_bit(x), angle + half_turn, angle))
 
 
 def _has_sign_bit(x: Variable) -> Variable:
@@ -118,8 +115,8 @@ _ARITHMETIC: dict[str, Function] = {
     "log10": lambda x: ops.log(x) / math.log(10),
     "log1p": ops.log1p,
     "erf": ops.erf,
-    "erfc": lambda x: 1 - ops.erf(x),
-    "hypot": lambda x, y: ops.root_of_squares(x * x + y * y),
+    "erfc": lambda x: where(x < 1, 1 - ops.erf(x), erfc_from_one(ops.clip(x, min=1, max=30))),
+    "hypot": lambda x, y: ops.root_of_squares(x.astype(FLOAT64) ** 2 + y.astype(FLOAT64) ** 2),
     **{f.name: f for f in (ops.sin, ops.cos, ops.tan, ops.asin, ops.acos, ops.atan)},
     **{f.name: f for f in (ops.sinh, ops.cosh, ops.tanh, ops.asinh, ops.acosh, ops.atanh)},
     "relu": ops.relu,
@@ -157,7 +154,8 @@ _LOGIC: dict[str, Function] = {
 
 def _arithmetic(function: Function, result: Result, *args: Any, **kwargs: Any) -> Variable:
     dtype = INT32 if result.dtype == BOOL else result.dtype
-    return function(*(x.astype(dtype) if isinstance(x, Variable) else x for x in args), **kwargs)
+    operands = (x.astype(dtype) if isinstance(x, Variable) else x for x in args)
+    return result.wrapped(function(*operands, **kwargs))
 
 
 def _comparison(function: Function, result: Result, *args: Any) -> Variable:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from graphdrop import ops
-from graphdrop.ir.sizes import Dim, product
+from graphdrop.ir.sizes import Dim
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.convolution import CONVOLUTIONS
-from graphdrop.ops.pooling import POOLINGS
+from graphdrop.ops.pooling import POOLINGS, peak_indices
 from graphdrop.ops.primitives.views import moved_axis, reshaped
-from graphdrop.ops.sliding import slides, windowed
+from graphdrop.ops.sliding import slides
 from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 from graphdrop.torch.operators.table import Result, present, reads
 
 PerAxis = int | Sequence[int]
-_FAR = 2**62  # Past any position.
 
 
 def _each(value: PerAxis) -> PerAxis:
@@ -94,16 +92,7 @@ def _max_pool_with_positions(rank: int, result: Result, x: Variable, *rest: Any)
     peaks = reshaped(_max_pool(rank, result, x, *rest), result.shape)
     axes = range(x.ndim - rank, x.ndim)
     paths = slides(x, axes, _each(size), _each(stride or size), _each(dilation), _each(padding))
-    paths = [path._replace(after=path.after + path.stride) for path in paths]
-    spots = reshaped(
-        ops.iota(shape=(product(x.shape[-rank:]),)), (1,) * (x.ndim - rank) + x.shape[-rank:]
-    )
-    reached = (..., *(slice(count) for count in result.shape[-rank:]), *[slice(None)] * rank)
-    values, spots = (
-        windowed(y, paths, fill)[reached] for y, fill in ((x, -math.inf), (spots, _FAR))
-    )
-    is_peak = values == reshaped(peaks, result.shape + (1,) * rank)
-    return [peaks, ops.reduce_min(ops.where(is_peak, spots, _FAR), dim=range(-rank, 0))]
+    return [peaks, peak_indices(x, peaks, paths, axes.start)]
 
 
 for _rank in (1, 2, 3):

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from graphdrop import ops
 from graphdrop.ir.sizes import Shape, Size, product
@@ -11,6 +14,7 @@ from graphdrop.ir.types import BOOL, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import broadcast
 from graphdrop.ops.indexing import from_front
+from graphdrop.ops.primitives.indexed import COMBINERS
 from graphdrop.ops.primitives.reductions import identity_of
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.torch.operators.table import Result, reads, stretched
@@ -18,7 +22,6 @@ from graphdrop.torch.operators.table import Result, reads, stretched
 Indices = Sequence[Variable | None]
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
-_COMBINERS = {"add": ops.add, "mul": ops.multiply, "max": ops.maximum, "min": ops.minimum}
 
 
 @reads("embedding")
@@ -46,16 +49,13 @@ def _embedding_bag(
     bags = ops.cumsum(ops.segment_reduce(ones, starts, length=ids.shape[0] + 1))[:-1] - 1
     if padding and padding[0] is not None:
         bags = ops.where(ids == padding[0] % table.shape[0], count, bags)
-    sizes, y = (
-        reshaped(
-            ops.segment_reduce(x, bags, length=count + 1, reduction=how)[:count],
-            (count, x.shape[1]),
-        )
-        for x, how in (
-            (stretched(1, (*ids.shape, 1)), "add"),
-            (rows, "max" if mode == 2 else "add"),
-        )
-    )
+
+    def by_bag(x: Variable, reduction: str) -> Variable:
+        reduced = ops.segment_reduce(x, bags, length=count + 1, reduction=reduction)
+        return reshaped(reduced[:count], (count, x.shape[1]))
+
+    sizes = by_bag(stretched(1, (*ids.shape, 1)), "add")
+    y = by_bag(rows, "max" if mode == 2 else "add")
     return [ops.where(sizes > 0, y / ops.maximum(sizes, 1).astype(y.dtype) if mode == 1 else y, 0)]
 
 
@@ -103,10 +103,6 @@ def _permuted(x: Variable, order: Sequence[int]) -> Variable:
     return x if list(order) == sorted(order) else ops.transpose(x, perm=order)
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 @reads("index.Tensor _unsafe_index")
 def _index(result: Result, x: Variable, indices: Indices) -> Variable:
     (axis, index), *others = [pair for pair in enumerate(indices) if pair[1] is not None]
@@ -144,11 +140,11 @@ def _index_put(
         return ops.where(mask, x + values if accumulate else values, x)
     found = _Points(x, indices)
     values = stretched(values, tuple(found.shape[axis] for axis in found.result_order))
-    updates = _permuted(values, _inverse(found.result_order))
+    updates = _permuted(values, np.argsort(found.result_order).tolist())
     y = ops.scatter_nd(
         found.table, found.points, updates, reduction="add" if accumulate else "last"
     )
-    return _permuted(y, _inverse(found.order))
+    return _permuted(y, np.argsort(found.order).tolist())
 
 
 @reads("scatter")
@@ -163,9 +159,7 @@ def _scatter(
     return ops.scatter_elements(x, index, updates, axis=axis, reduction=reduction)
 
 
-@reads("scatter_add")
-def _scatter_add(result: Result, *args: Any) -> Variable:
-    return _scatter(result, *args, reduce="add")  # type: ignore[misc]
+reads("scatter_add")(partial(_scatter, reduce="add"))
 
 
 @reads("scatter_reduce")
@@ -181,7 +175,7 @@ def _scatter_reduce(
     if include_self:
         return _scatter(result, x, axis, index, source, reduce)
     reduction = "add" if reduce == "mean" else _REDUCTIONS[reduce]
-    blank = result.filled(identity_of(_COMBINERS[reduction], x.dtype))
+    blank = result.filled(identity_of(COMBINERS[reduction], x.dtype))
     y = _scatter(result, blank, axis, index, source, reduction)
     counts = _scatter(result, result.filled(0), axis, index, 1, "add")
     if reduce == "mean":

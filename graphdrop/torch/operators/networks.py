@@ -13,6 +13,7 @@ from graphdrop.ir.types import BOOL
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.normalization import corrected, moments
 from graphdrop.ops.primitives.casting import widened
+from graphdrop.ops.primitives.sources import filled_like
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.promotion import as_variable
 from graphdrop.torch.operators.random import dropped
@@ -92,7 +93,7 @@ def _for_each_head(x: Variable, heads: Dim) -> Variable:
 
 def _scale_and_bias(scale: Weight, bias: Weight) -> list[Variable]:
     if scale is None and bias is not None:
-        scale = ops.fill_constant(shape=bias.shape, dtype=bias.dtype.name, value=1)
+        scale = filled_like(bias, 1)
     return present(scale, bias)
 
 

@@ -28,6 +28,8 @@ def _axes(x: Variable, given: int | Sequence[int] | None) -> list[int]:
 def _reduce(
     reduction: OpDef, result: Result, x: Variable, axes: Any = None, keep: bool = False
 ) -> Variable:
+    if axes == [] and reduction in (ops.reduce_any, ops.reduce_all):  # For these it means none.
+        return x
     return reduction(x.astype(result.dtype), dim=_axes(x, axes), keep_dim=keep)
 
 

@@ -9,7 +9,7 @@ from graphdrop import ops
 from graphdrop.ir.sizes import Dim, Size, is_nonnegative
 from graphdrop.ir.types import FLOAT64
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import spliced
+from graphdrop.ops.checks import along, spliced
 from graphdrop.ops.padding import padded_or_cropped
 from graphdrop.ops.primitives.views import moved_axis, reshaped
 from graphdrop.torch.operators.table import Result, reads, stretched
@@ -20,7 +20,7 @@ _END = 2**62
 
 @reads("alias clone _to_copy lift_fresh_copy prims::convert_element_type")
 def _same(result: Result, x: Variable, *_: Any) -> Variable:
-    return x
+    return result.wrapped(x)
 
 
 @reads("detach")
@@ -30,8 +30,9 @@ def _detach(result: Result, x: Variable) -> Variable:
 
 @reads("view.default _unsafe_view squeeze unsqueeze")
 def _reshape(result: Result, x: Variable, *_: Any) -> Variable:
-    is_chain = x.producer is not None and x.producer.definition is ops.reshape
-    return reshaped(x.producer.inputs[0] if x.producer and is_chain else x, result.shape)
+    if x.producer and x.producer.definition is ops.reshape:
+        x = x.producer.inputs[0]
+    return reshaped(x, result.shape)
 
 
 @reads("expand")
@@ -110,7 +111,7 @@ def _slice_scatter(result: Result, x: Variable, part: Variable, *given: Any) -> 
 
 @reads("select")
 def _select(result: Result, x: Variable, axis: int, index: Any) -> Variable:
-    return x[(*[slice(None)] * (axis % x.ndim), index)]
+    return x[along(axis % x.ndim, index)]
 
 
 @reads("split_with_sizes")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from graphdrop import ops
 from graphdrop.ir.sizes import Shape
-from graphdrop.ir.types import DType
+from graphdrop.ir.types import BOOL, INT32, INT64, DType
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.primitives.views import reshaped
 from graphdrop.ops.promotion import as_variable
@@ -33,6 +33,15 @@ class Result(NamedTuple):
         if not isinstance(value, Variable):
             return ops.fill_constant(shape=self.shape, dtype=self.dtype.name, value=value)
         return stretched(value.astype(self.dtype), self.shape)
+
+    def wrapped(self, x: Variable) -> Variable:
+        """We hold integers of 8 and 16 bits as int32, so their overflow has to be spelt out."""
+        dtype = self.node.meta["val"].dtype
+        if self.dtype != INT32 or dtype.itemsize == INT32.itemsize or x.dtype == BOOL:
+            return x
+        count: int = 256**dtype.itemsize
+        least = -count // 2 if dtype.is_signed else 0
+        return (x.astype(INT64) - least) % count + least
 
 
 def reads(names: str) -> Callable[[R], R]:

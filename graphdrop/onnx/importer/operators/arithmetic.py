@@ -15,15 +15,9 @@ from graphdrop.onnx.importer.files import dtype_of
 from graphdrop.onnx.importer.operators.node import Node, reads, supported
 from graphdrop.onnx.standard import ATTRIBUTES, SAME_OP
 from graphdrop.ops.checks import ANY, common_dtype
+from graphdrop.ops.elementwise import rounded
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.views import reshaped
-
-
-def _round(x: Variable) -> Variable:
-    """Halves go to the even neighbour."""
-    below = ops.floor(x)
-    is_odd = below - 2 * ops.floor(below * 0.5) == 1
-    return ops.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
 
 
 def _folded(combine: OpDef, *inputs: Variable) -> Variable:
@@ -36,7 +30,7 @@ _FORMULAS: dict[str, Callable[..., Variable]] = {
     "Sum": functools.partial(_folded, ops.add),
     "Mean": lambda *inputs: _folded(ops.add, *inputs) / len(inputs),
     "Reciprocal": lambda x: 1 / x,
-    "Round": _round,
+    "Round": rounded,
 }
 
 
@@ -80,8 +74,7 @@ def _modulo(node: Node, a: Variable, b: Variable, *, fmod: int = 0) -> Variable:
 def _power(node: Node, x: Variable, exponent: Variable) -> Variable:
     factor = node.scalar(exponent) if exponent.ndim <= x.ndim else None
     if x.dtype.kind == "f":
-        is_plain = factor is not None and math.isfinite(factor)
-        if is_plain:
+        if factor is not None and math.isfinite(factor):
             return ops.pow(x, factor=factor)
         base = x if exponent.dtype == x.dtype else widened(x)
         return ops.power(base, exponent.astype(base.dtype)).astype(x.dtype)
@@ -139,9 +132,8 @@ def _gelu(node: Node, x: Variable, *, approximate: str = "none") -> Variable:
 @reads("Celu")
 def _celu(node: Node, x: Variable, *, alpha: float = 1.0) -> Variable:
     wide = widened(x)
-    return ops.where(wide > 0, wide, alpha * ops.expm1(ops.minimum(wide, 0) / alpha)).astype(
-        x.dtype
-    )
+    negative = alpha * ops.expm1(ops.minimum(wide, 0) / alpha)
+    return ops.where(wide > 0, wide, negative).astype(x.dtype)
 
 
 @reads("ThresholdedRelu")

@@ -7,12 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.ir.sizes import (
-    Size,
-    ceil_divide,
-    maximum,
-    product,
-)
+from graphdrop.ir.sizes import Size, ceil_divide, maximum, product
 from graphdrop.ir.types import FLOAT16, FLOAT32, INT64, Array
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.files import dtype_of

@@ -6,13 +6,13 @@ from graphdrop import ops
 from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, positions, reads, supported
-from graphdrop.ops.checks import axis_of, spliced
+from graphdrop.ops.checks import along, axis_of, spliced
 
 
 @reads("Gather")
 def _gather(node: Node, x: Variable, index: Variable, *, axis: int = 0) -> Variable:
     position = node.scalar(index) if index.ndim == 0 else None  # Then it is only a view.
-    return x[(slice(None),) * axis_of(axis, x.ndim) + (index if position is None else position,)]
+    return x[along(axis_of(axis, x.ndim), index if position is None else position)]
 
 
 @reads("GatherElements")
@@ -50,7 +50,7 @@ def _one_hot(
     node: Node, index: Variable, depth: Variable, values: Variable, *, axis: int = -1
 ) -> Variable:
     (count,), axis = node.sizes(depth), axis_of(axis, index.ndim + 1)
-    index = index.astype(INT64)[(slice(None),) * axis + (None,)]
+    index = index.astype(INT64)[along(axis, None)]
     classes = positions(spliced(index.shape, axis, count), axis)
     return ops.where(classes == ops.where(index < 0, index + count, index), values[1], values[0])
 

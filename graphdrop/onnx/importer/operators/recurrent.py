@@ -79,7 +79,6 @@ def _recurrent(
     functions = [*_activations(names, iter(activation_alpha), iter(activation_beta))]
     is_plain = clip is None and peepholes is None and not input_forget
     is_plain &= node.kind != "GRU" or bool(linear_before_reset)
-
     if node.kind == "RNN":
         is_plain &= RNN_ACTIVATIONS.keys() >= {*names}
     else:

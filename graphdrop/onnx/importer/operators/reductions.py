@@ -11,13 +11,13 @@ from graphdrop.ir.sizes import product
 from graphdrop.ir.types import INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import Node, filled, positions, reads
-from graphdrop.ops.checks import axes_of, axis_of
+from graphdrop.ops.checks import along, axes_of, axis_of
 from graphdrop.ops.primitives.casting import widened
 from graphdrop.ops.primitives.reductions import reduced_shape
 from graphdrop.ops.primitives.views import reshaped
 
 
-def reduce_product(x: Variable, *, dim: tuple[int, ...], keep_dim: bool = False) -> Variable:
+def _product(x: Variable, *, dim: tuple[int, ...], keep_dim: bool = False) -> Variable:
     """Multiplies halves together, which is exact for integers and right at zero for gradients."""
     result_shape = reduced_shape(x.shape, dim, keep_dim)
     kept = [axis for axis in range(x.ndim) if axis not in dim]
@@ -50,7 +50,7 @@ _SINGLE: dict[str, Callable[..., Variable]] = {
     "ReduceMin": partial(ops.reduce_min, allow_empty=True),
 }
 _COMPOSED: dict[str, Callable[..., Variable]] = {
-    "ReduceProd": reduce_product,
+    "ReduceProd": _product,
     "ReduceL1": lambda x, **over: ops.reduce_sum(abs(x), **over),
     "ReduceSumSquare": lambda x, **over: ops.reduce_sum(x * x, **over),
     "ReduceLogSum": lambda x, **over: ops.log(ops.reduce_sum(x, **over)),
@@ -80,7 +80,7 @@ def _arg_extreme(
 ) -> Variable:
     axis, first = axis_of(axis, x.ndim), ops.argmax if node.kind == "ArgMax" else ops.argmin
     if select_last_index:
-        backward = ops.slice(x, axes=[axis], starts=[None], ends=[None], strides=[-1])
+        backward = x[along(axis, slice(None, None, -1))]
         index = x.shape[axis] - 1 - first(backward, axis=axis)
     else:
         index = first(x, axis=axis)
@@ -97,8 +97,8 @@ def _hardmax(node: Node, x: Variable, *, axis: int = -1) -> Variable:
 def _cumulative_sum(
     node: Node, x: Variable, axis: Variable, *, exclusive: int = 0, reverse: int = 0
 ) -> Variable:
-    (along,) = axes_of(node.numbers(axis), x.ndim)
-    return ops.cumsum(x, axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
+    (summed,) = axes_of(node.numbers(axis), x.ndim)
+    return ops.cumsum(x, axis=summed, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
 @reads("TopK")

@@ -26,7 +26,7 @@ from graphdrop.onnx.importer.operators.node import (
     reads,
     supported,
 )
-from graphdrop.ops.checks import axes_of, axis_of, broadcast
+from graphdrop.ops.checks import along, axes_of, axis_of, broadcast
 from graphdrop.ops.padding import MODES, padded_or_cropped
 from graphdrop.ops.primitives.views import reshaped
 
@@ -129,7 +129,7 @@ def _slice(
             firsts[i], lasts[i], strides[i] = 0, x.shape[axis], 1
         elif strides[i] < 0 and not (isinstance(lasts[i], int) or is_nonnegative(lasts[i])):
             # The end may turn out to lie before the front, which only a forward slice can say.
-            x = ops.slice(x, axes=[axis], starts=[None], ends=[None], strides=[-1])
+            x = x[along(axis, slice(None, None, -1))]
             firsts[i] = _mirrored(firsts[i], x.shape[axis], 0)
             lasts[i], strides[i] = _mirrored(lasts[i], x.shape[axis], -1), -strides[i]
     spans = zip(chosen, firsts, lasts, strides, strict=True)
@@ -146,7 +146,7 @@ def _slice(
 def _moving_window(x: Variable, axis: int, start: Variable, width: Dim, step: int) -> Variable:
     if is_unknown(width) or step != 1 or not is_nonnegative(width):
         raise ValueError("a slice that moves from turn to turn must keep its length")
-    return x[(slice(None),) * axis + (start.astype(INT64) + ops.iota(shape=(width,)),)]
+    return x[along(axis, start.astype(INT64) + ops.iota(shape=(width,)))]
 
 
 def _mirrored(bound: Dim, size: Dim, lowest: int) -> Dim:
@@ -223,10 +223,7 @@ def _depth_to_space(node: Node, x: Variable, *, blocksize: int, mode: str = "DCR
 def _space_to_depth(node: Node, x: Variable, *, blocksize: int, mode: str = "DCR") -> Variable:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize
-    perm = (
-        (0, 3, 5, 1, 2, 4) if supported("mode", mode, "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
-    )
+    is_depth_first = supported("mode", mode, "DCR", "CRD") == "DCR"
     blocks = reshaped(x, (batch, channels, rows, blocksize, columns, blocksize))
-    return reshaped(
-        ops.transpose(blocks, perm=perm), (batch, channels * blocksize**2, rows, columns)
-    )
+    moved = ops.transpose(blocks, perm=(0, 3, 5, 1, 2, 4) if is_depth_first else (0, 1, 3, 5, 2, 4))
+    return reshaped(moved, (batch, channels * blocksize**2, rows, columns))

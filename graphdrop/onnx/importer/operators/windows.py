@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graphdrop import ops
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.sizes import Shape, product
 from graphdrop.ir.types import INT64
@@ -13,13 +12,11 @@ from graphdrop.ir.variable import Variable
 from graphdrop.onnx.importer.operators.node import InvalidNodeError, Node, filled, reads, supported
 from graphdrop.ops.checks import same_shape
 from graphdrop.ops.convolution import CONVOLUTIONS
-from graphdrop.ops.pooling import POOLINGS
-from graphdrop.ops.primitives.views import reshaped
-from graphdrop.ops.sliding import Slide, per_axis, slides, windowed
+from graphdrop.ops.pooling import POOLINGS, peak_indices
+from graphdrop.ops.sliding import per_axis, slides
 from graphdrop.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
 
 _AUTO_PADS = {"NOTSET": None, "VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
-_PAST_ANY_INDEX = 1 << 62
 
 
 def _for_rank(kinds: Sequence[OpDef], x: Variable) -> OpDef:
@@ -46,37 +43,8 @@ def _padding(x: Variable, auto_pad: str, pads: Sequence[int] | None) -> Any:
     return tuple(size for pair in zip(sizes[:rank], sizes[rank:], strict=True) for size in pair)
 
 
-def _check_window(weight: Variable, kernel_shape: Sequence[int] | None) -> None:
-    if kernel_shape:
-        same_shape(weight.shape[2:], tuple(kernel_shape), "kernel_shape is not the weight's")
-
-
-@reads("Conv")
+@reads("Conv", "ConvTranspose")
 def _convolution(
-    node: Node,
-    x: Variable,
-    weight: Variable,
-    bias: Variable | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: list[int] | None = None,
-    group: int = 1,
-    kernel_shape: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Variable:
-    _check_window(weight, kernel_shape)
-    return _for_rank(CONVOLUTIONS, x)(
-        *((x, weight) if bias is None else (x, weight, bias)),
-        stride=_compact(strides, x),
-        padding=_padding(x, auto_pad, pads),
-        dilation=_compact(dilations, x),
-        groups=group,
-    )
-
-
-@reads("ConvTranspose")
-def _transposed_convolution(
     node: Node,
     x: Variable,
     weight: Variable,
@@ -91,19 +59,17 @@ def _transposed_convolution(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Variable:
-    convolve, padding = _for_rank(TRANSPOSED_CONVOLUTIONS, x), _padding(x, auto_pad, pads)
-    _check_window(weight, kernel_shape)
-    if output_shape and padding != "SAME":  # The padding then follows from the shape.
-        padding = "SAME_LOWER"
-    return convolve(
-        *((x, weight) if bias is None else (x, weight, bias)),
-        stride=_compact(strides, x),
-        padding=padding,
-        dilation=_compact(dilations, x),
-        groups=group,
-        output_padding=_compact(output_padding, x, 0),
-        output_size=output_shape[2 - x.ndim :] if output_shape else None,
-    )
+    convolve = _for_rank(CONVOLUTIONS if node.kind == "Conv" else TRANSPOSED_CONVOLUTIONS, x)
+    if kernel_shape:
+        same_shape(weight.shape[2:], tuple(kernel_shape), "kernel_shape is not the weight's")
+    attrs = {"stride": _compact(strides, x), "dilation": _compact(dilations, x), "groups": group}
+    attrs["padding"] = _padding(x, auto_pad, pads)
+    if node.kind == "ConvTranspose":
+        attrs["output_padding"] = _compact(output_padding, x, 0)
+    if output_shape:  # The padding then follows from the shape.
+        attrs["output_size"] = output_shape[2 - x.ndim :]
+        attrs["padding"] = "SAME" if attrs["padding"] == "SAME" else "SAME_LOWER"
+    return convolve(*((x, weight) if bias is None else (x, weight, bias)), **attrs)
 
 
 @reads("GlobalAveragePool", "GlobalMaxPool")
@@ -142,18 +108,8 @@ def _pool(
     is_column_major = supported("storage_order", storage_order, 0, 1)
     if not node.wants(1):
         return [y]
-    index = _peak_offsets(x, y, slides(x, range(2, x.ndim), size, stride, dilation, padding))
+    index = peak_indices(x, y, slides(x, range(2, x.ndim), size, stride, dilation, padding), 0)
     return [y, _column_major(index, x.shape[2:]) if is_column_major else index]
-
-
-def _peak_offsets(x: Variable, peaks: Variable, paths: Sequence[Slide]) -> Variable:
-    """Where in the flattened `x` each window's peak first appears."""
-    roomy = [path._replace(after=path.after + path.stride - 1) for path in paths]  # For ceil_mode.
-    real = tuple(slice(size) for size in peaks.shape)
-    offsets = reshaped(ops.iota(shape=(product(x.shape),)), x.shape)
-    values, offsets = windowed(x, roomy)[real], windowed(offsets, roomy, _PAST_ANY_INDEX)[real]
-    is_peak = (values == peaks[(..., *[None] * len(paths))]) | ops.isnan(values)
-    return ops.reduce_min(ops.where(is_peak, offsets, _PAST_ANY_INDEX), dim=range(-len(paths), 0))
 
 
 def _column_major(offset: Variable, places: Shape) -> Variable:
