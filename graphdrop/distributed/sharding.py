@@ -25,6 +25,7 @@ from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import axes_of
 from graphdrop.ops.primitives.loops import results_of
 from graphdrop.ops.primitives.slices import Span, spans
+from graphdrop.ops.primitives.sources import is_filled_with
 from graphdrop.ops.shards import SHARD, SHARD_START, SHARD_TOTAL, has_shard
 from graphdrop.transforms.lowering import Expansion
 
@@ -108,13 +109,10 @@ def _scales_a_sum(op: Op, inputs: list[Status]) -> bool:
         return inputs in ([_SUM, None], [None, _SUM])
     if op.definition is ops.where and inputs[0] is None and _SUM in inputs:
         branches = zip(inputs[1:], op.inputs[1:], strict=True)
-        return all(status == _SUM or (status is None and _is_zero(x)) for status, x in branches)
+        return all(
+            status == _SUM or (status is None and is_filled_with(x, 0)) for status, x in branches
+        )
     return op.definition is ops.divide and inputs == [_SUM, None]
-
-
-def _is_zero(x: Variable) -> bool:
-    op = x.producer
-    return op is not None and op.definition is ops.fill_constant and op.attrs["value"] == 0
 
 
 def _scan_statuses(statuses: Sequence[Status], attrs: Mapping[str, Any]) -> list[Status]:

@@ -464,3 +464,9 @@ def _unlink(discarded: Iterable[Op]) -> None:
     for op in discarded:
         for result in op.outputs:
             result.producer = None
+
+
+def checked_program(program: Program) -> Program:
+    if not isinstance(program, Program):
+        raise TypeError(f"expected a Program, got {type(program).__name__}")
+    return program

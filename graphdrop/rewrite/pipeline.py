@@ -13,7 +13,7 @@ from graphdrop.base.errors import unknown_name
 from graphdrop.base.garbage import collection_paused
 from graphdrop.inspection.diffing import Diff, diff
 from graphdrop.ir.op import Op, nested_ops
-from graphdrop.ir.program import Program
+from graphdrop.ir.program import Program, checked_program
 from graphdrop.ir.registry import REGISTRY
 from graphdrop.ir.variable import Variable
 from graphdrop.ir.verify import VerifyError, verify
@@ -54,8 +54,7 @@ class Pipeline:
         return Trace(program, list(self._steps(program)))
 
     def _steps(self, program: Program) -> Iterator[PassResult]:
-        if not isinstance(program, Program):
-            raise TypeError(f"expected a Program, got {type(program).__name__}")
+        checked_program(program)
         verify(program)  # Or the first pass would take the blame.
         original = program
         for graph_pass in self.passes:

@@ -12,7 +12,7 @@ from graphdrop.devices.device import Device, Executable, find_device
 from graphdrop.devices.interpreter import Interpreter
 from graphdrop.distributed.stages import Staged, needs_other_ranks
 from graphdrop.ir.definition import OpDef
-from graphdrop.ir.program import FetchList, Program, Run
+from graphdrop.ir.program import FetchList, Program, Run, checked_program
 from graphdrop.ir.scope import default_main_program
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
@@ -110,8 +110,7 @@ class Executor:
         return CompiledProgram(program, self._runner(program, fetch_list, return_numpy))
 
     def _runner(self, program: Program, fetch_list: FetchList, return_numpy: bool) -> Runner:
-        if not isinstance(program, Program):
-            raise TypeError(f"expected a Program, got {type(program).__name__}")
+        checked_program(program)
         fetches = None if fetch_list is None else program.fetches(fetch_list)
         names = fetches and tuple([variable.name for variable in fetches])
         key = (self.device, self._jit, return_numpy, fetches is None, names or None)

@@ -9,13 +9,12 @@ import numpy as np
 
 from graphdrop.ir.body import Body
 from graphdrop.ir.op import Op, needed_ops
-from graphdrop.ir.program import FetchList, Program
+from graphdrop.ir.program import FetchList, Program, checked_program
 from graphdrop.ir.scope import program_guard
 from graphdrop.ir.types import FLOAT64, Array, DType, TensorType
 from graphdrop.ir.variable import Variable
 from graphdrop.layers.declarations import data
 from graphdrop.runtime.executor import Executor
-from graphdrop.testing.graphs import checked_program
 from graphdrop.testing.made_up import Uses, made_up_feeds
 from graphdrop.transforms.autodiff import gradients
 from graphdrop.transforms.lowering import lower

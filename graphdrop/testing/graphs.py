@@ -9,7 +9,7 @@ from graphdrop.inspection.diffing import Diff
 from graphdrop.ir.op import nested_ops
 from graphdrop.ir.parsing import parse
 from graphdrop.ir.printing import format_declaration
-from graphdrop.ir.program import Program
+from graphdrop.ir.program import Program, checked_program
 
 _LONGEST_REPORT = 40
 
@@ -36,12 +36,6 @@ def assert_graph(program: Program, expected_text: str) -> None:
         raise AssertionError("\n".join(["the graphs differ (- expected, + actual):", *lines]))
     if has_header and program.is_test != expected.is_test:
         raise AssertionError(f"expected is_test={expected.is_test}, got {program.is_test}")
-
-
-def checked_program(program: Program) -> Program:
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a Program, got {type(program).__name__}")
-    return program
 
 
 def _expectation(program: Program, text: str) -> tuple[Program, bool]:

@@ -10,7 +10,7 @@ import numpy as np
 from graphdrop.inspection.matching import Matching
 from graphdrop.ir.body import Body
 from graphdrop.ir.op import Op
-from graphdrop.ir.program import FetchList, Program
+from graphdrop.ir.program import FetchList, Program, checked_program
 from graphdrop.ir.scope import Building
 from graphdrop.ir.types import Array
 from graphdrop.ir.variable import Variable
@@ -23,7 +23,6 @@ from graphdrop.testing.closeness import (
     assert_close,
     with_cause,
 )
-from graphdrop.testing.graphs import checked_program
 from graphdrop.testing.made_up import FeedMaker
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from graphdrop.ir.program import Program
+from graphdrop.ir.program import Program, checked_program
 from graphdrop.rewrite.pipeline import Pass, PassResult, Pipeline
-from graphdrop.testing.graphs import assert_graph, checked_program
+from graphdrop.testing.graphs import assert_graph
 from graphdrop.testing.outputs import assert_same_outputs
 
 

@@ -22,9 +22,9 @@ def load(
     """
     import_extra("torch", extra="torch")
     from graphdrop.torch.example import Example
-    from graphdrop.torch.loading import checked_program
+    from graphdrop.torch.loading import load_example
 
-    return checked_program(Example.of(module, args, kwargs, dynamic_shapes))
+    return load_example(Example.of(module, args, kwargs, dynamic_shapes))
 
 
 def state_dict(program: Program) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from graphdrop.torch.translating import Translation, translated
 _MOST_CHOICES = 16
 
 
-def checked_program(example: Example) -> Program:
+def load_example(example: Example) -> Program:
     reference = Reference(example)
     if not example.is_explicit and any(each.axes for each in example.inputs):
         try:

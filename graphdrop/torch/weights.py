@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphdrop.ir.program import Program
+from graphdrop.ir.program import Program, checked_program
 from graphdrop.ir.scope import current_origin
 from graphdrop.ir.variable import Kind, Variable
 from graphdrop.torch.tensors import array_of
@@ -54,8 +54,7 @@ def declare_state(program: Program, stored: dict[str, Any], keys: list[str]) -> 
 
 
 def to_state_dict(program: Program) -> dict[str, Any]:
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a Program, got {type(program).__name__}")
+    checked_program(program)
     if KEYS not in program.metadata:
         raise ValueError("this program does not come from gd.torch.load")
     names = json.loads(program.metadata[KEYS])

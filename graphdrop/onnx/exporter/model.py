@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 from graphdrop.base.arguments import integer
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.op import needed_ops
-from graphdrop.ir.program import Program
+from graphdrop.ir.program import Program, checked_program
 from graphdrop.ir.sizes import Size, symbols_in
 from graphdrop.ir.types import FOREIGN, Array
 from graphdrop.ir.variable import Variable
@@ -35,8 +35,7 @@ _NEWEST_WITH_DRAWS = 21  # ONNX Runtime has no kernels for the later random oper
 
 def to_model(program: Program, opset: int | None) -> tuple[ModelProto, dict[str, Array]]:
     """The model, and by name the arrays of the initializers that it leaves without data."""
-    if not isinstance(program, Program):
-        raise TypeError(f"expected a Program, got {type(program).__name__}")
+    checked_program(program)
     program = single_process(program) if is_data_parallel(program) else program
     if not program.outputs:
         raise ValueError("the program has no outputs to export")
