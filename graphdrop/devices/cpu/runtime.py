@@ -1,9 +1,9 @@
 """The native loop that runs a plan's steps, and the threads that help it.
 
-A step too large for one thread is posted as a job of tasks, which threads claim one by one:
-the caller from the front and the helpers from the back, so that each tends to meet the same
-memory in successive steps. Nobody waits for a helper that has claimed nothing, so one that is
-asleep or descheduled costs only its share. Helpers spin briefly between jobs, then sleep.
+A step too large for one thread is cut into tasks, and each thread is dealt a stretch of them. So
+it meets the same part of the data in successive steps, while that is still in its own cache. One
+that runs out steals from the far end of another's. Nobody waits for a helper that has claimed
+nothing, so one that is asleep costs only its share. Helpers spin briefly between steps, then sleep.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphdrop.base.interruptions import NativeCall, in_one_go
@@ -48,11 +47,12 @@ GUARD, FIRST_TURN, NEXT_TURN = range(3)
 
 _CURSOR_WORDS = 5
 
-# The words of a pool. `UNCLAIMED` holds the first task left and, above it, the end of those left.
-# `FINISHED` counts all the tasks that helpers have ever done. Words that change at different times
-# lie two cache lines apart, since a processor fetches lines in pairs.
-_UNCLAIMED, _STEP, _FINISHED, _IS_RUNNING, _ADDRESSES = 0, 1, 16, 32, 33
-_POOL_WORDS = 48
+# Words that change at different times lie this far apart, since lines are fetched in pairs.
+_APART = 16
+# The words of a pool. `FINISHED` counts all the tasks that helpers have ever done.
+_IS_RUNNING, _ADDRESSES, _THREADS, _FINISHED, _FIRST_QUEUE = 0, 1, 2, _APART, 2 * _APART
+# Those of a thread's queue. `UNCLAIMED` holds the first task left and, above it, their end.
+_UNCLAIMED, _STEP = 0, 1
 
 _SPINS_BEFORE_YIELDING = 200
 _SPINS_BEFORE_SLEEPING = 2_000
@@ -70,14 +70,15 @@ class Pool:
     """Helper threads. One run at a time has them; any other meanwhile runs on its own thread."""
 
     def __init__(self, threads: int) -> None:
-        self._words = HOST.empty((_POOL_WORDS,), INT64)
+        self._words = HOST.empty((_FIRST_QUEUE + threads * _APART,), INT64)
         self._words[:] = 0
+        self._words[_THREADS] = threads
         self._address = HOST.address(self._words)
         self._in_use = threading.Lock()
         self._sleepers: list[threading.Lock] = []
-        work = _native(_helper_source, None, ctypes.c_int64, ctypes.c_int64)
-        for _ in range(threads - 1):
-            arguments = work, HOST.empty((SCRATCH_BYTES,), UINT8)
+        work = _native(_helper_source, None, *[ctypes.c_int64] * 3)
+        for number in range(1, threads):
+            arguments = work, number, HOST.empty((SCRATCH_BYTES,), UINT8)
             threading.Thread(
                 target=self._help, args=arguments, name="graphdrop", daemon=True
             ).start()
@@ -92,11 +93,11 @@ class Pool:
         finally:
             self._in_use.release()
 
-    def _help(self, work: Callable[[int, int], None], scratch: Array) -> None:
+    def _help(self, work: Callable[[int, int, int], None], number: int, scratch: Array) -> None:
         alarm = threading.Lock()
         alarm.acquire()
         while True:
-            work(HOST.address(scratch), self._address)
+            work(HOST.address(scratch), self._address, number)
             self._sleepers.append(alarm)
             alarm.acquire()
 
@@ -140,11 +141,11 @@ def _runner_source(target: Target) -> str:
     header, pool = Pointer(code, "%header", INT64), Value(code, "%pool", INT64)
     scratch, steps, count, addresses = ((header + i).load() for i in range(len(Header._fields)))
     code.write(f"%scratch = inttoptr {scratch} to ptr")
-    shared, has_pool = _Shared(code, code.pointer(pool, INT64), target), pool.differs(0)
+    shared, has_pool = code.pointer(pool, INT64), pool.differs(0)
     passed = Cell(code.value(True, BOOL))
     with code.when(has_pool):
-        shared.store(_ADDRESSES, addresses)
-        shared.store(_IS_RUNNING, 1)
+        _publish(shared + _ADDRESSES, addresses)
+        _publish(shared + _IS_RUNNING, 1)
     index, table = Cell(code.value(0, INT64)), code.pointer(addresses, INT64)
     with code.repeat(lambda: (index.value < count) & passed.value):
         step = code.pointer(steps, INT64) + index.value * STEP_COLUMNS
@@ -158,7 +159,7 @@ def _runner_source(target: Target) -> str:
         with code.when(is_call & ~is_shared):
             _call(code, step, addresses, code.value(0, INT64), items)
         with code.when(is_call & is_shared):
-            shared.post(step, tasks=(items + per_task - 1) // per_task)
+            _share(_Worker(shared, 0, target), step, (items + per_task - 1) // per_task)
         with code.when(function.equals(GUARD)):
             passed.value = code.pointer((table + arguments.load()).load(), UINT8).load().differs(0)
         with code.when(~is_call & function.differs(GUARD)):
@@ -168,7 +169,7 @@ def _runner_source(target: Target) -> str:
                 goes_on.select(0, items + 1), goes_on.select(-(items + 1), 0)
             )
     with code.when(has_pool):
-        shared.store(_IS_RUNNING, 0)
+        _publish(shared + _IS_RUNNING, 0)
     code.give_back((~passed.value).resized(INT64))  # Whether a guard failed.
     return str(code)
 
@@ -199,17 +200,38 @@ def next_turn(code: Function, words: Pointer, table: Pointer, is_first: Value) -
     return goes_on
 
 
+def _share(caller: _Worker, step: Pointer, tasks: Value) -> None:
+    """Deal out a step's tasks, take part, and wait until all are finished."""
+    code, threads, finished = caller.code, caller.threads, caller.pool + _FINISHED
+    awaited = _observe(finished) + tasks - 1
+    # Its own queue comes last, so a helper that sees tasks there has its own already.
+    with code.loop(0, threads) as i:
+        number = threads - 1 - i
+        first, end = ((tasks * n + threads - 1) // threads for n in (number, number + 1))
+        first = first.at_least(1)  # The caller keeps that one, and so need not claim it.
+        with code.when(first < end):
+            _publish(caller.queue(number) + _STEP, code.emit(f"ptrtoint {step} to i64", INT64))
+            _publish(caller.queue(number) + _UNCLAIMED, end << 32 | first)
+    caller.do(step, code.value(0, INT64))
+    caller.empty_queue()
+    with code.repeat(lambda: _observe(finished) + caller.done.value < awaited):
+        caller.steal_or_pause()
+
+
 def _helper_source(target: Target) -> str:
-    code = Function("ptr %scratch, ptr %pool")
-    shared = _Shared(code, Pointer(code, "%pool", INT64), target)
-    spins = Cell(code.value(0, INT64))
-    with (
-        code.repeat(
-            lambda: (spins.value < _SPINS_BEFORE_SLEEPING) | shared.load(_IS_RUNNING).differs(0)
-        ),
-        shared.claim(spins, from_front=False),
+    code = Function("ptr %scratch, ptr %pool, i64 %number")
+    pool = Pointer(code, "%pool", INT64)
+    helper = _Worker(pool, Value(code, "%number", INT64), target)
+    spins, done = helper.spins, helper.done
+    with code.repeat(
+        lambda: (spins.value < _SPINS_BEFORE_SLEEPING) | _observe(pool + _IS_RUNNING).differs(0)
     ):
-        code.assign(f"atomicrmw add {shared.words + _FINISHED}, i64 1 acq_rel")
+        helper.empty_queue()
+        with code.when(done.value.equals(0)):
+            helper.steal_or_pause()
+        with code.when(done.value > 0):
+            code.assign(f"atomicrmw add {pool + _FINISHED}, {done.value} acq_rel")
+            done.value = spins.value = code.value(0, INT64)
     return str(code)
 
 
@@ -219,61 +241,64 @@ def _call(code: Function, step: Pointer, addresses: Value, begin: Value, end: Va
     code.write(f"call void {function.name}(ptr %scratch, {arguments}, {table}, {begin}, {end})")
 
 
-class _Shared:
-    """Writes the code that works on a pool's words."""
+def _observe(word: Pointer) -> Value:
+    return word.code.emit(f"load atomic i64, {word} acquire, align 8", INT64)
 
-    def __init__(self, code: Function, words: Pointer, target: Target) -> None:
-        self.code, self.words, self.target = code, words, target
 
-    def load(self, word: int) -> Value:
-        return self.code.emit(f"load atomic i64, {self.words + word} acquire, align 8", INT64)
+def _publish(word: Pointer, value: Value | int) -> None:
+    word.code.write(f"store atomic {word.code.value(value, INT64)}, {word} release, align 8")
 
-    def store(self, word: int, value: Value | int) -> None:
-        value = self.code.value(value, INT64)
-        self.code.write(f"store atomic {value}, {self.words + word} release, align 8")
 
-    def post(self, step: Pointer, tasks: Value) -> None:
-        """Keep a step's first task, offer the others, and go on until all are finished.
+def _has_tasks(unclaimed: Value) -> Value:
+    return (unclaimed & 0xFFFFFFFF) < (unclaimed >> 32)
 
-        Each line that passes between cores takes long, so the caller counts its own tasks apart.
-        """
-        code = self.code
-        awaited, spins = Cell(self.load(_FINISHED) + tasks - 1), Cell(code.value(0, INT64))
-        self.store(_STEP, code.emit(f"ptrtoint {step} to i64", INT64))
-        self.store(_UNCLAIMED, tasks << 32 | 1)
-        self._do(step, code.value(0, INT64))
-        with (
-            code.repeat(lambda: self.load(_FINISHED) < awaited.value),
-            self.claim(spins, from_front=True),
-        ):
-            awaited.value -= 1
 
-    @contextmanager
-    def claim(self, spins: Cell, from_front: bool) -> Iterator[None]:
-        """Claim a task and do it, and then what this encloses. If none is left, pause."""
-        code, unclaimed = self.code, self.load(_UNCLAIMED)
-        first, end = unclaimed & 0xFFFFFFFF, unclaimed >> 32
-        with code.when(first < end):
-            task, rest = (first, unclaimed + 1) if from_front else (end - 1, unclaimed - (1 << 32))
-            swap = code.assign(
-                f"cmpxchg {self.words + _UNCLAIMED}, {unclaimed}, {rest} acq_rel acquire"
-            )
-            # The job is read only after the claim, which keeps it from being replaced.
-            with code.when(code.emit(f"extractvalue {{i64, i1}} {swap}, 1", BOOL)):
-                self._do(code.pointer(self.load(_STEP), INT64), task)
-                yield
-                spins.value = code.value(0, INT64)
-        with code.when(first >= end):
-            self._pause(spins)
+class _Worker:
+    """Writes the code by which one thread of a pool claims tasks. It counts those `done`."""
 
-    def _do(self, step: Pointer, task: Value) -> None:
+    def __init__(self, pool: Pointer, number: Value | int, target: Target) -> None:
+        self.code, self.pool, self.number, self.target = pool.code, pool, number, target
+        self.threads = (pool + _THREADS).load()
+        self.done, self.spins = (Cell(self.code.value(0, INT64)) for _ in range(2))
+        # How far on from its own the next queue to steal from is. At `threads`, all were empty.
+        self.victim = Cell(self.code.value(1, INT64))
+
+    def queue(self, number: Value | int) -> Pointer:
+        return self.pool + (number * _APART + _FIRST_QUEUE)
+
+    def empty_queue(self) -> None:
+        own = self.queue(self.number)
+        with self.code.repeat(lambda: _has_tasks(_observe(own + _UNCLAIMED))):
+            self._claim(own, _observe(own + _UNCLAIMED), from_front=True)
+            self.victim.value = self.code.value(1, INT64)
+
+    def steal_or_pause(self) -> None:
+        """Having found a queue empty, it does not look again, which would slow the owner down."""
+        code, is_idle = self.code, self.victim.value >= self.threads
+        with code.when(~is_idle):
+            queue = self.queue((self.victim.value + self.number) % self.threads)
+            unclaimed = _observe(queue + _UNCLAIMED)
+            self.victim.value += (~_has_tasks(unclaimed)).resized(INT64)
+            with code.when(~_has_tasks(_observe(self.queue(self.number) + _UNCLAIMED))):
+                self._claim(queue, unclaimed, from_front=False)
+        with code.when(is_idle):
+            self.spins.value += 1
+            if self.target.is_x86:
+                code.call_void("llvm.x86.sse2.pause")
+            with code.when(self.spins.value > _SPINS_BEFORE_YIELDING):
+                code.call("sched_yield", [], INT32)
+
+    def do(self, step: Pointer, task: Value) -> None:
         per_task = (step + ITEMS_PER_TASK).load()
         stop = ((task + 1) * per_task).at_most((step + ITEMS).load())
-        _call(self.code, step, self.load(_ADDRESSES), task * per_task, stop)
+        _call(self.code, step, _observe(self.pool + _ADDRESSES), task * per_task, stop)
 
-    def _pause(self, spins: Cell) -> None:
-        spins.value += 1
-        if self.target.is_x86:
-            self.code.call_void("llvm.x86.sse2.pause")
-        with self.code.when(spins.value > _SPINS_BEFORE_YIELDING):
-            self.code.call("sched_yield", [], INT32)
+    def _claim(self, queue: Pointer, unclaimed: Value, from_front: bool) -> None:
+        code, first, end = self.code, unclaimed & 0xFFFFFFFF, unclaimed >> 32
+        with code.when(first < end):
+            task, rest = (first, unclaimed + 1) if from_front else (end - 1, unclaimed - (1 << 32))
+            swap = code.assign(f"cmpxchg {queue + _UNCLAIMED}, {unclaimed}, {rest} acq_rel acquire")
+            # The step is read only after the claim, which keeps it from being replaced.
+            with code.when(code.emit(f"extractvalue {{i64, i1}} {swap}, 1", BOOL)):
+                self.do(code.pointer(_observe(queue + _STEP), INT64), task)
+                self.done.value += 1
