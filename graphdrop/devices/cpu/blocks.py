@@ -35,12 +35,14 @@ class BlockArguments(Record):
     out: Pointer
     a_rows: Integers
     a_depth: Integers
-    b_depth: Integers  # It goes on for `depth_after` more entries, into the next block.
+    # These two go on for `next_depth` and `next_width` entries, with the next block's first panel.
+    b_depth: Integers
     b_columns: Integers
     rows: Value
     depth: Value
-    depth_after: Value
     columns: Value
+    next_depth: Value
+    next_width: Value
     out_stride: Value
     a_packer: Value
     b_packer: Value  # 0 if `b` is packed already.
@@ -285,12 +287,13 @@ class _Block(BlockArguments):
     def next_b(self, first: Value, turns: Value) -> _Prefetcher:
         """For the panel that follows the one at column `first`."""
         is_last = first + self.panel >= self.columns
-        first = is_last.select(0, first + self.panel)
+        first = (first + self.panel).at_most(self.columns)
         rows = (
             self.b_depth + is_last.select(self.depth, 0),
-            is_last.select(self.depth_after, self.depth),
+            is_last.select(self.next_depth, self.depth),
         )
-        columns = self.b_columns + first, (self.columns - first).at_most(self.panel)
+        width = is_last.select(self.next_width, self.columns - first).at_most(self.panel)
+        columns = self.b_columns + first, width
         return _Prefetcher(self.b, rows, columns, self.b_is_by_rows.differs(0), turns)
 
 

@@ -37,8 +37,11 @@ _SAMPLED, _MOST_NONZERO = 64, {PANEL_VECTORS: 38, PANEL_VECTORS // 2: 16}
 _DEPTH_READ_IN_PLACE = 64
 # Shallower tiles go several to a call.
 _DEPTH_AT_ONCE = 64
-# Bringing in a block's operands takes as long as this many more rows and columns would.
-_PACKING_COST = 12
+# What a block costs besides, as so many more rows for `b` and columns for `a`: to pack an operand,
+# to read it as it is, and to get the rows of `a` that another core made.
+_PACKING_COST, _READING_COST, _FETCHING_COST = 12, 5, 24
+# Cores do not run evenly, so a step is taken to end with this much of a block left to one.
+_TAIL = 0.25
 
 
 class _Arguments(Record):
@@ -138,8 +141,9 @@ def matmul_call(
     # Vectors that run down the rows of `a` must not cross from one of its runs into the next.
     has_runs = a_order == "columns" and a.rows[-1][0] != rows
     unit = math.lcm(height, lanes) if has_runs else height
-    down, width = _blocking(count, rows, columns, unit, PANEL_VECTORS * lanes, threads)
     is_turned = a_order == "columns" and depth > _DEPTH_READ_IN_PLACE and columns > strip * lanes
+    packs = is_turned, not step.packed
+    down, width = _blocking((count, rows, columns), unit, PANEL_VECTORS * lanes, threads, packs)
     vectors = PANEL_VECTORS if PANEL_VECTORS * lanes <= columns else PANEL_VECTORS // 2
     skips = vectors * lanes <= columns and depth >= 16
     skips = skips and rows * depth * columns >= _TERMS_WORTH_SKIPPING
@@ -180,24 +184,30 @@ def matmul_call(
 
 @functools.lru_cache(maxsize=1024)
 def _blocking(
-    count: int, rows: int, columns: int, unit: int, panel: int, threads: int
+    shape: tuple[int, int, int], unit: int, panel: int, threads: int, packs: tuple[bool, bool]
 ) -> tuple[int, int]:
     """How many blocks share the rows, in whole `unit`s, and how wide a block is.
 
-    Large blocks pack least, but there must be enough of them to keep all threads evenly busy.
+    Large blocks bring in their operands least, but small ones keep all threads busy to the end.
+    `packs` says whether a block has to pack `a`, and `b`.
     """
-    units, across = max(-(-rows // unit), 1), max(-(-columns // panel), 1)
+    count, rows, columns = shape
+    units, panels = max(-(-rows // unit), 1), max(-(-columns // panel), 1)
+    a_cost, b_cost = (_PACKING_COST if each else _READING_COST for each in packs)
 
     def cuts(parts: int, most: int) -> range:
         fewest = -(-parts // most)
-        return range(fewest, min(fewest + 2 * threads, parts + 1))
+        return range(fewest, min(fewest + 4 * threads, parts + 1))
 
     def cost(blocking: tuple[int, int]) -> float:
         down, width = blocking
-        turns = -(-count * down * -(-columns // width) // threads)
-        return turns * (units * unit / down + _PACKING_COST) * (width + _PACKING_COST)
+        across, widest = max(-(-columns // width), 1), min(width, columns) + a_cost
+        turns, tail = -(-count * down * across // threads), _TAIL * widest * (threads > 1)
+        has_own_rows = count * down % threads == 0
+        each = turns * (columns / across + a_cost if has_own_rows else widest)
+        return (units * unit / down + b_cost) * (each + tail + _FETCHING_COST * (not has_own_rows))
 
-    widths = [-(-across // n) * panel for n in cuts(across, _BLOCK_COLUMNS // panel)]
+    widths = [-(-panels // n) * panel for n in cuts(panels, _BLOCK_COLUMNS // panel)]
     return min(itertools.product(cuts(units, BLOCK_ROWS // unit), widths), key=cost)
 
 
@@ -209,7 +219,7 @@ def _driver_source(dtype: DType, lanes: int) -> str:
     down, block_columns = args.row_blocks, args.block_columns
     a_rows, a_depth, b_depth, b_columns = (
         code.scratch(INT64, length + TABLE_SLACK)
-        for length in (BLOCK_ROWS, BLOCK_DEPTH, 2 * BLOCK_DEPTH, _BLOCK_COLUMNS)
+        for length in (BLOCK_ROWS, BLOCK_DEPTH, 2 * BLOCK_DEPTH, 2 * _BLOCK_COLUMNS)
     )
     totals = Totals(code.scratch(FLOAT64, BLOCK_ROWS * _BLOCK_COLUMNS), depth, lanes)
 
@@ -236,13 +246,20 @@ def _driver_source(dtype: DType, lanes: int) -> str:
         # At least once, so that a product over nothing is written as zeros.
         with code.loop(0, depth.at_least(1), BLOCK_DEPTH) as k:
             length = (depth - k).at_most(BLOCK_DEPTH)
-            after = (depth - k - length).at_most(BLOCK_DEPTH)
             fill(a_depth, args.a_depth, k, length)
-            fill(b_depth, args.b_depth, k, length + after)
+            fill(b_depth, args.b_depth, k, length)
+            # The thread goes on along the inner axis, or else most likely to the next item.
+            is_deepest = k + BLOCK_DEPTH >= depth
+            next_k = is_deepest.select(0, k + BLOCK_DEPTH)
+            next_column = is_deepest.select((item + 1) % across * block_columns, column)
+            next_depth = (depth - next_k).at_most(BLOCK_DEPTH)
+            next_width = (columns - next_column).at_most(PANEL_VECTORS * lanes)
+            fill(b_depth + length, args.b_depth, next_k, next_depth)
+            fill(b_columns + width, args.b_columns, next_column, next_width)
             skips = Cell(args.most_nonzero >= 0)
             with code.when(skips.value):
                 skips.value = _sample(a, (a_rows, a_depth), (height, length)) <= args.most_nonzero
-            is_final = (k + BLOCK_DEPTH >= depth) & (depth <= SEGMENT)
+            is_final = is_deepest & (depth <= SEGMENT)
             finishes.value = has_epilogue & is_final & ~skips.value
             code.invoke(
                 skips.value.select(args.sparse, args.dense),
@@ -256,7 +273,8 @@ def _driver_source(dtype: DType, lanes: int) -> str:
                 b_columns=b_columns,
                 rows=height,
                 depth=length,
-                depth_after=after,
+                next_depth=next_depth,
+ next_width=next_width,
                 columns=width,
                 out_stride=pitch,
                 a_packer=skips.value.select(args.sparse_a_packer, args.dense_a_packer),
