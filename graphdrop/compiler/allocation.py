@@ -12,6 +12,8 @@ from graphdrop.compiler.steps import Kernel, MatMul, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.ir.sizes import Sizes
 
+_BRIEF_STEPS, _LARGEST_CACHED = 6, 8 << 20
+
 
 @dataclass(slots=True)
 class Lifetime:
@@ -46,20 +48,61 @@ class Arena(NamedTuple):
 
 
 def allocate(lives: Sequence[Lifetime], sizes: Sizes) -> Arena:
+    """Those that come and go within the caches take turns in slots. The rest are packed tight."""
+    brief: list[tuple[Lifetime, int]] = []
+    lasting: list[tuple[Lifetime, int]] = []
+    for life in lives:
+        # The spare lines keep buffers whose size is a power of two out of each other's sets.
+        length = (sizes[life.buffers[0].nbytes] // CACHE_LINE + 2) * CACHE_LINE
+        is_brief = life.last - life.first <= _BRIEF_STEPS and length <= _LARGEST_CACHED
+        (brief if is_brief else lasting).append((life, length))
+    return _centred(brief, _packed(lasting))
+
+
+@dataclass(slots=True)
+class _Slot:
+    length: int = 0
+    last: int = -1
+    start: int = 0
+
+
+def _centred(lives: Sequence[tuple[Lifetime, int]], before: Arena) -> Arena:
+    """`before`, and then the slots, with each tenant in the middle of its own.
+
+    Threads share a buffer by halves. So each then writes over lines that it last used itself,
+    which it need not first take from another core's cache.
+    """
+    slots: list[_Slot] = []
+    homes: list[_Slot] = []
+    for life, length in lives:
+        free = (slot for slot in slots if slot.last < life.first)
+        home = min(free, key=lambda s: (s.length < length, abs(s.length - length)), default=None)
+        if home is None:
+            slots.append(home := _Slot())
+        home.length, home.last = max(home.length, length), life.last
+        homes.append(home)
+    offsets, top = before
+    for slot in slots:
+        slot.start, top = top, top + slot.length
+    for (life, length), home in zip(lives, homes, strict=True):
+        margin = (home.length - length) // (2 * CACHE_LINE) * CACHE_LINE
+        offsets.update(dict.fromkeys(life.buffers, home.start + margin))
+    return Arena(offsets, top)
+
+
+def _packed(lives: Sequence[tuple[Lifetime, int]]) -> Arena:
     """Each takes the smallest gap that it fits, or else the end of the block."""
     offsets, top, nbytes = dict[Buffer, int](), 0, 0
     # The gaps below `top`: each one's stop by its start, and its start by its stop.
     stops, starts = dict[int, int](), dict[int, int]()
     taken: list[tuple[int, int, int]] = []  # A heap of (last step, start, stop).
-    for life in lives:
+    for life, length in lives:
         while taken and taken[0][0] < life.first:
             _, start, stop = heapq.heappop(taken)
             start, stop = starts.pop(start, start), stops.pop(stop, stop)
             stops[start], starts[stop] = stop, start
         if top in starts:
             del stops[top := starts.pop(top)]
-        # The spare line keeps buffers whose size is a power of two out of each other's sets.
-        length = (sizes[life.buffers[0].nbytes] // CACHE_LINE + 2) * CACHE_LINE
         fits = ((stop - start, start) for start, stop in stops.items() if stop - start >= length)
         room, start = min(fits, default=(0, top))
         if not room:
