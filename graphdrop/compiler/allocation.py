@@ -59,34 +59,25 @@ def allocate(lives: Sequence[Lifetime], sizes: Sizes) -> Arena:
     return _centred(brief, _packed(lasting))
 
 
-@dataclass(slots=True)
-class _Slot:
-    length: int = 0
-    last: int = -1
-    start: int = 0
-
-
 def _centred(lives: Sequence[tuple[Lifetime, int]], before: Arena) -> Arena:
-    """`before`, and then the slots, with each tenant in the middle of its own.
+    """`before`, and then the slots, with each tenant in the middle of the smallest that is free.
 
     Threads share a buffer by halves. So each then writes over lines that it last used itself,
     which it need not first take from another core's cache.
     """
-    slots: list[_Slot] = []
-    homes: list[_Slot] = []
-    for life, length in lives:
-        free = (slot for slot in slots if slot.last < life.first)
-        home = min(free, key=lambda s: (s.length < length, abs(s.length - length)), default=None)
-        if home is None:
-            slots.append(home := _Slot())
-        home.length, home.last = max(home.length, length), life.last
-        homes.append(home)
     offsets, top = before
-    for slot in slots:
-        slot.start, top = top, top + slot.length
-    for (life, length), home in zip(lives, homes, strict=True):
-        margin = (home.length - length) // (2 * CACHE_LINE) * CACHE_LINE
-        offsets.update(dict.fromkeys(life.buffers, home.start + margin))
+    # Each one's start, its length, and the steps in which it is taken.
+    slots: list[tuple[int, int, set[int]]] = []
+    for life, length in sorted(lives, key=lambda each: -each[1]):
+        steps = range(life.first, life.last + 1)
+        slot = next((slot for slot in reversed(slots) if slot[2].isdisjoint(steps)), None)
+        if slot is None:
+            slots.append(slot := (top, length, set()))
+            top += length
+        start, room, taken = slot
+        taken.update(steps)
+        margin = (room - length) // (2 * CACHE_LINE) * CACHE_LINE
+        offsets.update(dict.fromkeys(life.buffers, start + margin))
     return Arena(offsets, top)
 
 

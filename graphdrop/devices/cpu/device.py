@@ -48,6 +48,9 @@ _TASKS_PER_THREAD = 16
 # Sharing a smaller step saves less than it costs to move its data between cores. So the helpers
 # are woken only for a run with two such steps' worth.
 _WORK_WORTH_THREADS = 8 * WORK_PER_TASK
+# A buffer this large lies in several cores' caches. However little a step does to it, each core
+# had better do its own part.
+_SPREAD_BYTES = 1 << 15
 # Some tens of milliseconds, beside which a return to Python costs nothing.
 _WORK_BETWEEN_PAUSES = 1 << 26
 
@@ -189,12 +192,14 @@ class CpuPlan(CompiledPlan):
             rows += [[runtime.FIRST_TURN, start, len(inner), 1], *inner]
             rows.append([runtime.NEXT_TURN, start, len(inner), 1])
             return work
+        threads, is_spread = self._device.threads, False
         if not isinstance(step, Call):
+            is_spread = turns == 1 and any(sizes[b.nbytes] >= _SPREAD_BYTES for b in step.writes)
             step = self._ahead.pop((step, sizes), None) or self.call(step, sizes)
         source, values, items, work = step
-        tasks = self._device.threads * _TASKS_PER_THREAD
-        per_task = max(-(-WORK_PER_TASK // work), items // tasks)
+        per_task = max(-(-WORK_PER_TASK // work), items // (threads * _TASKS_PER_THREAD))
         per_task = per_task if items >= 2 * per_task else max(items, 1)
+        per_task = min(per_task, items // threads) if is_spread and items >= threads else per_task
         rows.append([self._number(source), start, items, per_task])
         arguments += map(self._number, values)
         work *= items * turns

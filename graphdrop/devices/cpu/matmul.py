@@ -274,7 +274,7 @@ def _driver_source(dtype: DType, lanes: int) -> str:
                 rows=height,
                 depth=length,
                 next_depth=next_depth,
- next_width=next_width,
+                next_width=next_width,
                 columns=width,
                 out_stride=pitch,
                 a_packer=skips.value.select(args.sparse_a_packer, args.dense_a_packer),
