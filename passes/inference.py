@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 
+from graphdrop.base.garbage import collection_paused
 from graphdrop.distributed.parallelize import is_data_parallel, single_process
 from graphdrop.ir.program import FetchList, Program
 from graphdrop.ops.opaque import OPAQUE
@@ -52,7 +53,8 @@ def optimize_for_inference(
     It has its own copy of the weights, and only the inputs it still needs. With `keep_dropout`
     every dropout stays live instead, for Monte Carlo prediction.
     """
-    model = _pipeline(fetch_list, keep_dropout)(program)
+    with collection_paused():
+        model = _pipeline(fetch_list, keep_dropout)(program)
     if not keep_dropout:
         _warn_if_random(model)
     return model

@@ -103,6 +103,9 @@ class Op:
         """The run-time sizes that the op's attributes mention."""
         return symbols_in(tuple(self.attrs.values()))
 
+    def __setstate__(self, fields: list[Any]) -> None:
+        Op.__init__(self, *fields)  # That of `dataclasses` takes twice as long over a cached plan.
+
     def __repr__(self) -> str:
         return printing.format_op(self, arrays={})
 

@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from graphdrop.base.errors import unknown_name
-from graphdrop.base.garbage import collection_paused
 from graphdrop.inspection.diffing import Diff, diff
 from graphdrop.ir.op import Op, nested_ops
 from graphdrop.ir.program import Program, checked_program
@@ -39,7 +38,6 @@ class Pipeline:
                 raise TypeError(f"a pass is a function from Program to Program, got {graph_pass!r}")
             self.passes += graph_pass.passes if isinstance(graph_pass, Pipeline) else [graph_pass]
 
-    @collection_paused()
     def __call__(self, program: Program) -> Program:
         for step in self._steps(program):
             program = step.after
@@ -48,7 +46,6 @@ class Pipeline:
     def __repr__(self) -> str:
         return f"Pipeline([{', '.join(map(_name_of, self.passes))}])"
 
-    @collection_paused()
     def trace(self, program: Program) -> Trace:
         """Run the passes, and keep all that happened on the way."""
         return Trace(program, list(self._steps(program)))

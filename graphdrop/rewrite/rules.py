@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 from graphdrop.base.errors import unknown_name
+from graphdrop.base.garbage import collection_paused
 from graphdrop.ir.definition import OpDef
 from graphdrop.ir.formula import formula_of, leaves
 from graphdrop.ir.op import Op, needed_ops
@@ -191,6 +192,7 @@ class Rule:
             return result.extract(result.ops, result.declarations, result.outputs, snapshot)
         return result
 
+    @collection_paused()
     def settled(self, program: Program) -> Program:
         """The rewritten program, which is `program` itself if nothing changes."""
         if not isinstance(program, Program):

@@ -92,7 +92,8 @@ class CpuPlan(CompiledPlan):
 
     @functools.cached_property
     def _generators(self) -> Generators:
-        from graphdrop.devices.cpu.generators import Generators
+        with jit.lock:
+            from graphdrop.devices.cpu.generators import Generators
 
         return Generators(self._device.target)
 
@@ -119,7 +120,8 @@ class CpuPlan(CompiledPlan):
         return super()._bind(sizes)
 
     def _compiled_calls(self, steps: Sequence[Step], sizes: Sizes) -> list[Call]:
-        from graphdrop.devices.cpu.parallel_jit import load_all
+        with jit.lock:
+            from graphdrop.devices.cpu.parallel_jit import load_all
 
         calls: list[Call] = []
 

@@ -17,8 +17,8 @@ from graphdrop.devices.cpu.target import Target, host_target
 
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 
-# LLVM compiles one module at a time. A child forked halfway through one would hang.
-_lock = fork_safe_lock()
+# A child forked halfway through a compilation, or through an import that one needs, would hang.
+lock = fork_safe_lock()
 
 
 class Code:
@@ -53,7 +53,7 @@ def is_compiled(source: str, target: Target) -> bool:
 
 
 def compile_object(source: str, target: Target) -> bytes:
-    with _lock:
+    with lock:
         from graphdrop.devices.cpu import codegen
 
         return codegen.object_file(*job(source, target))
@@ -69,7 +69,7 @@ def _key(source: str, target: Target) -> str:
 
 
 def _once(key: str, machine_code: Callable[[], bytes]) -> Code:
-    with _lock:
+    with lock:
         if (code := _loaded.get(key)) is None:
             code = _loaded[key] = Code(key, machine_code())
         return code

@@ -13,12 +13,13 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from graphdrop.devices.cpu import codegen, jit
+from graphdrop.devices.cpu import jit
 from graphdrop.devices.cpu.target import Target
 
 # A helper starts in the time that it takes to compile a quarter of this.
 BYTES_PER_HELPER = 200_000
 _MOST_HELPERS = 7
+_SCRIPT = os.path.join(os.path.dirname(__file__), "codegen.py")
 
 
 def load_all(sources: Iterable[str], target: Target, threads: int) -> dict[str, jit.Code]:
@@ -61,7 +62,7 @@ def _drained(waiting: queue.SimpleQueue[str | None]) -> Iterable[str]:
 def _help(
     waiting: queue.SimpleQueue[str | None], compiled: dict[str, bytes], target: Target
 ) -> None:
-    command, pipe = [sys.executable, "-P", codegen.__file__], subprocess.PIPE
+    command, pipe = [sys.executable, "-P", _SCRIPT], subprocess.PIPE
     paths = os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}
     with (
         contextlib.suppress(OSError, EOFError, pickle.UnpicklingError),

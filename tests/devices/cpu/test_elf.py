@@ -98,3 +98,14 @@ print(*({"llvmlite.binding", "graphdrop.devices.cpu.generators"} & set(sys.modul
 """
     (first, *cold), (second, *warm) = (run_python(code).strip().split("\n") for _ in range(2))
     assert (second, len(cold), warm) == (first, 2, [])
+
+
+def test_nor_does_a_training_step_need_llvm_once_its_kernels_are_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHDROP_CACHE_DIR", str(tmp_path))
+    code = """
+import sys, graphdrop as gd
+gd.optimizer.SGD(0.1).minimize(gd.layers.mean(gd.parameter("w", [1.0, 2.0])))
+gd.Executor().run()
+print("llvmlite.binding" in sys.modules)
+"""
+    assert [run_python(code), run_python(code)] == ["True\n", "False\n"]

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from graphdrop.devices import cache
-from graphdrop.devices.cpu import codegen, jit, parallel_jit
+from graphdrop.devices.cpu import jit, parallel_jit
 from graphdrop.devices.cpu.target import host_target
 
 
@@ -31,7 +31,7 @@ def test_a_helper_gives_the_same_machine_code(sources, monkeypatch):
 
 
 def test_a_helper_that_fails_gives_no_code_and_no_error(sources, monkeypatch, tmp_path):
-    monkeypatch.setattr(codegen, "__file__", str(tmp_path / "missing.py"))
+    monkeypatch.setattr(parallel_jit, "_SCRIPT", str(tmp_path / "missing.py"))
     loaded = parallel_jit.load_all(sources, host_target(), threads=2)
     assert len(loaded) >= len(sources) - 1
     assert all(jit.load(source, host_target()) is code for source, code in loaded.items())
