@@ -44,6 +44,11 @@ _ERF_FAR = [
     -1.3998283772784976e-05, 1.3058577122278017e-06, 4.011749647325067e-06, 1.272567661840228e-06,
     -1.1352571477273627e-06,
 ]
+# For float32, a minimax fit of log(2 * Phi(-x)) / x, by the error that it makes in x * Phi(x).
+_LOG_TAIL = [
+    -0.797886689, -0.318283028, -0.0364464646, 0.00499463093, -0.000179401427, -9.08346048e-05,
+    1.8650167e-05, -1.19848202e-06,
+]
 # fmt: on
 
 
@@ -93,7 +98,11 @@ def sigmoid(x: Variable) -> Variable:
 
 
 def _normal_distribution(x: Variable) -> Variable:
-    return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+    if x.dtype == FLOAT64:
+        return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+    size = minimum(abs(x), 16)
+    tail = 0.5 * exp(size * polynomial(size, _LOG_TAIL))
+    return where(x < 0, tail, 1 - tail)
 
 
 def _gelu_gradient(g: Variable, y: Variable, x: Variable, approximate: bool) -> Any:
