@@ -20,6 +20,9 @@ class FencedMemory(Memory):
     def __init__(self, at_end):
         self.at_end = at_end
 
+    def together(self, lengths):
+        return [self.empty((n,), np.dtype("uint8")) for n in lengths]
+
     def empty(self, shape, dtype):
         size, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
         spare = -size % page

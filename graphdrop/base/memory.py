@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from graphdrop.base.recycling import Recycler
 CACHE_LINE = 64
 BYTE = np.dtype(np.uint8)
 _HUGE_PAGE = 1 << 21
+_WIDEST_ALIGNMENT = 256  # cuBLAS's.
 _HEADER_BYTES = object.__basicsize__
 _read_address = ctypes.c_int64.from_address
 
@@ -34,6 +36,12 @@ class Memory:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """An array that starts on a cache line, so that no vector load straddles two."""
         return aligned(np.empty, shape, dtype)
+
+    def together(self, lengths: Sequence[int]) -> list[Any]:
+        """Arrays of so many bytes, in one block. It gets huge pages where each alone would not."""
+        *starts, end = accumulate((n + -n % _WIDEST_ALIGNMENT for n in lengths), initial=0)
+        block = self.empty((end,), BYTE)
+        return [block[start : start + n] for start, n in zip(starts, lengths, strict=True)]
 
     def copy_in(self, array: Any) -> Any:
         """A contiguous copy, here, of an array that is here or on the host."""
