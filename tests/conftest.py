@@ -18,6 +18,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="graphdrop-tests-")
     os.environ["GRAPHDROP_CACHE_DIR"] = _cache.name
 
+# At the default of 700, the collector walks the same live graphs again and again.
+gc.set_threshold(50_000)
+# No test cuts the power, so none waits for the disk. A closed descriptor is still an error.
+os.fsync = os.fstat
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -49,9 +54,15 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # The modules and the tests last for good, so no collection need walk them.
     # Workers already fill the cores, where BLAS's threads would only spin, waiting for each other.
     threadpoolctl.threadpool_limits(1, "blas")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """What has lasted until now, as modules, tests and caches do, no later collection need walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -95,6 +96,7 @@ def assert_same_state(actual, expected):
         np.testing.assert_array_equal(actual.arrays[name], array, err_msg=name, strict=True)
 
 
+@functools.lru_cache  # Eight elements in a row share a block.
 def reference_philox(counter, key):
     """Philox4x32-10 on plain integers, as its authors describe it."""
     (c0, c1, c2, c3), (k0, k1) = counter, key

@@ -23,12 +23,12 @@ _KIND_NAMES = {FLOATS: "floats", INTEGERS: "integers", BOOLS: "booleans", NUMBER
 
 def common_dtype(kinds: str, *inputs: Variable) -> DType:
     """The one dtype that `inputs` have, which must be of one of `kinds`."""
-    dtypes = sorted({x.dtype.name for x in inputs})
-    if len(dtypes) != 1:
-        raise DTypeError(f"expected one dtype, got {' and '.join(dtypes) or 'no input'}")
-    if inputs[0].dtype.kind not in kinds:
-        raise DTypeError(f"expected {_KIND_NAMES[kinds]}, got {dtypes[0]}")
-    return inputs[0].dtype
+    if len(dtypes := {x.dtype for x in inputs}) != 1:
+        names = " and ".join(sorted(dtype.name for dtype in dtypes))
+        raise DTypeError(f"expected one dtype, got {names or 'no input'}")
+    if (dtype := dtypes.pop()).kind not in kinds:
+        raise DTypeError(f"expected {_KIND_NAMES[kinds]}, got {dtype.name}")
+    return dtype
 
 
 def fitting(what: str, value: float | Dim, dtype: DType) -> None:

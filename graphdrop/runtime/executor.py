@@ -117,7 +117,9 @@ class Executor:
         runner: Runner | None = program.plans.get(key)
         if runner is None:
             fetches = program.outputs if fetches is None else fetches
-            lowered = remembered_lowering(program, fetches, self._whole)
+            # The interpreter is the reference, so it takes nothing from the disk cache.
+            lowering = remembered_lowering if self._jit else lower
+            lowered = lowering(program, fetches, whole=self._whole)
             runner = Runner(program, lowered, self, return_numpy)
             program.plans.add(key, runner)
         return runner

@@ -38,7 +38,8 @@ def _launcher():
 
 def build(source):
     """Stands in for a cubin: machine code, and then the source, for its kernels' signatures."""
-    path = _build(source, "-includeshim.h", "-ffp-contract=off", "-fno-exceptions", "-nostdlib")
+    lean = "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-nostdlib"
+    path = _build(source, "-includeshim.h", "-ffp-contract=off", *lean)
     return path.read_bytes() + source.encode()
 
 

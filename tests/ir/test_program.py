@@ -185,7 +185,7 @@ def test_the_verifier_finds_a_broken_program():
 
 def test_nothing_recurses_on_depth(exe, program):
     h = x = gd.data("x", [3])
-    for _ in range(3000):
+    for _ in range(1500):  # The recursion limit is 1,000.
         h = layers.negative(h)
     program.outputs = [h, *gd.gradients(h, x)]
     model = gd.optimize_for_inference(gd.parse(str(program)))

@@ -32,7 +32,7 @@ def mask_of(executor, shape, p, seed=1, step=0, dtype="float32", **attrs):
 def test_philox_gives_the_known_answers(counter, key, answer):
     halves = np.array(counter + key, "uint32").view("uint64")[:, None]
     assert np.concatenate(philox.philox(*halves)).view("uint32").tolist() == answer
-    assert list(reference_philox(counter, key)) == answer
+    assert list(reference_philox(tuple(counter), tuple(key))) == answer
 
 
 @pytest.mark.parametrize(

@@ -70,27 +70,21 @@ def test_gradients_match_finite_differences(sample):
     executor, rng = gd.Executor(jit=False), np.random.default_rng(0)
     loss = gd.layers.reduce_sum(gd.layers.tanh(output * 0.3 + 0.2))
     energy = sum(gd.layers.reduce_sum(slope * slope) for slope in slopes)
-    orders = [(loss, slopes), (energy, gd.gradients(energy, program.fetches(names)))]
+    gradients = [*slopes, *gd.gradients(energy, program.fetches(names))]
     for feed in sample.feeds("float64"):
         if sample.gradient:
             actual, _ = run_once(executor, program, feed, slopes)
             for gradient, expected in zip(actual, sample.gradient(*feed.values()), strict=True):
                 assert_close(gradient, expected)
             continue
-        for scalar, gradients in orders:
-            direction = {name: rng.standard_normal(feed[name].shape) for name in names}
-            ahead, behind = (
-                run_once(
-                    executor,
-                    program,
-                    feed | {n: feed[n] + h * d for n, d in direction.items()},
-                    [scalar],
-                )[0][0]
-                for h in (1e-6, -1e-6)
-            )
-            values, _ = run_once(executor, program, feed, gradients)
-            assert [g.shape for g in values] == [feed[name].shape for name in names]
-            slope = sum((g * direction[n]).sum() for n, g in zip(names, values, strict=True))
+        direction = {name: rng.standard_normal(feed[name].shape) for name in names}
+        moved = (feed | {n: feed[n] + h * d for n, d in direction.items()} for h in (1e-6, -1e-6))
+        aheads, behinds = (run_once(executor, program, each, [loss, energy])[0] for each in moved)
+        values, _ = run_once(executor, program, feed, gradients)
+        orders = values[: len(names)], values[len(names) :]
+        for ahead, behind, order in zip(aheads, behinds, orders, strict=True):
+            assert [g.shape for g in order] == [feed[name].shape for name in names]
+            slope = sum((g * direction[n]).sum() for n, g in zip(names, order, strict=True))
             noise = 1e-8 * (1 + abs(ahead))
             np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5, atol=noise)
 

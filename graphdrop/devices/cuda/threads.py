@@ -87,7 +87,7 @@ class Division:
 
     def steps(self, axis: int) -> Dim:
         size = self.kernel.shape[axis]
-        return size // self.lanes if axis == self.lane_axis else size
+        return size // self.lanes if axis == self.lane_axis and self.lanes > 1 else size
 
     @cached_property
     def items(self) -> Dim:

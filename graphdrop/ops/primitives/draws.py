@@ -25,7 +25,9 @@ def _kept(xp: Any, rate: Array, *counter: Array, **attrs: Any) -> Array:
     def keep(blocks: Array, pieces: Callable[[Array], Array]) -> Array:
         upper = pieces(blocks)
         kept, (tied, piece) = upper > high, xp.nonzero(upper == high)
-        kept[tied, piece] = pieces(blocks[tied] | philox.TIE)[xp.arange(len(tied)), piece] >= low
+        if len(tied):
+            lower = pieces(blocks[tied] | philox.TIE)
+            kept[tied, piece] = lower[xp.arange(len(tied)), piece] >= low
         return kept
 
     return _over_blocks(xp, keep, bool, *counter, **attrs)

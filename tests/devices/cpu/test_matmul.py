@@ -35,17 +35,25 @@ def whole_numbers(shape, density=1.0, seed=0):
     return rng.integers(-4, 5, shape) * (rng.random(shape) < density) * 1.0
 
 
+@pytest.fixture(scope="module")
+def products():
+    """`a`, `b` and `a @ b` at each of `SHAPES`, with a dense `a` and with a sparse one."""
+    found = []
+    for m, k, n in SHAPES:
+        b = whole_numbers((k, n), seed=1)
+        found += [(a := whole_numbers((m, k), density), b, a @ b) for density in (1, 0.1)]
+    return found
+
+
 @each_target
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
-def test_dense_and_sparse_around_every_boundary(target, dtype, flips, program):
+def test_dense_and_sparse_around_every_boundary(target, dtype, flips, products, program):
     layers.matmul(gd.data("a", [None, None], dtype), gd.data("b", [None, None], dtype), *flips)
     multiply = gd.Executor(Cpu(target, 2)).compile(program)
-    for m, k, n in SHAPES:
-        for density in (1, 0.1):
-            a, b = whole_numbers((m, k), density), whole_numbers((k, n), seed=1)
-            (product,) = multiply(a.T if flips[0] else a, b.T if flips[1] else b)
-            np.testing.assert_array_equal(product, a @ b)
+    for a, b, expected in products:
+        (product,) = multiply(a.T if flips[0] else a, b.T if flips[1] else b)
+        np.testing.assert_array_equal(product, expected)
 
 
 @pytest.mark.parametrize("rows", [1, 40])
@@ -119,13 +127,14 @@ def test_a_convolutions_patches_are_read_in_place(target, channels, density, pro
 def test_rows_and_columns_that_span_two_axes_in_any_order(target, density, runs):
     rows, depth, columns = (17, runs[0]), (23, runs[1]), (9, runs[2])
     left, right = whole_numbers(rows + depth, density), whole_numbers(depth + columns)
+    expected = np.tensordot(left, right)
     for order in itertools.permutations(range(4)):
         with gd.program_guard(gd.Program()) as program:
             a, b = (layers.transpose(gd.data(name, [None] * 4), order) for name in "ab")
             layers.flatten(a, 2) @ layers.flatten(b, 2)
         feed = {"a": left.transpose(np.argsort(order)), "b": right.transpose(np.argsort(order))}
         (product,) = gd.Executor(Cpu(target, 3)).run(program, feed)
-        np.testing.assert_array_equal(product.reshape(rows + columns), np.tensordot(left, right))
+        np.testing.assert_array_equal(product.reshape(rows + columns), expected)
 
 
 @pytest.mark.parametrize("jit", [True, False])
