@@ -21,7 +21,7 @@ class FencedMemory(Memory):
         self.at_end = at_end
 
     def together(self, lengths):
-        return [self.empty((n,), np.dtype("uint8")) for n in lengths]
+        return (self.empty((n,), np.dtype("uint8")) for n in lengths)
 
     def empty(self, shape, dtype):
         size, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE

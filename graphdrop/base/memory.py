@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import accumulate
@@ -18,6 +18,7 @@ from graphdrop.base.recycling import Recycler
 CACHE_LINE = 64
 BYTE = np.dtype(np.uint8)
 _HUGE_PAGE = 1 << 21
+_TLB_REACH = 1 << 23  # With small pages.
 _WIDEST_ALIGNMENT = 256  # cuBLAS's.
 _HEADER_BYTES = object.__basicsize__
 _read_address = ctypes.c_int64.from_address
@@ -37,11 +38,16 @@ class Memory:
         """An array that starts on a cache line, so that no vector load straddles two."""
         return aligned(np.empty, shape, dtype)
 
-    def together(self, lengths: Sequence[int]) -> list[Any]:
-        """Arrays of so many bytes, in one block. It gets huge pages where each alone would not."""
+    def together(self, lengths: Sequence[int]) -> Iterator[Any]:
+        """Arrays of so many bytes. In one block they get huge pages, which each alone may not.
+
+        Each takes its memory only when it is reached and written.
+        """
+        if sum(lengths) < _TLB_REACH:
+            return (self.empty((n,), BYTE) for n in lengths)
         *starts, end = accumulate((n + -n % _WIDEST_ALIGNMENT for n in lengths), initial=0)
         block = self.empty((end,), BYTE)
-        return [block[start : start + n] for start, n in zip(starts, lengths, strict=True)]
+        return (block[start : start + n] for start, n in zip(starts, lengths, strict=True))
 
     def copy_in(self, array: Any) -> Any:
         """A contiguous copy, here, of an array that is here or on the host."""

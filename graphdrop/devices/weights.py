@@ -49,13 +49,15 @@ class Weights:
         steps = self._steps_for({b for b, key in self._keys.items() if key not in shared})
         last_reader = {buffer: step for step in steps for buffer in step.reads}
         kept = [b for step in steps for b in step.writes if b in self._keys]
-        homes = dict(zip(kept, memory.together([sizes[b.nbytes] for b in kept]), strict=True))
+        homes = memory.together([sizes[b.nbytes] for b in kept])
         for step in steps:
             for buffer in step.reads:
                 if buffer.kind == "state" and buffer not in arrays:
                     arrays[buffer] = state.borrowed(buffer.source, memory)
             for b in step.writes:
-                arrays[b] = homes[b] if b in homes else memory.empty((sizes[b.nbytes],), BYTE)
+                arrays[b] = (
+                    next(homes) if b in self._keys else memory.empty((sizes[b.nbytes],), BYTE)
+                )
             set_up(step, arrays)
             for buffer in filter(self._keys.__contains__, step.writes):
                 shared.setdefault(self._keys[buffer], arrays[buffer])

@@ -1,5 +1,6 @@
 """What the disk cache gives back is what would have been worked out, and weights are held once."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -139,3 +140,23 @@ def test_a_loaded_model_holds_its_weights_once_and_still_gives_them_back(tmp_pat
     loaded.state["w0"] = 2 * weights["w0"]
     np.testing.assert_array_equal(executor.run(loaded, feed)[0], 2 * expected[0])
     np.testing.assert_allclose(plain(loaded, feed)[0], 2 * expected[0], atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
+def test_weights_packed_into_one_block_are_never_all_held_twice(tmp_path):
+    with gd.program_guard(gd.Program(is_test=True)) as program:
+        h = gd.data("x", [None, 512])
+        for i in range(64):
+            h = layers.matmul(h, gd.parameter(f"w{i}", np.roll(np.eye(512, dtype="f4"), 1, 1)))
+    gd.save(program, path := tmp_path / "model")
+    code = f"""
+import numpy as np, graphdrop as gd
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+model, x = gd.load({str(path)!r}), np.arange(1024.0).reshape(2, 512)
+before, (y,) = peak(), gd.Executor().run(model, {{"x": x}})
+print(np.array_equal(y, np.roll(x, 64, 1)), peak() - before)
+"""
+    run_python(code)  # Compiling takes memory too.
+    is_right, growth = run_python(code).split()
+    assert is_right == "True"
+    assert int(growth) < 0.5 * path.stat().st_size
