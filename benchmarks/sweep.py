@@ -1,11 +1,13 @@
 """Times each op, alone and with its gradient, beside PyTorch at two sizes ten times apart.
 
 Both run on one thread, and a time is the least processor time of several runs, so other work on
-the machine does little harm. A *cliff* is over twice PyTorch's time, or scratch memory of over
-twice what the inputs and results take together.
+the machine does little harm. A *cliff* is over twice PyTorch's time, or over twice its memory: the
+inputs, and the most that it holds at once.
 """
 
 import argparse
+import itertools
+import os
 import time
 
 import numpy as np
@@ -17,7 +19,7 @@ from benchmarks.sweep_cases import CASES, NOT_TIMED
 from graphdrop.ir.registry import BUILT_IN
 
 SCALES, CLIFF = (1, 10), 2
-_SECONDS, _FEWEST_RUNS = 0.02, 3
+_SECONDS, _FEWEST_RUNS, _MOST_ROUNDS = 0.02, 3, 5
 
 
 def least_seconds(run):
@@ -28,6 +30,15 @@ def least_seconds(run):
         run()
         times.append(time.thread_time() - start)
     return min(times)
+
+
+def peak_bytes(run):
+    """The most that PyTorch allocates at once."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
 def ours(case, arrays, cotangent):
@@ -67,7 +78,7 @@ def theirs(case, arrays, cotangent):
 
 
 def measure(case, scale, has_gradient):
-    """Our time, PyTorch's, and our scratch memory as a share of the inputs and results."""
+    """Our time, PyTorch's, and our memory as a multiple of PyTorch's."""
     arrays, cotangent = case.inputs(np.random.default_rng(0), scale), None
     if has_gradient:
         (y,) = theirs(case, arrays, None)()
@@ -82,8 +93,17 @@ def measure(case, scale, has_gradient):
             np.linalg.norm(expected.ravel()) or 1
         )
         assert error < 1e-3, f"{case.name} differs from PyTorch by {error:.1e}"
-    needed = sum(x.nbytes for x in (*arrays, *results)) + getattr(cotangent, "nbytes", 0)
-    return least_seconds(own), least_seconds(peer), scratch / needed
+    given = sum(x.nbytes for x in arrays) + getattr(cotangent, "nbytes", 0)
+    made = sum(y.nbytes for y in results)
+    memory = (given + made + scratch) / (given + max(peak_bytes(peer), made))
+    rounds = []
+    # The machine's speed drifts, so a close call gets more rounds.
+    while len(rounds) < _MOST_ROUNDS:
+        rounds.append((least_seconds(own), least_seconds(peer)))
+        seconds, peer_seconds = np.min(rounds, axis=0)
+        if seconds < 0.7 * CLIFF * peer_seconds:
+            break
+    return seconds, peer_seconds, memory
 
 
 def main():
@@ -91,20 +111,21 @@ def main():
     parser.add_argument("names", nargs="*", help="the starts of cases' names; default: all")
     parser.add_argument("--cliffs", action="store_true", help="print only the rows with one")
     options = parser.parse_args()
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # Or the profiler logs each start and stop.
     torch.set_num_threads(1)
     print("Each cell has graphdrop's time, and PyTorch's divided by it. Cliffs are bold.\n")
-    print("| Op | Forward | x10 | With gradient | x10 | Scratch |\n|---|---|---|---|---|---|")
+    print("| Op | Forward | x10 | With gradient | x10 | Memory |\n|---|---|---|---|---|---|")
     cliffs = 0
     for case in (c for c in CASES if c.name.startswith(tuple(options.names) or "")):
         found = [measure(case, s, both) for both in (False, True) for s in SCALES]
-        scratch = max(each[2] for each in found if each)
+        memory = max(each[2] for each in found if each)
         cells = [
             _marked(f"{duration(each[0])}, {each[1] / each[0]:.2f}x", each[0] / each[1])
             if each
             else ""
             for each in found
         ]
-        row = f"| {case.name} | {' | '.join(cells)} | {_marked(f'{scratch:.1f}', scratch)} |"
+        row = f"| {case.name} | {' | '.join(cells)} | {_marked(f'{memory:.1f}', memory)} |"
         cliffs += "**" in row
         if "**" in row or not options.cliffs:
             print(row, flush=True)
