@@ -250,11 +250,10 @@ def _discardable(
 def _unbroadcast(gradient: Variable, variable: Variable) -> Variable:
     """Sum over the axes along which `variable` was stretched."""
     extra = gradient.ndim - variable.ndim
-    if extra > 0:
-        gradient = ops.reduce_sum(gradient, dim=range(extra))
-    sizes = zip(variable.shape, gradient.shape, strict=True)
-    if stretched := [axis for axis, (own, met) in enumerate(sizes) if own == 1 and met != 1]:
-        gradient = ops.reduce_sum(gradient, dim=stretched, keep_dim=True)
+    sizes = enumerate(zip(variable.shape, gradient.shape[extra:], strict=True), start=extra)
+    stretched = [axis for axis, (own, met) in sizes if own == 1 and met != 1]
+    if axes := [*range(extra), *stretched]:
+        gradient = ops.reduce_sum(gradient, dim=axes, keep_dim=not extra)
     return reshaped(gradient, variable.shape)
 
 
