@@ -172,6 +172,7 @@ from graphdrop.ops.sampling import gaussian_random as gaussian_random
 from graphdrop.ops.sampling import uniform_random as uniform_random
 from graphdrop.ops.scattering import gather_elements as gather_elements
 from graphdrop.ops.scattering import gather_nd as gather_nd
+from graphdrop.ops.scattering import put_into as put_into
 from graphdrop.ops.scattering import scatter as scatter
 from graphdrop.ops.scattering import scatter_elements as scatter_elements
 from graphdrop.ops.scattering import scatter_nd as scatter_nd

@@ -7,28 +7,32 @@ value, and with "none" the only one does: a second fails the run.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from graphdrop.base.arguments import choice, integer
 from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import op, require_at_least
-from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product
-from graphdrop.ir.types import BOOL, INT32, INT64
+from graphdrop.ir.sizes import Dim, Shape, is_nonnegative, product, typical
+from graphdrop.ir.types import BOOL, FLOAT32, INT32, INT64
 from graphdrop.ir.variable import Variable
 from graphdrop.ops.checks import ANY, INTEGERS, NUMBERS, axis_of, common_dtype, same_shape, spliced
 from graphdrop.ops.indexing import check_range, from_front, gather
 from graphdrop.ops.padding import padded
 from graphdrop.ops.primitives import slices
 from graphdrop.ops.primitives.casting import widened
+from graphdrop.ops.primitives.effects import guard
 from graphdrop.ops.primitives.indexed import COMBINERS, put, take, take_along
 from graphdrop.ops.primitives.reductions import identity_of
 from graphdrop.ops.primitives.scalar import maximum, where
-from graphdrop.ops.primitives.sources import fill_constant, iota
+from graphdrop.ops.primitives.sources import fill_constant, filled_like, iota
 from graphdrop.ops.primitives.views import MOVES_ELEMENTS, broadcast_to, reshaped
 from graphdrop.ops.shards import has_shard
 
 REPLACEMENTS = ("none", "last")
 REDUCTIONS = (*REPLACEMENTS, *COMBINERS, "mean")
+# Up to this length, a device can hold a float64 sum for each place of a line.
+SHORT_LINE = 4096
 
 
 # Elements: `index` has an entry for each, which stands for its position along `axis`.
@@ -49,7 +53,8 @@ def _gather_elements_gradient(
     g: Variable, y: Variable, x: Variable, index: Variable, axis: int
 ) -> Any:
     axis = axis_of(axis, x.ndim)
-    sums = segment_reduce(g, index, axis=axis, length=x.shape[axis])
+    zeros = filled_like(g, 0, spliced(g.shape, axis, x.shape[axis]))
+    sums = scatter(zeros, index, g, axis=axis, reduction="add")
     corner = _corner(x, index, axis)
     return [slices.unslice(sums, shape=x.shape, **corner) if corner else sums, None]
 
@@ -221,9 +226,14 @@ def _scatter_gradient(
 ) -> Any:
     x, index, updates = inputs
     segments = _Segments(index, axis_of(axis, x.ndim), x.shape[axis], x.ndim)
+    if reduction == "add":
+        return [g, None, segments.read(g)]
     if reduction in REPLACEMENTS:
         is_replaced, wins = segments.winners(reduction)
-        return [where(is_replaced, 0, g), None, where(wins, segments.read(g), 0)]
+        of_x = where(is_replaced, 0, g)
+        if _goes_one_by_one(g, index, updates, axis, "last"):
+            of_x = scatter(g, index, filled_like(updates, 0), axis=axis, reduction="last")
+        return [of_x, None, where(wins, segments.read(g), 0)]
     if reduction in ("max", "min"):
         share, of_updates = segments.peak_gradients(g, y, updates, (x == y).astype(INT32))
         return [where(x == y, share, 0), None, of_updates]
@@ -242,7 +252,38 @@ def scatter(
     length = x.shape[axis]
     same_shape(spliced(updates.shape, axis, length), x.shape, "the updates do not fit")
     _check_indices(updates, index, axis)
-    segments = _Segments(index, axis, length, x.ndim)
+    if not _goes_one_by_one(x, index, updates, axis, reduction):
+        return _scattered(x, index, updates, axis, reduction)
+    y, is_valid = put_into.apply(x, index, updates, axis=axis, reduction=reduction)
+    return guard(y, is_valid, what="index", low=-length, high=length - 1)
+
+
+def _goes_one_by_one(
+    x: Variable, index: Variable, updates: Variable, axis: int, reduction: str
+) -> bool:
+    """Whether `put_into` is the faster. It is not for whole rows, or many sums in long lines."""
+    if index.ndim != x.ndim or has_shard((x.shape, index.shape)) or reduction in ("mul", "mean"):
+        return False
+    is_crowded = typical(x.shape[axis]) in range(SHORT_LINE + 1, 8 * typical(updates.shape[axis]))
+    return not (is_crowded and reduction == "add" and x.dtype == FLOAT32)
+
+
+@op(is_internal=True)
+def put_into(
+    x: Variable, index: Variable, updates: Variable, *, axis: int, reduction: str
+) -> Sequence[Variable]:
+    """`scatter` at an index for each update. A device may take it whole.
+
+    Where this formula fails the run, such a device makes some of the second result false.
+    """
+    is_valid = fill_constant(shape=spliced(x.shape, axis, 1), dtype="bool", value=True)
+    return _scattered(x, index, updates, axis, reduction), is_valid
+
+
+def _scattered(
+    x: Variable, index: Variable, updates: Variable, axis: int, reduction: str
+) -> Variable:
+    segments = _Segments(index, axis, x.shape[axis], x.ndim)
     if reduction in COMBINERS:
         return COMBINERS[reduction](x, segments.reduce(updates, reduction))
     if reduction == "mean":

@@ -187,6 +187,10 @@ class _Batcher:
         places = index if self.varies[1] else reshaped(index, (1, *index.shape))
         return self.same(self.repeated([x, index])[0], places, axis=axis + 1)
 
+    @_RULES.of(ops.put_into)
+    def put_into(self, *inputs: Variable, axis: int, reduction: str) -> Sequence[Variable]:
+        return ops.put_into.apply(*self.repeated(inputs), axis=axis + 1, reduction=reduction)
+
     @_RULES.of(ops.loop)
     def loop(self, *inputs: Variable, body: Body, **attrs: Any) -> list[Variable]:
         """One loop, in which every carry has a row for each run."""

@@ -33,7 +33,8 @@ def test_every_op_has_a_sample():
         and op.function.__module__ != "graphdrop.ops.opaque"  # They never run.
     }
     # An internal op cannot stand alone, so it is enough that a sample's lowering has it.
-    lowered = {op.type for s in SAMPLES for p in [s.program()] for op in lower(p, p.outputs).ops}
+    runs = (lower(p, p.outputs, whole=Cpu.takes_whole) for s in SAMPLES for p in [s.program()])
+    lowered = {op.type for run in runs for op in run.ops}
     covered = {sample.op for sample in SAMPLES} | {n for n in lowered if own[n].is_internal}
     assert own.keys() - covered == set()
 

@@ -60,7 +60,7 @@ class Cpu:
     target: Target
     threads: int
     memory: ClassVar[Memory] = HOST
-    takes_whole: ClassVar[tuple[OpDef, ...]] = (ops.attention, ops.attention_gradient)
+    takes_whole: ClassVar[tuple[OpDef, ...]] = (ops.attention, ops.attention_gradient, ops.put_into)
 
     @staticmethod
     def of_this_machine(threads: int | None = None) -> Cpu:

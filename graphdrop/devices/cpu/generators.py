@@ -23,12 +23,17 @@ from graphdrop.devices.cpu.fused import FusedKernel
 from graphdrop.devices.cpu.masks import mask_call
 from graphdrop.devices.cpu.matmul import matmul_call
 from graphdrop.devices.cpu.packed import pack_call
+from graphdrop.devices.cpu.scatter import scatter_call
 from graphdrop.devices.cpu.target import Target
 from graphdrop.devices.cpu.topk import topk_call
 from graphdrop.devices.cpu.winograd import METHODS
 from graphdrop.ir.sizes import Sizes
 
-_WHOLE = {ops.attention: forward_call, ops.attention_gradient: backward_call}
+_WHOLE = {
+    ops.attention: forward_call,
+    ops.attention_gradient: backward_call,
+    ops.put_into: scatter_call,
+}
 
 
 class Generators:
