@@ -27,6 +27,7 @@ from graphdrop.ops.sliding import FORMATS, Padding, PerAxis, Slide, channel_axis
 # With more phases than this, the input's gradient is summed from patches.
 _MOST_PHASES = 16
 _FEWEST_CHANNELS_LAST = 8
+_WIDEST_NARROW_GROUP = 4
 
 
 def _convolution(rank: int) -> OpDef:
@@ -54,7 +55,10 @@ def _convolution(rank: int) -> OpDef:
                 *inputs, groups=weight.shape[0], data_format=data_format, name=None, **steps
             )
         taps = transpose(weight, perm=(*range(2, rank + 2), 1, 0))
-        result = _filtered(_patches(image, paths), taps, groups)
+        if _has_narrow_groups(weight, groups):
+            result = _filtered_across_groups(image, paths, taps, groups)
+        else:
+            result = _filtered(_patches(image, paths), taps, groups)
         return moved_axis(result if bias is None else result + bias, -1, channels)
 
     definition = OpDef(f"conv{rank}d", formula, _convolved_back)
@@ -79,7 +83,10 @@ def _convolved_back(
     turned = reshaped(turned, (groups * depth, filters // groups, *window))
     parts = [_phase_back(g, turned, phase, groups) for phase in itertools.product(*phases)]
     for_x = moved_axis(_interleaved(parts, paths, image.shape), -1, channels)
-    for_weight = _taps_back(g, _patches(image, paths), groups)
+    if _has_narrow_groups(weight, groups):
+        for_weight = _taps_back_across_groups(g, image, paths, groups)
+    else:
+        for_weight = _taps_back(g, _patches(image, paths), groups)
     return [for_x, for_weight, *(reduce_sum(g, dim=range(rank + 1)) for _ in bias)]
 
 
@@ -160,6 +167,47 @@ def _is_multiplied(weight: Variable, groups: int) -> bool:
     """Whether it is depthwise, with several filters for each channel."""
     filters, depth = weight.shape[:2]
     return groups > 1 and depth == 1 and isinstance(filters, int) and filters > groups
+
+
+def _has_narrow_groups(weight: Variable, groups: int) -> bool:
+    """Whether a vector is better filled with groups than with one group's filters."""
+    filters, depth = map(typical, weight.shape[:2])
+    return depth > 1 and filters // groups <= min(groups // 2, _WIDEST_NARROW_GROUP)
+
+
+def _groups_last(x: Variable, groups: int) -> Variable:
+    """[..., groups * width] as [..., width * groups]"""
+    return reshaped(
+        transposed(reshaped(x, (*x.shape[:-1], groups, x.shape[-1] // groups))), x.shape
+    )
+
+
+def _group_patches(image: Variable, paths: Sequence[Slide], groups: int) -> Variable:
+    """[batch, *places, *window, depth, 1, groups]"""
+    *others, channels = (patches := _patches(_groups_last(image, groups), paths)).shape
+    return reshaped(patches, (*others, channels // groups, 1, groups))
+
+
+def _filtered_across_groups(
+    image: Variable, paths: Sequence[Slide], taps: Variable, groups: int
+) -> Variable:
+    """As in a depthwise convolution, each group is a lane of a sum of products."""
+    patches, width = _group_patches(image, paths, groups), taps.shape[-1] // groups
+    taps = reshaped(_groups_last(taps, groups), (*taps.shape[:-1], width, groups))
+    sums = reduce_sum(patches * taps, dim=range(image.ndim - 1, patches.ndim - 2))
+    return reshaped(transposed(sums), (*sums.shape[:-2], groups * width))
+
+
+def _taps_back_across_groups(
+    g: Variable, image: Variable, paths: Sequence[Slide], groups: int
+) -> Variable:
+    *places, filters = g.shape
+    spread = reshaped(
+        _groups_last(g, groups), (*places, *[1] * len(places), filters // groups, groups)
+    )
+    sums = reduce_sum(_group_patches(image, paths, groups) * spread, dim=range(len(places)))
+    taps = transpose(sums, perm=(-1, -2, -3, *range(len(paths))))
+    return reshaped(taps, (filters, *taps.shape[2:]))
 
 
 def _repeated(image: Variable, times: Dim) -> Variable:

@@ -25,8 +25,12 @@ def tile_height(target: Target, vectors: int) -> int:
 
 def tile_routines(target: Target, dtype: DType, columns: int) -> list[str]:
     """For the first strip of `columns`, and for the last, which may be narrower."""
-    across, strip = max(-(-columns // target.lanes(dtype)), 1), strip_vectors(target)
-    return [_source(target, dtype, n) for n in (min(across, strip), (across - 1) % strip + 1)]
+    lanes = target.lanes(dtype)
+    if target.vector_bytes == 64 and 2 * columns <= lanes:
+        lanes //= 2  # Some processors take two such vectors in the time of a whole one.
+    across, strip = max(-(-columns // lanes), 1), strip_vectors(target)
+    widths = min(across, strip), (across - 1) % strip + 1
+    return [_source(target, dtype, vectors, lanes) for vectors in widths]
 
 
 class TileArguments(Record):
@@ -47,8 +51,8 @@ class TileArguments(Record):
 
 
 @functools.cache
-def _source(target: Target, dtype: DType, vectors: int) -> str:
-    code, lanes = Routine(), target.lanes(dtype)
+def _source(target: Target, dtype: DType, vectors: int, lanes: int) -> str:
+    code = Routine()
     args = TileArguments(code, dtype)
     row, ahead = Cell(code.value(0, INT64)), Cell(code.value(0, INT64))
     prefetches = min(vectors * target.vector_bytes // CACHE_LINE, 2) * (vectors > 1)
@@ -58,7 +62,9 @@ def _source(target: Target, dtype: DType, vectors: int) -> str:
             rows, hints = args.a_rows + row.value, args.ahead + ahead.value
             a = [args.a + (rows + i).load() for i in range(height)]
             outs = [args.out + (row.value + i) * args.out_stride for i in range(height)]
-            sums = Sums(outs, args.width, vectors, target, args.resumes.differs(0), vectors - 1)
+            sums = Sums(
+                outs, args.width, vectors, target, args.resumes.differs(0), vectors - 1, lanes
+            )
             for turn, k in enumerate(code.unrolled(args.depth, unrolled)):
                 b, offset = args.b + k * args.b_pitch, (args.a_depth + k).load()
                 if turn < prefetches:
@@ -92,9 +98,10 @@ class Sums:
         target: Target,
         resumes: Value,
         full_vectors: int = 0,
+        lanes: int = 0,
     ) -> None:
         self.code = code = width.code
-        self.lanes = lanes = target.lanes(starts[0].dtype)
+        self.lanes = lanes = lanes or target.lanes(starts[0].dtype)
         self.starts, self.width, self.register = starts, width, target.vector_register
         self.across = range(0, vectors * lanes, lanes)
         self.full, self.is_whole = full_vectors * lanes, width >= self.across.stop

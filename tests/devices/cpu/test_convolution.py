@@ -26,6 +26,8 @@ CASES = {
     "depthwise, long": ((1, 1300, 9), 9, (4,), 9, 1, 1, (3, 0)),
     "two filters a channel": ((2, 7, 9, 12), 24, (3, 3), 12, 1, 1, (1, 1)),
     "groups": ((2, 8, 7, 12), 18, (3, 2), 3, 2, 1, (1, 0)),
+    "narrow groups": ((2, 6, 9, 54), 72, (3, 2), 18, 1, 1, (1, 0)),
+    "narrow groups, strided": ((2, 21, 40), 16, (5,), 8, 2, 1, (2, 1)),
     "stride and dilation share a factor": ((2, 41, 5), 7, (5,), 1, 4, 2, (3, 2)),
     "stride and dilation share none": ((2, 14, 13, 3), 4, (3, 4), 1, 3, 2, (2, 1)),
     "more padding than window": ((2, 5, 6, 9), 17, (3, 3), 1, 2, 1, (4, 5)),
