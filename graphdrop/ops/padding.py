@@ -47,21 +47,28 @@ def pad(
             return padded(x, margins, exact_number("pad_value", pad_value))
         common_dtype(ANY, x, value)
         return where(_is_inside(x, margins), padded(x, margins), reshaped(value, ()))
+    sliced = {}
     for axis, (before, after) in _nonzero(margins).items():
         require_at_least(x.shape[axis], 1, "an empty axis has nothing to repeat")
         for margin in (before, after) if flag("reflects_once", reflects_once) else ():
             require_at_least(x.shape[axis], margin + 1, "the axis is too short to reflect")
         is_short = all(sizes.is_nonnegative(x.shape[axis] - 1 - n) for n in (before, after))
         if mode == "edge" or is_short or (reflects_once and mode == "reflect"):
-            x = _padded_by_slices(x, axis, before, after, mode)
+            sliced[axis] = before, after
         else:
             position = iota(shape=(before + x.shape[axis] + after,)) - before
             x = gather(x, _source_index(position, x.shape[axis], mode), axis=axis)
-    return x
+    return _padded_by_slices(x, sliced, mode)
 
 
-def _padded_by_slices(x: Variable, axis: int, before: Dim, after: Dim, mode: str) -> Variable:
-    """Margins that repeat no stretch of `x` twice are slices of it, which copy by whole vectors."""
+def _padded_by_slices(x: Variable, margins: Margins, mode: str) -> Variable:
+    """Margins that repeat no stretch of `x` twice are slices of it, which copy by whole vectors.
+
+    The last axis's are cut from `x` itself, so that `x` is copied only once.
+    """
+    if not margins:
+        return x
+    *others, (axis, (before, after)) = margins.items()
 
     def margin(length: Dim, start: Dim) -> Variable:
         count = 1 if mode == "edge" else length
@@ -74,7 +81,8 @@ def _padded_by_slices(x: Variable, axis: int, before: Dim, after: Dim, mode: str
     size = x.shape[axis]
     starts = {"edge": (0, size - 1), "reflect": (1, size - 1 - after), "wrap": (size - before, 0)}
     first, last = map(margin, (before, after), starts[mode])
-    return slices.concat(first, x, last, axis=axis)
+    parts = (_padded_by_slices(part, dict(others), mode) for part in (first, x, last))
+    return slices.concat(*parts, axis=axis)
 
 
 def padded(x: Variable, margins: Margins, value: float = 0) -> Variable:

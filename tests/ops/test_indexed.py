@@ -250,3 +250,14 @@ def test_the_gradient_of_a_resize_holds_one_table_of_sums_for_all_taps(program, 
     slopes = gd.gradients(y, x, gd.data("g", y.shape))
     arena = make_plan(lower(program, slopes), Abilities()).arena(Sizes({}))
     assert arena.nbytes < 3 * (2 * 8 * 40 * 40 * 4)
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_margins_on_several_axes_meet_in_the_corners(program, exe, mode):
+    margins = [(1, 0), (2, 3), (9, 1), (1, 2)]
+    x, values = gd.data("x", [2, 4, 3, 5]), np.arange(120).reshape(2, 4, 3, 5)
+    y = ops.pad(x, paddings=sum(margins, ()), mode=mode)
+    found, counts = exe.run(program, {"x": values}, [y, *gd.gradients(y, x)])
+    expected = np.pad(values, margins, mode)
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(counts.ravel(), np.bincount(expected.ravel()))
