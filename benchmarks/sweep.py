@@ -29,7 +29,7 @@ def least_seconds(run):
         start = time.thread_time()
         run()
         times.append(time.thread_time() - start)
-    return min(times)
+    return sorted(times)[len(times) // 20]  # The clock now and then misses a short run.
 
 
 def peak_bytes(run):

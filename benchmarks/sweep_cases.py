@@ -126,11 +126,13 @@ for name in ["add", "subtract", "multiply", "divide", "maximum", "minimum", "fmo
 like("add a row", torch.add, X, fixed(768))
 like("add a column", torch.add, X, real(128, 1))
 like("power", torch.pow, UNIT, X)
+like("pow to -1/2", lambda x: x**-0.5, UNIT, factor=-0.5)
 like("pow", lambda x: x**1.7, UNIT, factor=1.7)
 like("floor_divide", torch.floor_divide, WHOLE, WHOLE)
 like("truncate_divide", partial(torch.div, rounding_mode="trunc"), WHOLE, WHOLE)
 like("scale", lambda x: x * 2, X, scale=2.0)
 like("clip", lambda x: x.clamp(-1, 1), X, min=-1.0, max=1.0)
+like("cast to integers", torch.Tensor.long, X, dtype="int64", options=FORWARD)
 like("cast", torch.Tensor.half, X, dtype="float16", options=FORWARD)
 like(
     "check_range",
@@ -265,6 +267,14 @@ like(
     reduction="last",
     options=RANDOM,
 )
+for name, theirs in {"none": torch.scatter, "add": torch.scatter_add}.items():
+    like(
+        f"scatter_elements {name}, one in a row",
+        lambda x, i, u, theirs=theirs: theirs(x, 1, i, u),
+        *(X, whole(128, 1, below=768), real(128, 1)),
+        axis=1,
+        reduction=name,
+    )
 like(
     "scatter",
     lambda x, i, u: x.index_copy(0, i, u),
@@ -330,6 +340,7 @@ for name, x, w, attrs in [
     ("conv2d dilated", IMAGES, (32, 32, 3, 3), {"dilation": 3}),
     ("conv2d of colours", real(1, 3, 96, 96), (32, 3, 7, 7), {"stride": 2}),
     ("conv2d in groups", IMAGES, (32, 8, 3, 3), {"groups": 4}),
+    ("conv2d in narrow groups", real(1, 128, 28, 28), (128, 4, 3, 3), {"groups": 32}),
     ("conv2d depthwise", IMAGES, (32, 1, 7, 7), {"groups": 32, "padding": 3}),
     ("conv2d depthwise, two each", IMAGES, (64, 1, 3, 3), {"groups": 32}),
     ("conv3d", real(1, 16, 12, 12, 12), (16, 16, 3, 3, 3), {}),

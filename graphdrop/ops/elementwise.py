@@ -87,8 +87,10 @@ def pow(x: Variable, *, factor: float) -> Variable:
     is_whole = number("factor", factor).is_integer() and factor >= 0
     if x.dtype.kind == "i" and is_whole and isinstance(factor, int):
         return _repeated_product(x, factor)
-    if x.dtype.kind == "f" and factor in (2, 3, 4):
+    if x.dtype.kind == "f" and factor in (1, 2, 3, 4):
         return _repeated_product(x, int(factor))
+    if x.dtype.kind == "f" and factor in (-0.5, -1, -2):
+        return 1 / pow(x, factor=-factor)
     return sqrt(x) if factor == 0.5 else power(x, factor)
 
 

@@ -39,6 +39,7 @@ SAMPLES = [
     on_both("pow", lambda x: x**3, X),
     on_both("pow", lambda x: x**0.5, positive("n", "m"), label="root"),
     on_both("pow", lambda x: x**-1.5, between(0.5, 3, "n", "m"), label="fraction"),
+    on_both("pow", lambda x: x**-0.5 + x**-1 * x**-2, between(0.5, 3, "n", "m"), label="inverses"),
     on_both("pow", lambda x: x**5, INTS, label="integers"),
     on_both("floor_divide", operator.floordiv, INTS, INTS),
     on_both("floor_divide", operator.floordiv, X, between(-2, -0.5, "m"), label="floats"),

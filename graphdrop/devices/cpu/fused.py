@@ -15,7 +15,7 @@ from graphdrop.devices.cpu.turning import TurningRenderer, turned_axes
 from graphdrop.devices.cpu.windows import WindowRenderer, tile_of, tiled_axes
 from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Sizes, product
-from graphdrop.ir.types import FLOAT32
+from graphdrop.ir.types import BOOL, FLOAT32
 from graphdrop.ops import maximum, minimum
 
 # Several vectors at once take longer to compile, which only a large kernel repays.
@@ -60,6 +60,8 @@ class FusedKernel:
         keeps_rows = self._kernel.serial == {self._axis} and shape[self._axis] <= LONGEST_KEPT_ROW
         if self._kernel.shape[self._axis] in range(_FEWEST_LANES + 1):
             return Variant(min(self._lanes, _FEWEST_LANES), keeps_rows)
+        if shape[self._axis] >= _WORTH_WIDENING and _is_on_flags(self._kernel, self._axis):
+            return Variant(self._target.vector_bytes)
         return Variant(widest_lanes(self._kernel, self._target, self._axis, shape), keeps_rows)
 
 
@@ -71,6 +73,13 @@ def widest_lanes(kernel: Kernel, target: Target, axis: int, shape: Sequence[int]
     folds = {step.combiner for step in kernel.body if step.is_reduction and axis in kernel.serial}
     has_chain = has_series(kernel, axis) or (folds and folds <= {maximum, minimum})
     return widest if is_large and has_chain else lanes
+
+
+def _is_on_flags(kernel: Kernel, axis: int) -> bool:
+    """Whether it only streams booleans, of which a vector holds one in each byte."""
+    accesses = (step.access for step in kernel.body if step.access)
+    is_stream = all(a.strides[axis] == 1 and not a.buffer.is_packed for a in accesses)
+    return is_stream and not kernel.serial and all(step.dtype == BOOL for step in kernel.body)
 
 
 def _work_of(function: Primitive | Opcode) -> int:

@@ -23,7 +23,7 @@ from graphdrop.devices.cpu.loops import (
     LONGEST_SHUFFLED_STRIDE,
     computed_once,
 )
-from graphdrop.devices.cpu.scalars import FUNCTIONS, cast
+from graphdrop.devices.cpu.scalars import FUNCTIONS, cast, folded
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Size, ceil_divide, product
@@ -142,7 +142,7 @@ class Renderer:
             for i, cell in totals.items():
                 step, total = kernel.body[i], cell.value
                 if self.axis in self.serial:
-                    total = total.folded(FUNCTIONS[step.combiner]).repeated(self.lanes)
+                    total = total.folded(partial(folded, step.combiner)).repeated(self.lanes)
                 self.values[i] = cast(total, step.dtype, self.target)
 
     def phases_by_rows(self, along: _Loop) -> None:
@@ -245,7 +245,7 @@ class Renderer:
 
     def fold(self, step: Instruction, total: Cell | _Kept, value: Value) -> Value:
         old = total.value
-        new = FUNCTIONS[step.combiner](cast(value, old.dtype, self.target), old)
+        new = folded(step.combiner, old, cast(value, old.dtype, self.target))
         total.value = self.mask.select(new, old) if self.mask else new
         return new
 

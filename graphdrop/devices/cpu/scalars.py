@@ -7,13 +7,15 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from graphdrop import ops
 from graphdrop.devices.cpu import trigonometry
-from graphdrop.devices.cpu.emit import UINT16, UINT32, Value, mangled
+from graphdrop.devices.cpu.emit import UINT16, UINT32, Value
 from graphdrop.devices.cpu.series import by_libm, by_libm_where, exp, log, tanh
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.primitive import Primitive, Rules, is_elementwise
-from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from graphdrop.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 
 
 def _extreme(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -41,6 +43,15 @@ def _fmod(a: Value, b: Value) -> Value:
     return by_libm_where(~is_easy, "fmod", [a, b], rest)
 
 
+def _power(a: Value, b: Value) -> Value:
+    """float64 has digits to spare for a float32's exp(b log a). C has the signs and the NaNs."""
+    if a.dtype != FLOAT32:
+        return a.intrinsic("pow", b)
+    base, exponent = (x.converted("fpext", FLOAT64) for x in (a, b))
+    result = exp(exponent * log(base)).converted("fptrunc", FLOAT32)
+    return by_libm_where((a.bits_as(INT32) < 0) | result.differs(result), "pow", [a, b], result)
+
+
 def _from_libm(primitive: Primitive) -> Callable[..., Value] | None:
     return partial(by_libm, primitive.libm) if primitive.libm else None
 
@@ -57,7 +68,7 @@ FUNCTIONS.own |= {
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,
     ops.divide: operator.truediv,
-    ops.power: lambda a, b: a.intrinsic("pow", b),
+    ops.power: _power,
     ops.maximum: _extreme(operator.ge),
     ops.minimum: _extreme(operator.le),
     ops.truncate_divide: lambda a, b: b.equals(_divisor(b)).select(a // _divisor(b), a * b),
@@ -78,6 +89,14 @@ FUNCTIONS.own |= {
 FUNCTIONS.own.update([*SERIES.items(), *trigonometry.FUNCTIONS.items()])
 
 
+def folded(combiner: Primitive, total: Value, term: Value) -> Value:
+    """The next total. For an extreme, the test for NaN does not wait for the last."""
+    if combiner not in (ops.maximum, ops.minimum) or term.dtype.kind != "f":
+        return FUNCTIONS[combiner](term, total)
+    best = total.at_least(term) if combiner is ops.maximum else total.at_most(term)
+    return term.differs(term).select(math.nan, best)
+
+
 def cast(x: Value, dtype: DType, target: Target) -> Value:
     if x.dtype == dtype:
         return x
@@ -94,8 +113,11 @@ def cast(x: Value, dtype: DType, target: Target) -> Value:
         return x.converted("sitofp" if x.dtype.kind == "i" else "uitofp", dtype)
     if dtype.kind == "f":
         return x.converted("fpext" if dtype == FLOAT64 else "fptrunc", dtype)
-    name = f"llvm.fptosi.sat.{mangled(x.code.value(0, dtype, x.lanes))}.{mangled(x)}"
-    return x.code.call(name, [x], dtype, x.lanes)
+    # It saturates, and NaN gives 0. LLVM's `fptosi.sat` would go lane by lane.
+    limits = np.iinfo(dtype)
+    is_beyond = x >= -float(limits.min)
+    inside = (is_beyond | x.differs(x)).select(0, x.at_least(float(limits.min)))
+    return is_beyond.select(x.code.value(limits.max, dtype), inside.converted("fptosi", dtype))
 
 
 def _rounded_to_odd(x: Value) -> Value:

@@ -46,3 +46,18 @@ def test_fmod_is_exact(program):
         expected = np.fmod(*feed.values())
     np.testing.assert_array_equal(found, expected)
     assert np.signbit(found[-5:-3]).tolist() == [False, True]
+
+
+def test_a_power_is_rounded_once_and_has_the_special_cases_of_c(program):
+    specials = np.float32([0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, np.inf, -np.inf, np.nan])
+    a, b = (each.ravel() for each in np.meshgrid(specials, specials))
+    bases = awkward("float32")
+    exponents = np.random.default_rng(0).normal(0, [[1], [100]], (2, len(bases))).ravel()
+    a, b = np.concatenate([a, bases, bases]), np.concatenate([b, exponents], dtype="float32")
+    power = ops.power(gd.data("a", ["n"]), gd.data("b", ["n"]))
+    (found,) = gd.Executor().run(program, {"a": a, "b": b}, power)
+    with np.errstate(all="ignore"):
+        expected = np.power(a.astype("float64"), b.astype("float64")).astype("float32")
+    format, is_number = np.finfo("float32"), ~np.isnan(expected)
+    np.testing.assert_allclose(found, expected, format.eps, format.smallest_subnormal)
+    np.testing.assert_array_equal(np.signbit(found[is_number]), np.signbit(expected[is_number]))
