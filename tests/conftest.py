@@ -22,6 +22,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 gc.set_threshold(50_000)
 # No test cuts the power, so none waits for the disk. A closed descriptor is still an error.
 os.fsync = os.fstat
+# There are more ranks than idle cores, so one that waits should sleep rather than spin.
+os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -37,12 +38,13 @@ def run_python(code, *arguments):
 
 
 def run_example(name, *arguments, folder):
-    return _output([ROOT / "examples" / name, *arguments], folder)
+    """On one thread, since other tests fill the cores. The results are the same on any number."""
+    return _output([ROOT / "examples" / name, *arguments], folder, OMP_NUM_THREADS="1")
 
 
-def _output(arguments, folder):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=240)
+def _output(arguments, folder, **variables):
+    command, env = [sys.executable, *map(str, arguments)], os.environ | variables
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=env, timeout=240)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

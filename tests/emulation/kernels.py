@@ -7,28 +7,32 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from graphdrop.devices import cache
+
 HERE = Path(__file__).parent
 _folder = tempfile.TemporaryDirectory(prefix="graphdrop-emulation-")
 
 
-def _new_path():
+def _saved(code=b""):
     with tempfile.NamedTemporaryFile(dir=_folder.name, suffix=".so", delete=False) as file:
+        file.write(code)
         return Path(file.name)
 
 
 def _build(source, *options):
-    path = _new_path()
+    path = _saved()
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", f"-I{HERE}", *options, "-o", path]
     done = subprocess.run([*command, "-xc++", "-"], input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:4000]
-    return path
+    return path.read_bytes()
 
 
 @functools.cache
 def _launcher():
     # A fortified longjmp refuses to change stacks. PyDLL keeps Python's lock, as there is one GPU.
-    path = _build((HERE / "threads.cpp").read_text(), "-O1", "-U_FORTIFY_SOURCE")
-    library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
+    source = (HERE / "threads.cpp").read_text()
+    code = cache.cached(cache.key_of(source), lambda: _build(source, "-O1", "-U_FORTIFY_SOURCE"))
+    library = ctypes.PyDLL(_saved(code), ctypes.RTLD_GLOBAL)
     launch = library.launch
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     launch.argtypes = [pointer, integer, integer, pointer, integer, ctypes.c_bool]
@@ -39,15 +43,13 @@ def _launcher():
 def build(source):
     """Stands in for a cubin: machine code, and then the source, for its kernels' signatures."""
     lean = "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-nostdlib"
-    path = _build(source, "-includeshim.h", "-ffp-contract=off", *lean)
-    return path.read_bytes() + source.encode()
+    return _build(source, "-includeshim.h", "-ffp-contract=off", *lean) + source.encode()
 
 
 class Library:
     def __init__(self, cubin):
-        (self._launch, self._most_turns), path = _launcher(), _new_path()
-        path.write_bytes(cubin)
-        self._code = ctypes.CDLL(path)
+        self._launch, self._most_turns = _launcher()
+        self._code = ctypes.CDLL(_saved(cubin))
         found = re.findall(rb"__launch_bounds__\(BLOCK\) (\w+)\((.*)\)", cubin)
         self.parameters = {name.decode(): text.decode().split(", ") for name, text in found}
 

@@ -1,6 +1,7 @@
 """Dependencies run one way: up the table in the manual's page on the architecture."""
 
 import ast
+import functools
 import graphlib
 import re
 
@@ -14,8 +15,12 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in {*PACKAGE.rglob("*.py"), *(PACKAGE / "passes").glob("*.py")}
 }
-TREES = {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
 PARTS = {name.split(".")[1] for name in MODULES if "." in name} - {"__main__"}
+
+
+@functools.cache
+def trees():
+    return {name: ast.parse(path.read_text()) for name, path in MODULES.items()}
 
 
 def ranks():
@@ -89,7 +94,7 @@ def test_no_part_imports_one_below_it():
     rank = ranks()
     upward = {
         (name, other)
-        for name, tree in TREES.items()
+        for name, tree in trees().items()
         if name.count(".") and (part := name.split(".")[1]) in PARTS
         for other in imported(tree)
         if rank[other.split(".")[1]] > rank[part]
@@ -98,12 +103,12 @@ def test_no_part_imports_one_below_it():
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    graph = {name: set(imported(tree, with_types=False)) - {name} for name, tree in TREES.items()}
+    graph = {name: set(imported(tree, with_types=False)) - {name} for name, tree in trees().items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
 def test_no_op_is_found_by_its_name():
-    found = {name: list(ops_by_string(tree)) for name, tree in TREES.items()}
+    found = {name: list(ops_by_string(tree)) for name, tree in trees().items()}
     assert {name: ops for name, ops in found.items() if ops} == {}
 
 
@@ -135,7 +140,9 @@ def test_look_ups_by_string_are_seen(source):
 
 
 def test_the_exporter_does_not_import_the_importer():
-    exporter = [tree for name, tree in TREES.items() if name.startswith("graphdrop.onnx.exporter")]
+    exporter = [
+        tree for name, tree in trees().items() if name.startswith("graphdrop.onnx.exporter")
+    ]
     found = {name for tree in exporter for name in imported(tree)}
     assert "graphdrop.onnx.standard" in found
     assert not any(name.startswith("graphdrop.onnx.importer") for name in found)

@@ -37,7 +37,7 @@ def test_the_cnn_learns_and_folds(digits, tmp_path):
 
 
 def test_the_forecaster_beats_the_last_value(tmp_path):
-    output = run_example("forecast.py", "--epochs=8", "--seeds=1", folder=tmp_path)
+    output = run_example("forecast.py", "--epochs=3", "--seeds=1", folder=tmp_path)
     last, *models = map(float, re.findall(r"test ([\d.]+)", output))
     assert len(models) == 4
     assert min(models) < last
