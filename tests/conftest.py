@@ -9,6 +9,7 @@ import threadpoolctl
 from executors import ON_CPU, ON_GPU
 
 import graphdrop as gd
+from graphdrop.ir.registry import REGISTRY
 
 # It needs PyTorch, so it runs only when named. As "torch" it would shadow a missing package.
 collect_ignore = ["pytorch"]
@@ -65,6 +66,14 @@ def frozen_heap():
     """What has lasted until now, as modules, tests and caches do, no later collection need walk."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def own_op_names():
+    """An op that a test defines takes its name from a module's op only until that test ends."""
+    before = dict(REGISTRY)
+    yield
+    REGISTRY.update(before)
 
 
 @pytest.fixture(autouse=True)
