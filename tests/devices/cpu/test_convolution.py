@@ -137,7 +137,7 @@ def by_winograd(program, shapes):
     return sum(bool(method.image_of(step, sizes)) for step in products for method in METHODS)
 
 
-def normal_results(executor, program, shapes, groups, padding, spoil=None):
+def normal_results(executor, program, shapes, groups, padding, spoil=None, dilation=1):
     """Pairs of what is computed and what should be, for the result and the two gradients."""
     rng = np.random.default_rng(0)
     x, w, g = (rng.standard_normal(shape, "float32") for shape in shapes)
@@ -145,7 +145,7 @@ def normal_results(executor, program, shapes, groups, padding, spoil=None):
         spoil(x, w, g)
     with np.errstate(invalid="ignore"):
         y, for_x, for_w = by_taps(
-            *(a.astype(float) for a in (x, w, g)), groups, 1, 1, (padding,) * 2
+            *(a.astype(float) for a in (x, w, g)), groups, 1, dilation, (padding,) * 2
         )
     x, y, for_x = (np.moveaxis(each, -1, 1) for each in (x, y, for_x))
     return zip(executor.run(program, {"x": x, "w": w, "g": g}), (y, for_x, for_w), strict=True)
@@ -178,6 +178,21 @@ def test_winograd_leaves_what_is_not_finite_where_it_was(fault, spoiled):
     assert by_winograd(program, shapes) == 3
     for actual, wanted in pairs[:: 2 if spoiled == 1 else 1]:
         np.testing.assert_allclose(actual, wanted, atol=5e-4)
+
+
+@pytest.mark.parametrize(("dilation", "height", "width"), [(2, 15, 25), (3, 23, 38), (5, 19, 41)])
+def test_winograd_interleaves_the_squares_of_a_dilated_convolution(dilation, height, width):
+    def spoil(x, w, g):
+        x[1, 7, 9, 5] = g[0, -1, -2, 3] = np.inf
+
+    shapes = [(2, height, width, 20), (70, 20, 3, 3), (2, height, width, 70)]
+    program = convolution(shapes[0], 70, (3, 3), 1, 1, dilation, (dilation,) * 2)
+    for at_end in (True, False):
+        pairs = normal_results(fenced(at_end=at_end), program, shapes, 1, dilation, spoil, dilation)
+        for actual, wanted in pairs:
+            largest = abs(wanted[np.isfinite(wanted)]).max()
+            np.testing.assert_allclose(actual, wanted, atol=1e-5 * largest)
+    assert by_winograd(program, shapes) == 3
 
 
 @pytest.mark.parametrize("slices", [1, 2, 3])

@@ -236,36 +236,41 @@ class _Convolver(_Arguments):
             with code.loop(0, width, self.lanes) as at:
                 out = self.outputs + (before * pitch + at).opaque()
                 results = summed(OUTPUT, self.sums.load(square.turn * pitch + at))
-                for i, value in enumerate(results):
-                    (out + (i // 4 * self.output_stride + i % 4 * pitch)).store(value)
+                for n, value in enumerate(results):
+                    (out + (n // 4 * self.output_stride + n % 4 * pitch)).store(value)
                 with code.when(any_not_finite(results), likely=False):
                     self.sum_directly(out, x, square, b + at)
             # The epilogue takes the squares that lie side by side, a row of patches at a time.
-            with code.when((square.left + 4 >= self.width) | (square.turn + 1).equals(block[1])):
-                with code.loop(0, (self.height - square.top).at_most(4)) as line:
+            # With a dilation no two patches do, so it takes them one by one.
+            (rows, columns), is_dilated = self.extent(square), self.dilation > 1
+            is_last = (square.left + 4 >= self.width) | (square.turn + 1).equals(block[1])
+            with code.when(is_last | is_dilated):
+                with code.loop(0, rows) as i, code.loop(0, is_dilated.select(columns, 1)) as j:
+                    number = square.number + (i * self.width + j) * self.dilation - before
                     finish(
                         self.epilogue,
                         code.addresses,
-                        sums=self.outputs + line * self.output_stride,
+                        sums=self.outputs + (i * self.output_stride + j * pitch),
                         pitch=pitch,
-                        row=group * patches + square.number + line * self.width - before,
-                        rows=before + (self.width - square.left).at_most(4),
+                        row=group * patches + number,
+                        rows=is_dilated.select(1, before + columns),
                         column=column,
                         width=width,
                     )
                 begun.value = square.turn + 1
 
     def sum_directly(self, out: Pointer, x: Pointer, square: Square, b: Pointer) -> None:
-        code, lanes, last = self.code, self.lanes, self.width - 1
-        columns = [(square.left + j).at_most(last) * self.column_stride for j in range(4)]
-        with code.loop(0, (self.height - square.top).at_most(4)) as i:
+        code, lanes, d, (height, width) = self.code, self.lanes, self.dilation, self.extent(square)
+        columns = [
+            (square.left + (width - 1).at_most(j) * d) * self.column_stride for j in range(4)
+        ]
+        with code.loop(0, height) as i:
             sums = [Cell(code.value(0, FLOAT32, lanes)) for _ in columns]
             with code.loop(0, 9 * self.slices) as tap, code.loop(0, self.channels) as channel:
                 taps = (b + (tap * self.channels + channel) * self.b_pitch).load(lanes)
                 row = x + (square.start + tap // 9 * self.slice_stride + channel)
-                row += (
-                    square.top + i + tap // 3 % 3
-                ) * self.row_stride + tap % 3 * self.column_stride
+                row += (square.top + (i + tap // 3 % 3) * d) * self.row_stride
+                row += tap % 3 * d * self.column_stride
                 for at, cell in zip(columns, sums, strict=True):
                     cell.value = taps.intrinsic("fmuladd", (row + at).load(), cell.value)
             for j, cell in enumerate(sums):

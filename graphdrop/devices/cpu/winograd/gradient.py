@@ -161,15 +161,16 @@ class _Correlator(_Arguments):
         code, lanes = self.code, self.lanes
         for square in self.each(first, count):
             self.transform(x, square, self.columns, self.x_planes, square.turn * _BLOCK_CHANNELS)
-            corner, top, left = g + square.number * self.g_pitch, square.top, square.left
+            corner, pitch = g + square.number * self.g_pitch, self.g_pitch * self.dilation
+            height, width = self.extent(square)
             with code.loop(0, self.rows, lanes) as row:
                 at, mask = row.opaque(), code.first_lanes(self.rows - row, lanes)
                 for i, j in itertools.product(range(4), range(4, 8)):  # The next square.
-                    (corner + ((i * self.width + j) * self.g_pitch + at)).prefetch()
+                    (corner + ((i * self.width + j) * pitch + at)).prefetch()
                 values = (
                     [
-                        (corner + ((i * self.width + j) * self.g_pitch + at)).load(
-                            lanes, mask & ((top + i < self.height) & (left + j < self.width))
+                        (corner + ((i * self.width + j) * pitch + at)).load(
+                            lanes, mask & ((height > i) & (width > j))
                         )
                         for j in range(4)
                     ]
@@ -225,16 +226,14 @@ class _Correlator(_Arguments):
     def sum_directly(
         self, taps: Sequence[Cell], g: Pointer, x: Pointer, mask: Value, start: Value, stop: Value
     ) -> None:
-        code, lanes = self.code, self.lanes
+        code, lanes, d = self.code, self.lanes, self.dilation
         for cell in taps:
             cell.value = code.value(0, FLOAT32, lanes)
         for square in self.each(start, stop - start):
-            rows, columns = (
-                n.at_most(4) for n in (self.height - square.top, self.width - square.left)
-            )
-            with code.loop(0, rows) as row, code.loop(0, columns) as column:
+            rows, columns = self.extent(square)
+            with code.loop(0, rows * d, d) as row, code.loop(0, columns * d, d) as column:
                 factor = (g + (square.number + row * self.width + column) * self.g_pitch).load()
                 for tap, cell in enumerate(taps):
-                    at = (square.top + row + tap // 3) * self.row_stride
-                    at += square.start + (square.left + column + tap % 3) * self.column_stride
+                    at = (square.top + row + tap // 3 * d) * self.row_stride
+                    at += square.start + (square.left + column + tap % 3 * d) * self.column_stride
                     cell.value = (x + at).load(lanes, mask).intrinsic("fmuladd", factor, cell.value)
