@@ -26,6 +26,7 @@ from graphdrop.compiler.views import (
     View,
     laid_out,
     memory_order,
+    order_for_reshape,
     reindexed,
 )
 from graphdrop.ir.body import Body
@@ -164,6 +165,9 @@ class Layout:
 
     @RULES.of(ops.reshape)
     def _reshape(self, op: Op, x: View, shape: Shape) -> View:
+        if not x.reshaped(shape) and (order := order_for_reshape(x, shape)):
+            copy = self._copy(x.transposed(order))
+            x = laid_out(copy.buffer, x.shape, order)
         return self._reshaped(x, shape)
 
     @RULES.of(ops.transpose)

@@ -173,6 +173,26 @@ def reindexed(views: Sequence[View], old: View, new: View) -> list[View] | None:
     return [view.transposed(_inverse(back)) for view in moved if view] if all(moved) else None
 
 
+def order_for_reshape(x: View, shape: Shape) -> list[int] | None:
+    """The order nearest to its own in which a copy of `x` takes `shape`. None if `x` overlaps.
+
+    The axes that merge or split go together, and each such group stands where its fastest does.
+    So an image whose channels are shuffled still has them last.
+    """
+    if not x.transposed(memory_order(x.strides)).is_contiguous:
+        return None
+    ends = {product(shape[:i]) for i in range(len(shape))}
+    groups: list[list[int]] = [[]]
+    for axis, size in enumerate(x.shape):
+        if size != 1 and product(x.shape[:axis]) in ends:
+            groups.append([])
+        groups[-1].append(axis)
+    groups.sort(
+        key=lambda axes: -min(filter(None, (typical(x.strides[a]) for a in axes)), default=math.inf)
+    )
+    return [axis for axes in groups for axis in axes]
+
+
 def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 

@@ -61,6 +61,7 @@ class _Arguments(Record):
     b_columns: SpanWords
     out: Pointer
     inner: Value
+    abreast: Value
     rows: Value
     columns: Value
     depth: Value
@@ -143,7 +144,11 @@ def matmul_call(
     unit = math.lcm(height, lanes) if has_runs else height
     is_turned = a_order == "columns" and depth > _DEPTH_READ_IN_PLACE and columns > strip * lanes
     packs = is_turned, not step.packed
-    down, width = _blocking((count, rows, columns), unit, PANEL_VECTORS * lanes, threads, packs)
+    # A convolution's groups share the rows of `a`, so a thread takes some rows of all of them.
+    abreast = inner if 0 < a.inner_stride < a.rows[-1][1] else 1
+    down, width = _blocking(
+        (count, abreast, rows, columns), unit, PANEL_VECTORS * lanes, threads, packs
+    )
     vectors = PANEL_VECTORS if PANEL_VECTORS * lanes <= columns else PANEL_VECTORS // 2
     skips = vectors * lanes <= columns and depth >= 16
     skips = skips and rows * depth * columns >= _TERMS_WORTH_SKIPPING
@@ -154,6 +159,7 @@ def matmul_call(
         **b.fields("b_offset", "b_outer_stride", "b_inner_stride", "b_depth", "b_columns"),
         out=out,
         inner=inner,
+        abreast=abreast,
         rows=rows,
         columns=columns,
         depth=depth,
@@ -184,14 +190,15 @@ def matmul_call(
 
 @functools.lru_cache(maxsize=1024)
 def _blocking(
-    shape: tuple[int, int, int], unit: int, panel: int, threads: int, packs: tuple[bool, bool]
+    shape: tuple[int, ...], unit: int, panel: int, threads: int, packs: tuple[bool, bool]
 ) -> tuple[int, int]:
     """How many blocks share the rows, in whole `unit`s, and how wide a block is.
 
     Large blocks bring in their operands least, but small ones keep all threads busy to the end.
+    `shape` has the number of matrices, how many of them lie abreast, their rows and their columns.
     `packs` says whether a block has to pack `a`, and `b`.
     """
-    count, rows, columns = shape
+    count, abreast, rows, columns = shape
     units, panels = max(-(-rows // unit), 1), max(-(-columns // panel), 1)
     a_cost, b_cost = (_PACKING_COST if each else _READING_COST for each in packs)
 
@@ -203,7 +210,7 @@ def _blocking(
         down, width = blocking
         across, widest = max(-(-columns // width), 1), min(width, columns) + a_cost
         turns, tail = -(-count * down * across // threads), _TAIL * widest * (threads > 1)
-        has_own_rows = count * down % threads == 0
+        has_own_rows = count // abreast * down % threads == 0
         each = turns * (columns / across + a_cost if has_own_rows else widest)
         return (units * unit / down + b_cost) * (each + tail + _FETCHING_COST * (not has_own_rows))
 
@@ -232,7 +239,8 @@ def _driver_source(dtype: DType, lanes: int) -> str:
     units, across = (rows + unit - 1) // unit, (columns + block_columns - 1) // block_columns
     with code.loop(code.begin, code.end) as item:
         column, rest = item % across * block_columns, item // across
-        block, matrix = rest % down, rest // down
+        beside, rest = rest % args.abreast, rest // args.abreast
+        block, matrix = rest % down, rest // down * args.abreast + beside
         row, end = (each * units // down * unit for each in (block, block + 1))
         height, width = end.at_most(rows) - row, (columns - column).at_most(block_columns)
         i, j = matrix // args.inner, matrix % args.inner

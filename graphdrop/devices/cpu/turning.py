@@ -29,15 +29,24 @@ def turned_axes(kernel: Kernel) -> tuple[int, int] | None:
     if kernel.serial or typical(product(kernel.shape)) < _FEWEST_ELEMENTS:
         return None
     along = (a for a in axes if all(strides[a] == 1 for strides in stores))
-    pairs = ((a, b) for a in along for b in axes if any(_turns(s, a, b) for s in kernel.body))
-    return next(pairs, None)
+    pairs = ((a, b) for a in along for b in axes)
+    return next((p for p in pairs if any(_turns(kernel, s, *p) for s in kernel.body)), None)
 
 
-def _turns(step: Instruction, along: int, across: int) -> bool:
-    if step.function != "load" or step.dtype != FLOAT32 or step.arguments:
+def _turns(kernel: Kernel, step: Instruction, along: int, across: int) -> bool:
+    if step.function != "load" or step.dtype != FLOAT32:
+        return False
+    if any(kernel.varies[index] & {along, across} for index in step.arguments):
         return False
     strides = access_of(step).strides
     return strides[across] == 1 and strides[along] not in range(LONGEST_SHUFFLED_STRIDE + 1)
+
+
+def _ancestors(kernel: Kernel, step: Instruction) -> list[int]:
+    needed = set(step.arguments)
+    for i in reversed(range(len(kernel.body))):
+        needed.update(kernel.body[i].arguments if i in needed else ())
+    return sorted(needed)
 
 
 class TurningRenderer(Renderer):
@@ -48,7 +57,7 @@ class TurningRenderer(Renderer):
         super().__init__(kernel, target, axis, variant)
         assert axis is not None
         self.along, size = axis, kernel.shape[axis]
-        turned = [step for step in kernel.body if _turns(step, axis, self.across)]
+        turned = [step for step in kernel.body if _turns(kernel, step, axis, self.across)]
         others = (s.access.strides for s in kernel.body if s.access and s not in turned)
         self.is_joined = size in range(_LONGEST_JOINED + 1) and all(
             strides[self.across] == size * strides[axis] for strides in others
@@ -94,6 +103,9 @@ class TurningRenderer(Renderer):
         for step, square in self.squares.items():
             access = access_of(step)
             corner = self.pointers[access.buffer] + self.first_element(access)
+            if access.step is not None:
+                self.instructions(_ancestors(self.kernel, step), {})
+                corner += self.values[step.arguments[-1]].lane(0) * self.integer(access.step)
             stride = self.integer(access.strides[self.along])
             # Lines past the end repeat the last.
             lines = [corner + (self.active - 1).at_most(i) * stride for i in range(lanes)]

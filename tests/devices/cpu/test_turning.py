@@ -38,3 +38,30 @@ def test_the_gradient_of_a_matrix_that_is_read_transposed_lies_as_the_matrix_doe
     np.testing.assert_array_equal(program.state["w"], -g.T @ x)
     (update,) = (s for s in run.executable.plan.steps if "w" in [b.source for b in s.writes])
     assert isinstance(update, MatMul)
+
+
+@pytest.mark.parametrize("width", [9, 90])
+def test_rows_picked_from_a_transposed_operand(width, program):
+    x, index = gd.data("x", [40, width, 21]), gd.data("index", [123], "int64")
+    program.outputs = [layers.transpose(gd.ops.gather(x, index, axis=0), [2, 0, 1])]
+    rng = np.random.default_rng(0)
+    image, rows = rng.random(x.shape, "float32"), rng.integers(0, 40, 123)
+    for at_end in (True, False):
+        run = fenced(at_end=at_end).compile(program)
+        np.testing.assert_array_equal(run(image, rows)[0], image[rows].transpose(2, 0, 1))
+    assert any(turned_axes(kernel) for kernel in run.executable.plan.kernels)
+
+
+def test_shuffled_channels_stay_last(program):
+    x = gd.data("x", [None, 20, 20, 84])
+    parts = layers.reshape(layers.transpose(x, [0, 3, 1, 2]), [-1, 4, 21, 20, 20])
+    shuffled = layers.reshape(layers.transpose(parts, [0, 2, 1, 3, 4]), [-1, 84, 20, 20])
+    program.outputs = [layers.transpose(shuffled, [0, 2, 3, 1])]
+    image, run = (
+        np.random.default_rng(0).random((2, 20, 20, 84), "float32"),
+        fenced().compile(program),
+    )
+    expected = image.reshape(2, 20, 20, 4, 21).swapaxes(3, 4).reshape(image.shape)
+    np.testing.assert_array_equal(run(image)[0], expected)
+    (kernel,) = run.executable.plan.kernels
+    assert kernel.shape[1:] == (21, 4)
