@@ -112,6 +112,7 @@ from graphdrop.ops.primitives.scalar import logical_or as logical_or
 from graphdrop.ops.primitives.scalar import maximum as maximum
 from graphdrop.ops.primitives.scalar import minimum as minimum
 from graphdrop.ops.primitives.scalar import multiply as multiply
+from graphdrop.ops.primitives.scalar import multiply_add as multiply_add
 from graphdrop.ops.primitives.scalar import negative as negative
 from graphdrop.ops.primitives.scalar import not_equal as not_equal
 from graphdrop.ops.primitives.scalar import power as power

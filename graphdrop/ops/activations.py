@@ -19,6 +19,7 @@ from graphdrop.ops.primitives.scalar import (
     log,
     maximum,
     minimum,
+    multiply_add,
     tanh,
     where,
 )
@@ -56,7 +57,7 @@ _LOG_TAIL = [
 def erf(x: Variable) -> Variable:
     """The error function. NumPy has none, so this formula serves every device."""
     if common_dtype(FLOATS, x) != FLOAT64:
-        return tanh(x + x * polynomial(minimum(x * x, 16), _ERF_SINGLE))
+        return tanh(x + x * polynomial(minimum(x * x, 16), _ERF_SINGLE, multiply_add))
     size = minimum(abs(x), 6)
     tail = 1 - erfc_from_one(size)
     return where(size < 1, x * polynomial(size * size, _ERF_NEAR), where(x < 0, -tail, tail))
@@ -101,7 +102,7 @@ def _normal_distribution(x: Variable) -> Variable:
     if x.dtype == FLOAT64:
         return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
     size = minimum(abs(x), 16)
-    tail = 0.5 * exp(size * polynomial(size, _LOG_TAIL))
+    tail = 0.5 * exp(size * polynomial(size, _LOG_TAIL, multiply_add))
     return where(x < 0, tail, 1 - tail)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphdrop.base.arguments import exact_number, flag, number
@@ -108,10 +108,18 @@ def rounded(x: Variable) -> Variable:
     return where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
 
 
-def polynomial(x: Variable, terms: Sequence[float | Variable]) -> Variable:
-    """Lowest power first. By Estrin's scheme, in which few operations wait on each other."""
-    pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
-    return pairs[0] if len(terms) == 2 else polynomial(x * x, [*pairs, *terms[2 * len(pairs) :]])
+def polynomial(
+    x: Variable,
+    terms: Sequence[float | Variable],
+    step: Callable[..., Variable] = lambda high, x, low: low + high * x,
+) -> Variable:
+    """Lowest power first. By Estrin's scheme, in which few operations wait on each other.
+
+    Each `step` multiplies and adds. The default rounds alike on every device.
+    """
+    pairs = [step(high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+    rest = [*pairs, *terms[2 * len(pairs) :]]
+    return pairs[0] if len(terms) == 2 else polynomial(x * x, rest, step)
 
 
 def _remainder_is_off(rest: Variable, divisor: Variable) -> Variable:

@@ -45,6 +45,7 @@ SAMPLES = [
     on_both("floor_divide", operator.floordiv, X, between(-2, -0.5, "m"), label="floats"),
     on_both("remainder", operator.mod, INTS, INTS),
     on_both("remainder", operator.mod, X, positive("m"), label="floats"),
+    Sample("multiply_add", ops.multiply_add, lambda a, b, c: a * b + c, X, ROW, COLUMN),
     Sample("fmod", ops.fmod, np.fmod, X, positive("m")),
     Sample(
         "truncate_divide",

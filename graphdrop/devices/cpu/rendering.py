@@ -24,6 +24,7 @@ from graphdrop.devices.cpu.loops import (
     computed_once,
 )
 from graphdrop.devices.cpu.scalars import FUNCTIONS, cast, folded
+from graphdrop.devices.cpu.series import exp
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.primitive import Primitive
 from graphdrop.ir.sizes import Dim, Size, ceil_divide, product
@@ -237,6 +238,8 @@ class Renderer:
         assert isinstance(step.function, Primitive)
         if step.function is ops.cast:
             return cast(inputs[0], step.dtype, self.target)
+        if step.function is ops.exp:
+            return exp(inputs[0], self.target)
         return FUNCTIONS[step.function](*inputs)
 
     def identity(self, step: Instruction) -> Value:

@@ -67,6 +67,7 @@ FUNCTIONS.own |= {
     ops.add: operator.add,
     ops.subtract: operator.sub,
     ops.multiply: operator.mul,
+    ops.multiply_add: lambda a, b, c: a.intrinsic("fmuladd", b, c),
     ops.divide: operator.truediv,
     ops.power: _power,
     ops.maximum: _extreme(operator.ge),

@@ -30,6 +30,7 @@ _FORMS.own |= {
     ops.add: _Forms("{0} + {1}", "{u}({0}) + {u}({1})"),
     ops.subtract: _Forms("{0} - {1}", "{u}({0}) - {u}({1})"),
     ops.multiply: _Forms("{0} * {1}", "{u}({0}) * {u}({1})"),
+    ops.multiply_add: _Forms("fma{f}({all})"),
     ops.divide: _Forms("{0} / {1}"),
     ops.negative: _Forms("-{0}", "-{u}({0})"),
     ops.abs: _Forms("fabs{f}({0})", "{0} < 0 ? -{u}({0}) : {u}({0})"),

@@ -75,6 +75,11 @@ def _extreme(b: Builder, op: Op, x: str, y: str) -> str:
     return b.node(kinds[op.definition is ops.minimum], x, y)
 
 
+@writes(ops.multiply_add)
+def _multiply_add(b: Builder, op: Op, x: str, factor: str, term: str) -> str:
+    return b.node("Add", b.node("Mul", x, factor), term)
+
+
 @writes(ops.where)
 def _where(b: Builder, op: Op, condition: str, x: str, y: str) -> str:
     if op.outputs[0].dtype != BOOL:

@@ -101,6 +101,15 @@ multiply = _function(
     onnx="Mul",
     **NONLINEAR,
 )
+# The product may or may not be rounded. So it is for approximations, and not for a mask's draws.
+multiply_add = _function(
+    "multiply_add",
+    3,
+    FLOATS,
+    lambda g, y, a, b, c: [g * b, g * a, g],
+    reference=lambda xp, a, b, c: a * b + c,
+    **NONLINEAR,
+)
 divide = _function("divide", 2, FLOATS, _divide_gradient, is_costly=True, onnx="Div", **SINGULAR)
 power = _function(
     "power", 2, FLOATS, _power_gradient, is_costly=True, libm="pow", onnx="Pow", **SINGULAR
