@@ -16,7 +16,7 @@ from graphdrop.base.errors import ShapeError
 from graphdrop.ir.definition import OpDef, require_equal
 from graphdrop.ir.sizes import Dim, Shape, ceil_divide, product, typical
 from graphdrop.ir.variable import Variable
-from graphdrop.ops.checks import FLOATS, common_dtype, same_shape
+from graphdrop.ops.checks import FLOATS, common_dtype, same_shape, spliced
 from graphdrop.ops.padding import padded_or_cropped
 from graphdrop.ops.primitives.products import dot, transposed
 from graphdrop.ops.primitives.reductions import reduce_sum
@@ -130,9 +130,17 @@ def _phase_back(g: Variable, turned: Variable, phase: Sequence[_Phase], groups: 
 
 
 def _interleaved(parts: Sequence[Variable], paths: Sequence[Slide], shape: Shape) -> Variable:
+    """An axis at a time, by concatenations, whose parts the compiler writes in place."""
     if len(parts) == 1:
         return reshaped(parts[0], shape)
-    y = interleaved(concat(*parts, axis=-1), [path.stride for path in paths], 1)
+    for path in (path for path in reversed(paths) if path.stride > 1):
+        old, axis, stride = parts[0].shape, path.axis, path.stride
+        apart = [reshaped(part, spliced(old, axis, old[axis], 1)) for part in parts]
+        stacks = (
+            concat(*apart[i : i + stride], axis=axis + 1) for i in range(0, len(parts), stride)
+        )
+        parts = [reshaped(stack, spliced(old, axis, old[axis] * stride)) for stack in stacks]
+    (y,) = parts
     return y[:, *(slice(size) for size in shape[1:-1])]
 
 
@@ -155,11 +163,25 @@ def _taps_back(g: Variable, patches: Variable, groups: int) -> Variable:
     if groups > 1 and groups == channels:
         spread = reshaped(g, (*places, *[1] * len(window), filters))
         return moved_axis(reduce_sum(patches * spread, dim=range(len(places))), -1, 0)[:, None]
-    g = moved_axis(reshaped(g, (product(places), groups, filters // groups)), 0, -1)
-    patches = _by_group(patches, groups)
-    # Shallow patches would be slow to pack. Else `g` goes first, where its zeros can be skipped.
     is_shallow = typical(channels // groups) <= _FEWEST_CHANNELS_LAST
-    taps = transposed(dot(transposed(patches), transposed(g))) if is_shallow else dot(g, patches)
+
+    def summed(g: Variable, patches: Variable) -> Variable:
+        """Shallow patches are slow to pack. Else `g` goes first, where its zeros are skipped."""
+        return (
+            transposed(dot(transposed(patches), transposed(g))) if is_shallow else dot(g, patches)
+        )
+
+    batch, area, depth = places[0], product(places[1:]), product((*window, channels))
+    is_small = (
+        isinstance(area, int) and typical(area * (filters + depth) - 4 * filters * depth) >= 0
+    )
+    if groups == 1 and is_small and (is_shallow or product(window) == 1):
+        # Image by image, so that a thread reads only its own, where it would else need them all.
+        g = transposed(reshaped(g, (batch, area, filters)))
+        taps = reduce_sum(summed(g, reshaped(patches, (batch, area, depth))), dim=0)
+    else:
+        g = moved_axis(reshaped(g, (batch * area, groups, filters // groups)), 0, -1)
+        taps = summed(g, _by_group(patches, groups))
     return moved_axis(reshaped(taps, (filters, *window, channels // groups)), -1, 1)
 
 

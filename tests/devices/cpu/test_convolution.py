@@ -32,6 +32,8 @@ CASES = {
     "stride and dilation share none": ((2, 14, 13, 3), 4, (3, 4), 1, 3, 2, (2, 1)),
     "more padding than window": ((2, 5, 6, 9), 17, (3, 3), 1, 2, 1, (4, 5)),
     "large enough for margins": ((3, 40, 41, 8), 5, (3, 2), 1, 1, 1, (1, 2)),
+    "few pointwise filters": ((3, 9, 11, 17), 6, (1, 1), 1, 1, 1, (0, 0)),
+    "strided, in three dimensions": ((2, 7, 6, 9, 5), 4, (3, 2, 3), 1, 2, 1, (1, 0)),
     "three dimensions": ((2, 5, 6, 7, 8), 9, (3, 3, 3), 1, 1, 1, (1, 1)),
 }
 
