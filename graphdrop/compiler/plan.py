@@ -10,7 +10,7 @@ from graphdrop.compiler.allocation import Arena, Lifetime, allocate, lifetimes
 from graphdrop.compiler.epilogues import with_epilogues
 from graphdrop.compiler.fusion import Group, fuse
 from graphdrop.compiler.kernels import build_kernel
-from graphdrop.compiler.layout import Layout, turned_gradients
+from graphdrop.compiler.layout import Layout, add_row_write, turned_gradients
 from graphdrop.compiler.loop_pairs import with_loops_paired
 from graphdrop.compiler.nodes import Node, Turns, Work
 from graphdrop.compiler.ordering import hoisted, order_updates, split_setup
@@ -61,7 +61,7 @@ def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
         if op.writes:
             layout.add(op)
     for write in row_writes:
-        layout.add_row_write(write)
+        add_row_write(layout, write)
     fused = _fused(rematerialize(layout.work), abilities.packed_size)
     setup, steps = split_setup(order_updates(with_loops_paired(fused)), abilities.packed_size)
     if abilities.packed_size:

@@ -8,14 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from graphdrop.ir.sizes import (
-    Dim,
-    Shape,
-    maximum,
-    minimum,
-    product,
-    typical,
-)
+from graphdrop.ir.sizes import Dim, Shape, maximum, minimum, product, typical
 from graphdrop.ir.types import DType
 from graphdrop.ops.primitives.slices import Span
 

@@ -17,12 +17,7 @@ from graphdrop.base.interruptions import NativeCall
 from graphdrop.base.memory import HOST, Memory
 from graphdrop.compiler.abilities import Abilities
 from graphdrop.compiler.row_splitting import split_rows
-from graphdrop.compiler.steps import (
-    Guard,
-    Loop,
-    Pack,
-    Step,
-)
+from graphdrop.compiler.steps import Guard, Loop, Pack, Step
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.compiled import Addresses, CompiledPlan, Launch
 from graphdrop.devices.cpu import jit, runtime

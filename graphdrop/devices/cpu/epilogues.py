@@ -7,14 +7,7 @@ from typing import Annotated, TypeAlias
 
 from graphdrop.compiler.steps import Instruction, Kernel
 from graphdrop.compiler.views import Buffer
-from graphdrop.devices.cpu.calling import (
-    Argument,
-    Integers,
-    Record,
-    Routine,
-    Table,
-    WithScratch,
-)
+from graphdrop.devices.cpu.calling import Argument, Integers, Record, Routine, Table, WithScratch
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
 from graphdrop.devices.cpu.fused import widest_lanes
 from graphdrop.devices.cpu.rendering import Renderer, Variant

@@ -7,15 +7,7 @@ from typing import cast
 
 from graphdrop import ops
 from graphdrop.compiler.epilogues import plain_epilogue
-from graphdrop.compiler.steps import (
-    Kernel,
-    Mask,
-    MatMul,
-    Opaque,
-    Pack,
-    Step,
-    TopK,
-)
+from graphdrop.compiler.steps import Kernel, Mask, MatMul, Opaque, Pack, Step, TopK
 from graphdrop.devices.cpu.attention import backward_call, forward_call
 from graphdrop.devices.cpu.calling import Argument, Call
 from graphdrop.devices.cpu.epilogues import Epilogue

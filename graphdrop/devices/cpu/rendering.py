@@ -9,20 +9,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graphdrop import ops
-from graphdrop.compiler.steps import (
-    WRITES,
-    Access,
-    Instruction,
-    Kernel,
-    access_of,
-    total_dtype,
-)
+from graphdrop.compiler.steps import WRITES, Access, Instruction, Kernel, access_of, total_dtype
 from graphdrop.devices.cpu.calling import KernelFunction, Table, WithScratch
 from graphdrop.devices.cpu.emit import UINT8, UINT32, UINT64, Cell, Pointer, Value
-from graphdrop.devices.cpu.loops import (
-    LONGEST_SHUFFLED_STRIDE,
-    computed_once,
-)
+from graphdrop.devices.cpu.loops import LONGEST_SHUFFLED_STRIDE, computed_once
 from graphdrop.devices.cpu.scalars import FUNCTIONS, cast, folded
 from graphdrop.devices.cpu.series import exp
 from graphdrop.devices.cpu.target import Target
