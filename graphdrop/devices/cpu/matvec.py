@@ -23,8 +23,6 @@ _SUMS = 4096  # How many are held at a time.
 _TERMS_AT_ONCE = 8
 _WORK_WORTH_SHARING = 1 << 13
 _WORK_PER_LINE = 5
-# From beyond a core's own cache, lines come faster in several streams.
-_NEAR_BYTES = 1 << 19
 # One word marks the nonzero factors in a chunk of the row this long.
 _CHUNK = 64
 
@@ -115,18 +113,18 @@ def packed_matvec_call(target: Target, dtype: DType, threads: int, **fields: Any
     work = _WORK_PER_LINE * nbytes // CACHE_LINE + 1
     items = max(min(threads, strips, work // WORK_PER_TASK), 1)
     items *= -(-strips // (items * _SUMS // strip))
-    vectors = 4 if target.vector_bytes == CACHE_LINE and nbytes <= items * _NEAR_BYTES else 8
     arguments = _PackedArguments.pack(**fields, items=items)
-    return Call(_packed_source(target, dtype, vectors), arguments, items, work // max(items, 1))
+    return Call(_packed_source(target, dtype), arguments, items, work // max(items, 1))
 
 
 @functools.cache
-def _packed_source(target: Target, dtype: DType, vectors: int) -> str:
+def _packed_source(target: Target, dtype: DType) -> str:
     """A panel of sums stays in registers while the rows of `b` that meet no zero go by."""
     code, lanes = KernelFunction(), target.lanes(dtype)
     args = _PackedArguments(code, dtype)
     a, depth = args.a + args.a_offset, args.depth
-    strip, panel = strip_vectors(target) * lanes, vectors * lanes
+    # Enough sums to keep up with the cache. Narrow panels make the most of turning back.
+    strip, panel = strip_vectors(target) * lanes, lanes * (4 if target.vector_bytes == 64 else 8)
     # A thread takes the panels forward and backward by turns, since those that it read last are
     # still in the cache. Whatever another kernel leaves in this word is as good a start.
     calls = code.scratch(INT64, 1)
