@@ -125,6 +125,7 @@ for name in ["add", "subtract", "multiply", "divide", "maximum", "minimum", "fmo
     like(name, getattr(torch, name), X, UNIT)
 like("add a row", torch.add, X, fixed(768))
 like("add a column", torch.add, X, real(128, 1))
+like("multiply_add", lambda a, b, c: torch.addcmul(c, a, b), X, X, X)
 like("power", torch.pow, UNIT, X)
 like("pow to -1/2", lambda x: x**-0.5, UNIT, factor=-0.5)
 like("pow", lambda x: x**1.7, UNIT, factor=1.7)

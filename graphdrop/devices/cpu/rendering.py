@@ -25,6 +25,7 @@ from graphdrop.ops.primitives.reductions import identity_of
 _SHORT_RUN, _LONG_RUN = 256, 1024
 # Serial axes with no more positions than this are swept one vector at a time, in registers.
 _SHORT_SWEEP = 16
+_ROWS_AT_ONCE, _SHORT_BODY = 4, 4
 # Along a row no longer than this, what one phase computes is kept for the next.
 LONGEST_KEPT_ROW = 4096
 
@@ -153,8 +154,27 @@ class Renderer:
             self.keep(i for i in [*ended, *before] if body[i].function not in ("literal", *WRITES))
             along(partial(begin, before, ended))
             if loop:
-                row = partial(along, partial(self.instructions, loop, totals))
-                self.serial_loops(self.serial, row)
+                self.serial_loops(self.serial[:-1], partial(self.rows, along, loop, totals))
+
+    def rows(self, along: _Loop, loop: Sequence[int], totals: _Totals) -> None:
+        """Along the last serial axis. A short body takes several rows for each visit to a total."""
+        axis, stop = self.serial[-1], self.stop_of(self.serial[-1])
+        is_unrolled = totals and len(loop) <= _SHORT_BODY
+        whole = stop & -_ROWS_AT_ONCE if is_unrolled else 0
+
+        def several(first: Value) -> None:
+            cells = {i: Cell(total.value) for i, total in totals.items()}
+            for row in range(_ROWS_AT_ONCE):
+                self.position[axis] = first + row
+                self.instructions(loop, cells)
+            for i, total in totals.items():
+                total.value = cells[i].value
+
+        if is_unrolled:
+            with self.code.loop(0, whole, _ROWS_AT_ONCE) as first:
+                along(partial(several, first))
+        with self.code.loop(whole, stop) as self.position[axis]:
+            along(partial(self.instructions, loop, totals))
 
     def folds(self, loop: Sequence[int]) -> list[int]:
         return [i for i in loop if self.kernel.body[i].is_fold]

@@ -1,4 +1,4 @@
-"""Casts, extremes and booleans on whole vectors, against NumPy."""
+"""Casts, extremes, sums and booleans on whole vectors, against NumPy."""
 
 import numpy as np
 import pytest
@@ -44,3 +44,13 @@ def test_many_booleans(program, target):
     program.outputs = [a & ~b, a ^ b]
     left, right = np.random.default_rng(0).random((2, 20_001)) < 0.5
     np.testing.assert_array_equal(run(program, target, left, right), [left & ~right, left ^ right])
+
+
+@each_target
+def test_sums_down_the_columns_take_every_row_once(program, target):
+    x = gd.data("x", [None, 37])
+    program.outputs = [ops.reduce_sum(x, dim=0), ops.cumsum(x, axis=0)]
+    compiled = gd.Executor(FencedCpu(target, 2, FencedMemory(True))).compile(program)
+    for rows in (0, 3, 4, 7, 118):
+        values = np.random.default_rng(0).integers(-9, 9, (rows, 37))
+        np.testing.assert_equal(compiled(values), [values.sum(0), values.cumsum(0)])
