@@ -68,9 +68,9 @@ def frozen_heap():
     gc.freeze()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def own_op_names():
-    """An op that a test defines takes its name from a module's op only until that test ends."""
+    """An op that a test defines takes the name of another file's op only until its file is done."""
     before = dict(REGISTRY)
     yield
     REGISTRY.update(before)

@@ -126,6 +126,14 @@ def test_copies_of_rows_do_not_narrow_the_intervals():
     assert ((low <= y[150:]) & (y[150:] <= high)).mean() == pytest.approx(0.9, abs=0.05)
 
 
+def test_rows_that_recur_in_a_table_are_learned_where_nothing_else_can_be():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(100, 8)), rng.normal(size=100)
+    rows = np.r_[:100, :30]
+    model = DropoutRegressor(**SMALL).fit(x[rows], y[rows])
+    assert model.score(x[:30], y[:30]) > 0.5
+
+
 def test_rows_that_agree_by_chance_are_not_held_out_together():
     rng = np.random.default_rng(0)
     kinds, chances = rng.integers(3, size=900), np.array([0.1, 0.5, 0.9])

@@ -131,7 +131,7 @@ class Ensemble:
                 data("rate", [1]), beta2=0.99, weight_decay=decay, apply_decay_param_fun=_is_matrix
             ).minimize(loss)
         test = self.program("float64", lambda y: (ops.identity(y), task.estimate(y)))
-        results = []
+        results, recurring = [], _recurring_share(originals)
 
         def judge(*_: object) -> None:
             test.state.update(weights := {name: program.state[name] for name in self._weights})
@@ -139,7 +139,8 @@ class Ensemble:
             outputs, estimates = (y[absent, np.arange(len(rows))] for y in found)
             surplus = estimates.var(axis=0, ddof=1) * surplus_share(len(absent))
             errors = np.square(estimates.mean(axis=0) - targets[rows]) - surplus
-            results.append((errors.mean(), weights, outputs))
+            if_seen = np.square(found[1].mean(axis=0) - targets[rows])
+            results.append((np.mean(errors + recurring * (if_seen - errors)), weights, outputs))
 
         fit(executor, program, batches, epochs=_RESTARTS, progress=False, callback=judge)
         _, self._weights, outputs = min(results, key=lambda result: result[0])
@@ -174,6 +175,12 @@ def original_rows(table: Array) -> Array:
         expected *= counts[values] / len(table)
     _, firsts, kinds = np.unique(table, axis=0, return_index=True, return_inverse=True)
     return np.where(expected < 1, firsts[kinds.ravel()], np.arange(len(table)))
+
+
+def _recurring_share(originals: Array) -> float:
+    """The Good-Turing chance that a new row is a copy. Where most rows are, they were resampled."""
+    share = float(np.mean(np.bincount(originals)[originals] > 1))
+    return share if share < 0.5 else 0.0
 
 
 def surplus_share(members: int) -> float:
