@@ -19,6 +19,7 @@ from graphdrop.compiler.rematerialization import rematerialize
 from graphdrop.compiler.sparse_updates import with_sparse_updates
 from graphdrop.compiler.steps import Kernel, Loop, Step, nested_steps
 from graphdrop.compiler.views import Buffer, View
+from graphdrop.compiler.zeros import with_expected_zeros
 from graphdrop.ir.sizes import Sizes
 from graphdrop.transforms.lowering import Lowered
 
@@ -66,6 +67,7 @@ def make_plan(lowered: Lowered, abilities: Abilities) -> Plan:
     setup, steps = split_setup(order_updates(with_loops_paired(fused)), abilities.packed_size)
     if abilities.packed_size:
         steps = with_packed_filters(steps, abilities.packed_size)
+    steps = with_expected_zeros(steps)
     if abilities.has_epilogues:
         steps = with_epilogues(steps)
     return Plan(setup, steps, feeds, results, lifetimes(steps))

@@ -196,6 +196,8 @@ class MatMul:
     # If given, `out` is not written. This takes each element instead. Its last axis is the
     # columns, and the others go through the rows of all the matrices.
     epilogue: Kernel | None = None
+    # A hint that `a` comes from a rectifier or a mask.
+    expects_zeros: bool = False
 
     @property
     def depth(self) -> Dim:

@@ -195,9 +195,9 @@ class Pointer:
         arguments = [value, self, "i32 1", mask or self.code.value(True, BOOL, self.lanes)]
         self.code.call_void(self._masked("scatter" if self.lanes else "store", value), arguments)
 
-    def prefetch(self) -> None:
-        """Start bringing this line into the second-level cache."""
-        self.code.call_void("llvm.prefetch.p0", [self, "i32 0", "i32 2", "i32 1"])
+    def prefetch(self, to_write: bool = False) -> None:
+        """Start bringing this line into the second-level cache, or taking it from other cores."""
+        self.code.call_void("llvm.prefetch.p0", [self, f"i32 {to_write:d}", "i32 2", "i32 1"])
 
     def _masked(self, action: str, value: Value) -> str:
         return f"llvm.masked.{action}.{mangled(value)}.{f'v{self.lanes}' if self.lanes else ''}p0"

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, TypeAlias
 
-from graphdrop.compiler.steps import Instruction, Kernel
+from graphdrop.base.memory import CACHE_LINE
+from graphdrop.compiler.steps import Instruction, Kernel, access_of
 from graphdrop.compiler.views import Buffer
 from graphdrop.devices.cpu.calling import Argument, Integers, Record, Routine, Table, WithScratch
 from graphdrop.devices.cpu.emit import Cell, Pointer, Value
@@ -14,6 +15,7 @@ from graphdrop.devices.cpu.rendering import Renderer, Variant
 from graphdrop.devices.cpu.target import Target
 from graphdrop.ir.sizes import Dim, Sizes
 
+_ROWS_AHEAD = 4
 # A record's last field: the routine's address, or 0 for none, and then its own arguments.
 EpilogueWords: TypeAlias = Annotated[Pointer, 0]
 
@@ -82,6 +84,15 @@ class _Renderer(Renderer):
             done.value += count
         code.give_back(block.rows)
         return str(code)
+
+    def read(self, step: Instruction) -> Value:
+        """What it updates in place, as an optimizer does, comes from far off in short rows."""
+        buffer, _, strides, _ = access = access_of(step)
+        if buffer in self.kernel.writes:
+            ahead = self.first_element(access) + self.integer(strides[-2]) * _ROWS_AHEAD
+            for at in range(0, self.lanes, CACHE_LINE // buffer.dtype.itemsize):
+                (self.pointers[buffer] + (ahead + at)).prefetch(to_write=True)
+        return super().read(step)
 
     def computed(self, step: Instruction, inputs: Sequence[Value]) -> Value:
         if step.function != "product":

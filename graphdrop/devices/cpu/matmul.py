@@ -40,6 +40,8 @@ _DEPTH_AT_ONCE = 64
 # What a block costs besides, as so many more rows for `b` and columns for `a`: to pack an operand,
 # to read it as it is, and to get the rows of `a` that another core made.
 _PACKING_COST, _READING_COST, _FETCHING_COST = 12, 5, 24
+# Where zeros are skipped, both operands count for more beside the arithmetic that is left.
+_SKIPPING_COSTS = [48, 16]
 # Cores do not run evenly, so a step is taken to end with this much of a block left to one.
 _TAIL = 0.25
 
@@ -143,11 +145,12 @@ def matmul_call(
     has_runs = a_order == "columns" and a.rows[-1][0] != rows
     unit = math.lcm(height, lanes) if has_runs else height
     is_turned = a_order == "columns" and depth > _DEPTH_READ_IN_PLACE and columns > strip * lanes
-    packs = is_turned, not step.packed
+    costs = [_PACKING_COST if packs else _READING_COST for packs in (is_turned, not step.packed)]
+    costs = _SKIPPING_COSTS if step.expects_zeros else costs
     # A convolution's groups share the rows of `a`, so a thread takes some rows of all of them.
     abreast = inner if 0 < a.inner_stride < a.rows[-1][1] else 1
     down, width = _blocking(
-        (count, abreast, rows, columns), unit, PANEL_VECTORS * lanes, threads, packs
+        (count, abreast, rows, columns), unit, PANEL_VECTORS * lanes, threads, *costs
     )
     vectors = PANEL_VECTORS if PANEL_VECTORS * lanes <= columns else PANEL_VECTORS // 2
     skips = vectors * lanes <= columns and depth >= 16
@@ -190,17 +193,15 @@ def matmul_call(
 
 @functools.lru_cache(maxsize=1024)
 def _blocking(
-    shape: tuple[int, ...], unit: int, panel: int, threads: int, packs: tuple[bool, bool]
+    shape: tuple[int, ...], unit: int, panel: int, threads: int, a_cost: int, b_cost: int
 ) -> tuple[int, int]:
     """How many blocks share the rows, in whole `unit`s, and how wide a block is.
 
     Large blocks bring in their operands least, but small ones keep all threads busy to the end.
     `shape` has the number of matrices, how many of them lie abreast, their rows and their columns.
-    `packs` says whether a block has to pack `a`, and `b`.
     """
     count, abreast, rows, columns = shape
     units, panels = max(-(-rows // unit), 1), max(-(-columns // panel), 1)
-    a_cost, b_cost = (_PACKING_COST if each else _READING_COST for each in packs)
 
     def cuts(parts: int, most: int) -> range:
         fewest = -(-parts // most)

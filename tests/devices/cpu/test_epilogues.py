@@ -72,3 +72,12 @@ def test_an_epilogue_never_writes_over_an_operand(program):
         gd.ops.assign(w, w @ w + 1)
     gd.Executor().run(other, {}, [])
     np.testing.assert_array_equal(other.state["w"], start @ start + 1)
+
+
+def test_a_product_expects_zeros_only_after_a_rectifier_or_a_mask(program):
+    h = gd.data("x", [None, 32])
+    for activation in (layers.relu, layers.gelu, lambda x: layers.dropout(x, 0.5), layers.tanh):
+        h = activation(layers.fc(h, 32))
+    steps = gd.Executor().compile(program, [layers.fc(h, 32)]).executable.plan.steps
+    expected = [step.expects_zeros for step in steps if isinstance(step, MatMul)]
+    assert expected == [False, True, False, True, False]
