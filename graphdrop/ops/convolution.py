@@ -198,10 +198,9 @@ def _has_narrow_groups(weight: Variable, groups: int) -> bool:
 
 
 def _groups_last(x: Variable, groups: int) -> Variable:
-    """[..., groups * width] as [..., width * groups]"""
-    return reshaped(
-        transposed(reshaped(x, (*x.shape[:-1], groups, x.shape[-1] // groups))), x.shape
-    )
+    """[..., groups * width] as [..., width * groups]. Flattened, it lies so in memory too."""
+    apart = reshaped(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
+    return reshaped(reshaped(transposed(apart), (product(x.shape),)), x.shape)
 
 
 def _group_patches(image: Variable, paths: Sequence[Slide], groups: int) -> Variable:

@@ -95,6 +95,14 @@ def test_the_result_and_both_gradients(case):
         check(executor, program, *case)
 
 
+def test_narrow_groups_lie_side_by_side_in_both_factors():
+    plan = gd.Executor().compile(convolution(*CASES["narrow groups"])).executable.plan
+    sums = [k for k in plan.kernels if any(step.function is ops.multiply for step in k.body)]
+    loads = [s.access for kernel in sums for s in kernel.body if s.function == "load"]
+    assert [kernel.shape[-1] for kernel in sums] == [18] * 3
+    assert {access.strides[-1] for access in loads} == {1}
+
+
 @each_target_if_slow
 def test_depthwise_at_run_time_sizes(target):
     (*_, channels), *settings = CASES["depthwise"]
