@@ -231,7 +231,7 @@ def _scatter_gradient(
     if reduction in REPLACEMENTS:
         is_replaced, wins = segments.winners(reduction)
         of_x = where(is_replaced, 0, g)
-        if _goes_one_by_one(g, index, updates, axis, "last"):
+        if reduction == "none" and _goes_one_by_one(g, index, updates, axis, reduction):
             of_x = scatter(g, index, filled_like(updates, 0), axis=axis, reduction="last")
         return [of_x, None, where(wins, segments.read(g), 0)]
     if reduction in ("max", "min"):
