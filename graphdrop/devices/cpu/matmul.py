@@ -41,7 +41,7 @@ _DEPTH_AT_ONCE = 64
 # to read it as it is, and to get the rows of `a` that another core made.
 _PACKING_COST, _READING_COST, _FETCHING_COST = 12, 5, 24
 # Where zeros are skipped, both operands count for more beside the arithmetic that is left.
-_SKIPPING_COSTS = [48, 16]
+_SKIPPING_COSTS = [96, 48]
 # Cores do not run evenly, so a step is taken to end with this much of a block left to one.
 _TAIL = 0.25
 
