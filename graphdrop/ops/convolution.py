@@ -117,11 +117,12 @@ def _phases(path: Slide, length: Dim, windows: Dim) -> list[_Phase]:
 
 
 def _phase_back(g: Variable, turned: Variable, phase: Sequence[_Phase], groups: int) -> Variable:
-    crops = {axis: (min(b, 0), min(a, 0)) for axis, (_, _, (b, a)) in enumerate(phase, 1)}
+    # A crop may reach through `g` into the other margin, so such an axis is padded first.
+    cropped = {axis: each.margins for axis, each in enumerate(phase, 1) if min(each.margins) < 0}
     return CONVOLUTIONS[len(phase) - 1](
-        padded_or_cropped(g, crops),
+        padded_or_cropped(g, cropped),
         turned[:, :, *(each.taps for each in phase)],
-        padding=[max(side, 0) for each in phase for side in each.margins],
+        padding=[side * (min(each.margins) >= 0) for each in phase for side in each.margins],
         dilation=[each.dilation for each in phase],
         groups=groups,
         data_format=FORMATS[len(phase)][1],

@@ -31,6 +31,7 @@ CASES = {
     "stride and dilation share a factor": ((2, 41, 5), 7, (5,), 1, 4, 2, (3, 2)),
     "stride and dilation share none": ((2, 14, 13, 3), 4, (3, 4), 1, 3, 2, (2, 1)),
     "more padding than window": ((2, 5, 6, 9), 17, (3, 3), 1, 2, 1, (4, 5)),
+    "strided, with taps that miss the image": ((2, 20, 3, 5), 4, (3, 3), 1, 3, 4, (4, 4)),
     "large enough for margins": ((3, 40, 41, 8), 5, (3, 2), 1, 1, 1, (1, 2)),
     "few pointwise filters": ((3, 9, 11, 17), 6, (1, 1), 1, 1, 1, (0, 0)),
     "strided, in three dimensions": ((2, 7, 6, 9, 5), 4, (3, 2, 3), 1, 2, 1, (1, 0)),
