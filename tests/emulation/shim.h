@@ -31,6 +31,7 @@ UNARY(fabs) UNARY(floor) UNARY(sqrt) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(sin
 UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 BINARY(pow) BINARY(fmod)
+double fma(double, double, double) noexcept; float fmaf(float, float, float) noexcept;
 }
 
 // The turns of loops that the running thread has taken.
