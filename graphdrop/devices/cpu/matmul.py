@@ -42,6 +42,8 @@ _DEPTH_AT_ONCE = 64
 _PACKING_COST, _READING_COST, _FETCHING_COST = 12, 5, 24
 # Where zeros are skipped, both operands count for more beside the arithmetic that is left.
 _SKIPPING_COSTS = [96, 48]
+# With fewer rows, a block still takes as long as it takes to read `b`.
+_ROWS_TO_READ_B = 6
 # Cores do not run evenly, so a step is taken to end with this much of a block left to one.
 _TAIL = 0.25
 
@@ -149,9 +151,9 @@ def matmul_call(
     costs = _SKIPPING_COSTS if step.expects_zeros else costs
     # A convolution's groups share the rows of `a`, so a thread takes some rows of all of them.
     abreast = inner if 0 < a.inner_stride < a.rows[-1][1] else 1
-    down, width = _blocking(
-        (count, abreast, rows, columns), unit, PANEL_VECTORS * lanes, threads, *costs
-    )
+    # A few rows cannot be shared out, so the columns are cut more finely.
+    panel = (strip if rows <= MOST_ROWS else PANEL_VECTORS) * lanes
+    down, width = _blocking((count, abreast, rows, columns), unit, panel, threads, *costs)
     vectors = PANEL_VECTORS if PANEL_VECTORS * lanes <= columns else PANEL_VECTORS // 2
     skips = vectors * lanes <= columns and depth >= 16
     skips = skips and rows * depth * columns >= _TERMS_WORTH_SKIPPING
@@ -187,7 +189,7 @@ def matmul_call(
         epilogue=epilogue,
     )
     items = count * down * -(-columns // width) if rows else 0
-    work = (rows // down + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
+    work = (max(rows // down, _ROWS_TO_READ_B) + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
     return Call(_driver_source(dtype, lanes), arguments, items, work + 1)
 
 

@@ -14,8 +14,8 @@ from graphdrop.ir.types import INT64, DType
 
 # Each row takes a general register for its address.
 _MOST_ROWS = 8
-# What is left of the rows goes in these.
-_LOW_TILES = (4, 2, 1)
+# What is left of the rows goes in these. Each takes another pass over `b`, so one had best do.
+_LOW_TILES = (5, 4, 3, 2, 1)
 
 
 def tile_height(target: Target, vectors: int) -> int:

@@ -85,6 +85,17 @@ def test_a_fixed_operand_is_packed_once_for_all_its_products(target, stack, prog
     assert [buffer for buffer in plan.buffers if buffer.kind == "derived"] == [pack.out]
 
 
+@each_target
+@pytest.mark.parametrize("columns", [70, 333, 1000])
+def test_each_small_batch_of_a_packed_operand(target, columns, program):
+    b = whole_numbers((200, columns)).astype("float32")
+    gd.data("a", [None, 200]) @ gd.parameter("b", b)
+    multiply = gd.Executor(Cpu(target, 2)).compile(program.clone(for_test=True))
+    for rows, density in itertools.product(range(2, 14), (1, 0.1)):
+        a = whole_numbers((rows, 200), density)
+        np.testing.assert_array_equal(multiply(a)[0], a @ b)
+
+
 def test_weights_that_training_makes_infinite_are_noticed(program):
     y = gd.data("a", [None, 2]) @ gd.parameter("b", np.ones((2, 20), "float32"))
     gd.optimizer.SGD(1.0).minimize(layers.mean(y))
