@@ -55,6 +55,19 @@ def with_invariant_results(scan, h, xs, w):
     return scan(lambda h, x: (h * x, layers.exp(w)), h, xs)
 
 
+def with_repeated_rows(scan, h, xs, w):
+    """Every turn's row is the same memory, which the loop must not take for its own."""
+    row = layers.tanh(h @ w)
+    last, ys = scan(lambda h, x: (x, h * x), h, layers.broadcast_to(row, xs.shape))
+    return last + row, ys
+
+
+def averaging_its_carries(scan, h, xs, w):
+    """The mean gives the gradient's loop repeated rows."""
+    _, ys = scan(lambda h, x: (layers.tanh(x @ w), h), h, xs)
+    return (layers.reduce_mean(ys, dim=0),)
+
+
 def counting(scan, h, xs, w):
     def body(carry, x):
         h, count = carry
@@ -123,6 +136,7 @@ def feed_of(steps):
 MODELS = [
     *(recurrent, swapping, aliased, without_recurrence, with_invariant_results),
     *(counting, looking_up, nested, bulky, with_inner_gradient),
+    *(with_repeated_rows, averaging_its_carries),
 ]
 
 
