@@ -348,9 +348,10 @@ class Loop:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        inner = {buffer for step in self.steps for buffer in step.writes}
+        """What comes from outside it, which may be the rows of an enclosing loop."""
+        own = {c.row for c in self.cursors} | {b for step in self.steps for b in step.writes}
         read = [*(c.base for c in self.cursors), *(b for step in self.steps for b in step.reads)]
-        return list(dict.fromkeys(b for b in read if b not in inner and b.kind != "row"))
+        return list(dict.fromkeys(b for b in read if b not in own))
 
     @cached_property
     def writes(self) -> list[Buffer]:

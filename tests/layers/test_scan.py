@@ -92,6 +92,17 @@ def nested(scan, h, xs, w):
     return scan(outer, h, xs)
 
 
+def nested_over_a_result(scan, h, xs, w):
+    """The inner loop reads what the outer one stacks."""
+
+    def outer(h, x):
+        rows = layers.tanh(h * x)
+        last, _ = scan(lambda v, row: (layers.sin(v + row), v), w[0], rows)
+        return layers.sin(rows) + last, rows
+
+    return scan(outer, h, xs)
+
+
 def bulky(scan, h, xs, w):
     """Each turn's intermediates, and its share of a gradient, dwarf what it takes and gives."""
     wide = layers.sin(w[0][:, None] * np.linspace(0, 9, 500))
@@ -136,7 +147,7 @@ def feed_of(steps):
 MODELS = [
     *(recurrent, swapping, aliased, without_recurrence, with_invariant_results),
     *(counting, looking_up, nested, bulky, with_inner_gradient),
-    *(with_repeated_rows, averaging_its_carries),
+    *(with_repeated_rows, averaging_its_carries, nested_over_a_result),
 ]
 
 
