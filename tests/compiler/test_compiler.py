@@ -325,6 +325,20 @@ def test_kernels_for_other_processors_need_only_the_c_library(target, monkeypatc
         assert names <= {b"entry", b"pow", b"memset", b"_GLOBAL_OFFSET_TABLE_"}
 
 
+@pytest.mark.parametrize("perm", [(1, 0, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (1, 0, 3, 2)])
+@pytest.mark.parametrize("rows", [4, 8, 16, 64])
+@pytest.mark.parametrize("is_left", [True, False])
+def test_a_product_reads_a_shuffle_that_a_reduction_makes(program, exe, perm, rows, is_left):
+    """The copy that shuffles runs in the reduction's kernel, and so over the reduction's axes."""
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(4, 4, 4, 4, 3)), rng.normal(size=(256 // rows, 5))
+    sums = layers.reduce_sum(gd.data("x", x.shape, "float64"), dim=-1)
+    matrix = layers.reshape(layers.transpose(sums, perm), [rows, -1])
+    y = matrix @ gd.constant(w) if is_left else (gd.constant(w.T) @ matrix.T).T
+    expected = x.sum(-1).transpose(perm).reshape(rows, -1) @ w
+    np.testing.assert_allclose(exe.run(program, {"x": x}, [y])[0], expected, atol=1e-12)
+
+
 def test_a_gradient_rule_gives_an_entry_per_input(program):
     @gd.op(grad=lambda g, y, x, *rest: g * 2 * x)
     def squared_first(x, *rest):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphdrop import ops
 from graphdrop.compiler.layout.builder import RULES, Layout, is_in_memory, temporary
 from graphdrop.compiler.steps import MatMul
-from graphdrop.compiler.views import View
+from graphdrop.compiler.views import View, memory_order
 from graphdrop.ir.op import Op
 from graphdrop.ir.sizes import Dim, Shape, product
 from graphdrop.ir.types import DType
@@ -44,7 +44,9 @@ def _matrices(layout: Layout, x: View) -> View:
     """`x` as a MatMul reads it. If it is a copy, its source will do where the device allows."""
     count, source = layout.abilities.axes_per_span, layout.producers.get(x.buffer)
     if source and source.function == "copy" and is_in_memory(source.arguments[0]):
-        spanned = x.through(source.arguments[0], [1, 1, count, count])
+        # A copy that follows a reduction has the reduction's order of axes, not its buffer's.
+        copied = source.arguments[0].transposed(memory_order(source.target.strides))
+        spanned = x.through(copied, [1, 1, count, count])
         if spanned and count > 1:
             return spanned
     has_unit_stride = any(size == 1 or stride == 1 for size, stride in x.axes[-2:])
