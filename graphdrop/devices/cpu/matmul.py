@@ -189,7 +189,8 @@ def matmul_call(
         epilogue=epilogue,
     )
     items = count * down * -(-columns // width) if rows else 0
-    work = (max(rows // down, _ROWS_TO_READ_B) + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
+    block_rows = max(rows // down, _ROWS_TO_READ_B)
+    work = (block_rows + 4) * -(-min(width, columns) // lanes) * (depth + 4) // 2
     return Call(_driver_source(dtype, lanes), arguments, items, work + 1)
 
 
