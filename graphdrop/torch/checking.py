@@ -89,6 +89,8 @@ class Reference:
         if found := _difference(labels, actual, self.outputs, _tolerance(program, outputs)):
             hint = "\n  in eval mode the module draws random numbers, which a test clone does not"
             return found + self._first_divergence(program, translation) + hint * self.is_random
+        if live := next((op for op in program.needed_ops(outputs) if op.is_random), None):
+            return f"it agrees only by chance: it still draws random numbers, at {live.location}"
         if self._mode.has_unseen_write and (found := self._gradients_difference(program, actual)):
             return f"{found}\n  torch.export loses a write that autograd does not see; {ADVICE}"
         return None

@@ -7,6 +7,7 @@ original dropout does, or keep everything. Comparing with it tells which.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 
 from graphdrop import ops
 from graphdrop.ir.op import Op
@@ -27,9 +28,8 @@ def variants(program: Program) -> Iterator[Program]:
     if not any(op.definition is ops.uniform_random for op in program.ops):
         yield program
         return
-    yield _without_dead_ops(_downgraded(program))
-    for is_one in (True, False):
-        yield _without_dead_ops(_constant_in_test_mode(is_one)(program))
+    for base, is_one in product((_without_dead_ops(_downgraded(program)), program), (True, False)):
+        yield _without_dead_ops(_constant_in_test_mode(is_one)(base))
 
 
 def _without_dead_ops(program: Program) -> Program:

@@ -60,6 +60,27 @@ def test_it_arrives_as_one_dropout_that_gives_pytorchs_values(module, axis):
     assert not any(op.is_random for op in model.ops)
 
 
+def test_a_mask_that_seldom_drops_is_off_in_test_mode():
+    """Left on, it would nearly always agree with eval mode on the example."""
+    module = in_training(lambda x: torch.where(torch.rand(per_row(x)) < 1e-3, 7, x))
+    program = gd.torch.load(module.eval(), (torch.ones(1, *SHAPE[1:]),))
+    assert [op.attrs["dropout_prob"] for op in dropouts_of(program)] == pytest.approx([1e-3])
+    assert not any(op.is_random for op in program.clone(for_test=True).ops)
+
+
+def test_a_mask_that_eval_mode_scales_for_beside_one_that_it_does_not():
+    module = nn.Sequential(KINDS["scaled-in-eval"][0], KINDS["never-scaled"][0]).eval()
+    program = gd.torch.load(module, (x := torch.ones(SHAPE),))
+    assert len(dropouts_of(program)) == 2
+    assert_close(EXECUTOR.run(program.clone(for_test=True), {"input": x})[0], x * 0.75)
+
+
+def test_a_draw_that_test_mode_cannot_switch_off_is_refused_even_if_it_does_not_show():
+    module = in_training(lambda x: x + 1e-6 * torch.rand_like(x))
+    with pytest.raises(ValueError, match=r"still draws random numbers, at .*\.py:\d+"):
+        gd.torch.load(module.eval(), (torch.ones(SHAPE),))
+
+
 def test_stochastic_depth_leaves_nothing_behind():
     module = Function(lambda self, x: x + self.drop(x.tanh()), drop=KINDS["floor"][0])
     program = gd.torch.load(module.eval(), (torch.ones(SHAPE),))
