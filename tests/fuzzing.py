@@ -15,11 +15,12 @@ from collections import Counter
 from pathlib import Path
 
 import safetensors.numpy
+from onnx_support import loaded, model_of
 from samples import all_samples
 from support import batch, classifier
 
 import graphdrop as gd
-from graphdrop import dl4j, schedules, storage
+from graphdrop import dl4j, layers, schedules, storage
 from graphdrop.ir.registry import REGISTRY
 
 SECONDS, BYTES = 5, 3 << 30
@@ -69,6 +70,43 @@ _TOKEN = re.compile(r'"[^"]*"|%?[\w.]+|.|\n')
 @functools.cache
 def sample_text(sample):
     return str(sample.program())
+
+
+def untyped(text):
+    """Without the types of its results, more of an altered text is still valid."""
+    return re.sub(r": \w+\[[^]]*\](?=,| =)", "", text)
+
+
+def nested_loops():
+    with gd.program_guard(program := gd.Program(seed=0)):
+        xs, w = gd.data("xs", [None, None, 3]), gd.parameter("w", [0.5, 0.25, 1.0])
+
+        def outer(h, rows):
+            last, ys = layers.scan(lambda g, x: (layers.dropout(g * w + x, 0.5), g), h, rows)
+            return last, layers.reduce_sum(ys, 0)
+
+        gd.gradients(layers.scan(outer, w, xs)[1], w)
+    return program
+
+
+def opaque_ops(folder):
+    model = model_of(
+        """(float[n,4] x, bool c) => (float[?,?] y) {
+            i = NonZero(x)  f = Cast<to=1>(i)  s = SplitToSequence(f)
+            j = ConcatFromSequence<axis=1>(s)
+            y = If(c) <then_branch = t () => (float[?,?] p) { p = Dropout(j) },
+                       else_branch = e () => (float[?,?] q) { q = RandomNormalLike(x) }> }"""
+    )
+    return loaded(model, folder)
+
+
+def altered_lines(text, rng):
+    """Moves, repeats or removes a line, which can put it on the other side of a brace."""
+    lines = text.splitlines()
+    line = lines.pop(rng.randrange(len(lines)))
+    for _ in range(rng.randrange(3)):
+        lines.insert(rng.randrange(len(lines)), line)
+    return "\n".join(lines)
 
 
 def altered_text(text, rng):
@@ -138,7 +176,16 @@ def read_text(text):
     gd.verify(program)
     assert str(gd.parse(str(program))) == str(program)
     try:
-        gd.optimize_for_inference(program)
+        return gd.optimize_for_inference(program)
+    except ValueError as error:
+        raise gd.FormatError from error
+
+
+def export_text(text, path):
+    """Only an export looks inside an opaque op's node."""
+    program = read_text(text)
+    try:
+        gd.onnx.save(program, path)
     except ValueError as error:
         raise gd.FormatError from error
 
@@ -163,11 +210,13 @@ def cases(folder, rounds, rng):
     settings = [0.5, ramp, schedules.Cycle("iteration", 0.5, 100)]
     kinds = [dl4j.Dropout, dl4j.AlphaDropout, dl4j.GaussianNoise]
     objects = [json.loads(kind(setting).to_json()) for kind in kinds for setting in settings]
+    nested = [untyped(str(each)) for each in (nested_loops(), opaque_ops(folder))]
+    export = functools.partial(export_text, path=folder / "model.onnx")
     for _ in range(rounds):
         for _ in range(4):
-            # Without the types of its results, more of an altered text is still valid.
-            text = re.sub(r": \w+\[.*?\] =", " =", sample_text(rng.choice(samples)))
-            yield "parse", read_text, altered_text(text, rng)
+            yield "parse", read_text, altered_text(untyped(sample_text(rng.choice(samples))), rng)
+        for text in nested:
+            yield "export", export, rng.choice([altered_text] * 3 + [altered_lines])(text, rng)
         yield "load", functools.partial(read_file, path=path), altered_file(saved, rng)
         original = rng.choice(objects)
         yield "from_json", read_json, json.dumps(altered_json(original, rng))

@@ -8,8 +8,10 @@ from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
+from graphdrop.base.errors import FormatError
 from graphdrop.ir.printing import LARGEST_INLINE_ARRAY
 from graphdrop.ir.types import INT32, Array
 
@@ -226,5 +228,10 @@ def packed(model: ModelProto) -> Array:
 def unpacked(array: Array) -> ModelProto:
     data = array.astype("<i4").tobytes()
     length = int.from_bytes(data[: INT32.itemsize], "little")
-    model: ModelProto = ModelProto.FromString(data[INT32.itemsize :][:length])
+    try:
+        model: ModelProto = ModelProto.FromString(data[INT32.itemsize :][:length])
+    except DecodeError as error:
+        raise FormatError(f"an opaque op's node is damaged: {error}") from error
+    if missing := set(read_in(model.graph)) - own_names(model.graph):
+        raise FormatError(f"an opaque op's node is damaged: nothing in it gives {min(missing)!r}")
     return model

@@ -125,6 +125,19 @@ def test_a_saved_program_keeps_its_opaque_ops(model, tmp_path):
     assert_harmless(tmp_path / "source.onnx", tmp_path, X, program=program, is_reused=False)
 
 
+def test_a_damaged_node_is_refused_on_export(tmp_path):
+    text = str(loaded(HIDING["If"], tmp_path))
+    with pytest.raises(gd.FormatError, match="opaque op's node is damaged"):
+        gd.onnx.save(gd.parse(re.sub(r'(node=array\("\S+ \[)\d+', r"\g<1>9", text)), tmp_path / "m")
+    assert not (tmp_path / "m").exists()
+
+
+def test_a_value_of_no_type_is_called_that(tmp_path):
+    assert "'g' is a value of no known type" in str(
+        loaded(HIDING["a value of unknown rank"], tmp_path)
+    )
+
+
 @pytest.mark.parametrize("model", HIDING.values(), ids=HIDING)
 def test_loading_and_saving_changes_no_node(model, tmp_path):
     gd.onnx.save(loaded(model, tmp_path), tmp_path / "saved.onnx")

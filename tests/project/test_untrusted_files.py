@@ -18,7 +18,7 @@ def test_altered_texts_files_and_json_are_read_or_get_a_format_error(tmp_path, r
     code = "import sys; sys.path.append('tests'); import fuzzing; fuzzing.main(*sys.argv[1:])"
     *faults, tally = run_python(code, tmp_path, rounds, 0).splitlines()
     assert faults == []
-    readers, outcomes = ("parse", "load", "from_json"), ("read", "refused")
+    readers, outcomes = ("parse", "export", "load", "from_json"), ("read", "refused")
     assert json.loads(tally).keys() == {f"{a} {b}" for a in readers for b in outcomes}
 
 

@@ -297,7 +297,7 @@ def _foreign_tensors(graph: GraphProto) -> Iterator[tuple[str, GraphProto]]:
 
 def _spelt(type: Any) -> str:
     if not type.HasField("tensor_type"):
-        return f"a {(type.WhichOneof('value') or 'value of no known').replace('_', ' ')}"
+        return f"a {(type.WhichOneof('value') or 'value of no known type').replace('_', ' ')}"
     element = type_name(type.tensor_type.elem_type)
     return element if type.tensor_type.HasField("shape") else f"{element} of unknown rank"
 
