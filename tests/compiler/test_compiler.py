@@ -205,6 +205,26 @@ def test_every_variant_of_a_kernel_agrees(target, shape, program):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6 * abs(expected).max())
 
 
+@each_target
+@pytest.mark.parametrize("columns", [7, 16, 301])
+def test_a_flag_for_each_row_chooses_the_whole_row(target, columns, program):
+    rng = np.random.default_rng(0)
+    feed = {"x": rng.normal(size=(70, columns)), "t": rng.normal(size=(columns, 70))}
+    feed |= {"w": rng.normal(size=(columns, columns)), "n": rng.normal(size=(70, 1))}
+    feed = {name: array.astype("float32") for name, array in feed.items()}
+    feed["m"] = rng.random((70, 1)) < 0.5
+
+    def chosen(where, exp, x, t, w, n, m):
+        both = m & (n > 0)
+        return [where(m, x, 0), where(n > 0, exp(x), 1), where(both, t.T, 2), where(m, x @ w, 3)]
+
+    inputs = [gd.data(name, array.shape, array.dtype) for name, array in feed.items()]
+    fetches = chosen(layers.where, layers.exp, *inputs)
+    for y, expected in zip(fetches, chosen(np.where, np.exp, *feed.values()), strict=True):
+        (actual,) = gd.Executor(Cpu(target, 1)).run(program, feed, [y])
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-4)
+
+
 def test_updates_that_read_each_other_see_the_old_values(exe, program):
     a, b = gd.parameter("a", np.arange(40.0)), gd.parameter("b", -np.arange(40.0).reshape(4, 10))
     ops.assign.apply(a, layers.reshape(b, [40]))

@@ -235,6 +235,8 @@ class Renderer:
                 self.write(step, inputs[0])
             else:
                 self.values[i] = self.computed(step, inputs)
+                if step.dtype == BOOL and self.axis not in self.kernel.varies[i]:
+                    self.values[i] = self.uniform_flags(self.values[i])
                 if i in self.kept:
                     self.kept[i].value = self.values[i]
 
@@ -251,6 +253,13 @@ class Renderer:
         if step.function is ops.exp:
             return exp(inputs[0], self.target)
         return FUNCTIONS[step.function](*inputs)
+
+    def uniform_flags(self, flags: Value) -> Value:
+        """The same, from all of an integer's bits. For AVX-512, LLVM would shift one bit along."""
+        if self.target.vector_bytes < 64 or flags.lanes < 8:
+            return flags
+        bits = flags.lane(0).converted("sext", np.dtype(f"int{flags.lanes}"))
+        return bits.bits_as(BOOL, flags.lanes)
 
     def identity(self, step: Instruction) -> Value:
         dtype = total_dtype(step)
