@@ -64,15 +64,16 @@ def _defaults(kind: str, opset: int) -> dict[str, onnx.AttributeProto]:
     return {name: attribute.default_value for name, attribute in attributes.items()}
 
 
-def _write_as(kind: str) -> None:
+def _write_as(kind: str, takes_float16: bool = True) -> None:
     """For the op that is `kind`, if the attributes which ONNX lacks have their defaults."""
     definition, known = SAME_OP[kind], ATTRIBUTES.get(kind, {})
 
-    def has_defaults(opset: int, *inputs: Variable, **attrs: Any) -> bool:
+    def is_plain(opset: int, x: Variable, **attrs: Any) -> bool:
         rest = attrs.keys() - {own for own, _ in known.values()}
-        return all(attrs[key] == definition.defaults[key] for key in rest)
+        has_defaults = all(attrs[key] == definition.defaults[key] for key in rest)
+        return has_defaults and (takes_float16 or x.dtype != FLOAT16)
 
-    @writes(definition, when=on_floats(kind, has_defaults))
+    @writes(definition, when=on_floats(kind, is_plain))
     def _(b: Builder, op: Op, x: str) -> str:
         attrs: dict[str, Any] = {
             name: type(default)(op.attrs[own]) for name, (own, default) in known.items()
@@ -82,9 +83,10 @@ def _write_as(kind: str) -> None:
 
 for _kind in (
     *("Ceil", "Elu", "Erf", "HardSigmoid", "HardSwish", "IsNaN", "LeakyRelu", "LogSoftmax"),
-    *("Mish", "Relu", "Selu", "Sigmoid", "Softmax", "Softplus", "Softsign"),
+    *("Mish", "Relu", "Selu", "Sigmoid", "Softmax", "Softsign"),
 ):
     _write_as(_kind)
+_write_as("Softplus", takes_float16=False)  # ONNX Runtime's is infinite from 88.75 on.
 
 
 def _keeps_shape(opset: int, x: Variable, slope: Variable) -> bool:

@@ -67,6 +67,13 @@ def test_windows_of_every_kind_agree_in_onnx_runtime(tmp_path, opset):
     assert 5 < kinds.count("AveragePool") < 60
 
 
+def test_float16_softplus_stays_finite_in_onnx_runtime(tmp_path, program):
+    layers.softplus(gd.data("x", [None], "float16"))
+    x = np.float16([-200, -5, 0, 3, 89, 60_000])
+    (y,) = onnx_runner(program, tmp_path / "model.onnx")({"x": x})
+    np.testing.assert_allclose(y, np.logaddexp(0, x.astype("float64")), rtol=1e-3, atol=1e-7)
+
+
 def test_a_constant_does_not_come_back_as_a_weight(tmp_path, program):
     gd.data("x", [None, 3]) * gd.parameter("w", normal(3)) + normal(3, seed=1)
     gd.onnx.save(program, tmp_path / "m.onnx")
