@@ -32,7 +32,7 @@ def define():
         return primitive(kind, **traits)(newcomer)
 
     yield defined
-    del REGISTRY["newcomer"]
+    REGISTRY.pop("newcomer", None)  # A test that lacks its GPU defines nothing.
 
 
 @pytest.mark.parametrize(
