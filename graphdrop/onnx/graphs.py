@@ -134,12 +134,17 @@ def all_names(graph: GraphProto) -> set[str]:
     return own_names(graph).union(*(own_names(g) for n in walk(graph.node) for g in bodies(n)))
 
 
+def _captured(body: GraphProto) -> list[str]:
+    """The values that it reads and does not define."""
+    own = own_names(body)
+    return [name for name in read_in(body) if name not in own]
+
+
 def reads(node: NodeProto) -> list[str]:
     """Its inputs, and then the outer values that its bodies capture."""
     names = [name for name in node.input if name]
     for body in bodies(node):
-        own = own_names(body)
-        names += [name for name in read_in(body) if name not in own]
+        names += _captured(body)
     return names
 
 
@@ -157,12 +162,9 @@ def rename(node: NodeProto, names: Mapping[str, str]) -> None:
         if any(name in names for name in field):
             field[:] = [names.get(name, name) for name in field]
     for body in bodies(node):
-        own = own_names(body)
-        outer = {name: names[name] for name in read_in(body) if name in names and name not in own}
-        if outer:
-            _rename_inside(
-                body, outer | _moved_aside(body, own.intersection(outer.values()), outer)
-            )
+        if outer := {name: names[name] for name in _captured(body) if name in names}:
+            shadowing = own_names(body).intersection(outer.values())
+            _rename_inside(body, outer | _moved_aside(body, shadowing, outer))
 
 
 def _moved_aside(body: GraphProto, shadowing: set[str], outer: Mapping[str, str]) -> dict[str, str]:
@@ -232,6 +234,6 @@ def unpacked(array: Array) -> ModelProto:
         model: ModelProto = ModelProto.FromString(data[INT32.itemsize :][:length])
     except DecodeError as error:
         raise FormatError(f"an opaque op's node is damaged: {error}") from error
-    if missing := set(read_in(model.graph)) - own_names(model.graph):
+    if missing := _captured(model.graph):
         raise FormatError(f"an opaque op's node is damaged: nothing in it gives {min(missing)!r}")
     return model
